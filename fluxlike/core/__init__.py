@@ -1,0 +1,1 @@
+"""What everything else stands on: layers, paths, the training pass and errors."""

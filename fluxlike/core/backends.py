@@ -1,0 +1,85 @@
+"""Starting JAX's back ends once, and explaining the ones that are missing."""
+
+import ctypes
+import dataclasses
+import functools
+import importlib.metadata
+import os
+import threading
+
+import jax
+import jax.numpy as jnp
+
+_START = threading.RLock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """A platform's devices in this process, or the `reason` that it has none."""
+
+    devices: tuple[jax.Device, ...] = ()
+    reason: str | None = None
+
+
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _has_plugin() -> bool:
+    return any(
+        "cuda" in entry.name for entry in importlib.metadata.entry_points(group="jax_plugins")
+    )
+
+
+def _why_not(platform: str, error: Exception) -> str:
+    allowed = jax.config.jax_platforms
+    names = {"cuda", "rocm", "gpu"} if platform == "gpu" else {platform}
+    if allowed and names.isdisjoint(allowed.split(",")):
+        return f"it is hidden by JAX_PLATFORMS={allowed}"
+    if platform == "gpu":
+        if not _has_driver():
+            return "no NVIDIA driver was found"
+        if not _has_plugin():
+            return "JAX's CUDA plug-in is missing; install fluxlike's 'cuda' extra"
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
+            return f"it is hidden by CUDA_VISIBLE_DEVICES={visible}"
+    return f"JAX could not start it: {error}"
+
+
+@functools.cache
+def _started(platform: str) -> Backend:
+    try:
+        return Backend(tuple(jax.local_devices(backend=platform)))
+    except (RuntimeError, AssertionError) as error:  # JAX asserts when no platform is left
+        return Backend(reason=_why_not(platform, error))
+
+
+def backend(platform: str) -> Backend:
+    """A platform's back end. A second thread waits here until the first has started it."""
+    with _START:
+        return _started(platform)
+
+
+@functools.cache
+def _cudnn_runs(device: jax.Device) -> bool:
+    if "cuda" not in device.client.platform_version.lower():
+        return False
+    x = jax.ShapeDtypeStruct(
+        (1, 8, 8, 8), jnp.float32, sharding=jax.sharding.SingleDeviceSharding(device)
+    )
+    try:
+        with jax.core.eval_context():
+            jax.jit(lambda a: jax.lax.conv(a, a, (1, 1), "SAME")).lower(x).compile()
+    except RuntimeError:
+        return False
+    return True
+
+
+def cudnn_works() -> bool:
+    """Whether a convolution compiles on a CUDA device, which it does only through cuDNN."""
+    with _START:
+        return any(map(_cudnn_runs, backend("gpu").devices[:1]))

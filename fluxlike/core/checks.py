@@ -1,0 +1,135 @@
+"""Checks on arguments, shapes and index values that layers and losses share."""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.core.arrays import host_or_jax, is_traced
+from fluxlike.core.errors import ShapeError
+
+
+def integer(name: str, value: Any, *, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r:.60}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
+def integers(**values: Any) -> tuple[int, ...]:
+    """Positive integers, each checked under its keyword."""
+    return tuple(integer(name, value) for name, value in values.items())
+
+
+def real(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r:.60}")
+    if not low <= float(value) <= high:
+        bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
+        raise ValueError(f"{name} must be {bounds}, got {value}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r:.60}")
+    return bool(value)
+
+
+def function(name: str, value: Any) -> Callable[..., Any]:
+    if isinstance(value, type):
+        raise TypeError(f"{name} is the class {value.__name__}; build it: {value.__name__}(...)")
+    if not callable(value):
+        raise TypeError(f"{name} must be a function or a layer, such as relu; got {value!r:.60}")
+    return value
+
+
+def sizes(name: str, value: Any) -> tuple[int, ...]:
+    """A tuple with one positive size for each spatial axis."""
+    if not isinstance(value, tuple | list) or not value:
+        raise TypeError(
+            f"{name} must be a tuple with one size for each spatial axis, "
+            f"such as (3, 3) for images or (3,) for sequences; got {value!r:.60}"
+        )
+    return tuple(integer(name, size) for size in value)
+
+
+def per_axis(name: str, value: Any, rank: int, *, least: int = 1) -> tuple[int, ...]:
+    """One integer for each of `rank` axes, from one for all or one each."""
+    values = value if isinstance(value, tuple | list) else [value] * rank
+    if len(values) != rank:
+        raise ValueError(f"{name} must be one integer or {rank} of them, got {value!r}")
+    return tuple(integer(name, item, least=least) for item in values)
+
+
+def features(x: Any, expected: Sequence[int], name: str = "input") -> None:
+    """Check the last axes of an array."""
+    shape, expected = tuple(x.shape), tuple(expected)
+    if shape[-len(expected) :] == expected:
+        return
+    if len(expected) > 1 or not shape:
+        raise ShapeError(f"expected the {name}'s shape to end in {expected}, got {shape}")
+    fix = f"Change this layer's size to {shape[-1]}, or what comes before it"
+    if len(shape) > 2 and math.prod(shape[1:]) == expected[0]:
+        fix = "Put flatten before this layer"
+    elif len(shape) > 1 and expected[0] in shape[:-1]:
+        fix += ". If the features are on another axis, move them last with from_layout"
+    raise ShapeError(
+        f"expected {expected[0]} features on the last axis of the {name}, got {shape[-1]} "
+        f"(shape {shape}). {fix}"
+    )
+
+
+def boolean_mask(mask: Any) -> Any:
+    """A mask as booleans. Floats are refused: an additive mask means the opposite."""
+    mask = host_or_jax(mask, "mask")
+    if jnp.issubdtype(mask.dtype, jnp.inexact):
+        raise TypeError(f"mask must be boolean, True where an item counts; got {mask.dtype}")
+    return mask.astype(bool)
+
+
+def leading_mask(mask: Any, shape: Sequence[int]) -> Any:
+    """A mask over the leading axes of `shape`, given size-1 axes for the rest."""
+    mask, shape = boolean_mask(mask), tuple(shape)
+    if mask.shape != shape[: mask.ndim]:
+        raise ShapeError(f"the mask must cover the leading axes of {shape}, got shape {mask.shape}")
+    return mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim))
+
+
+def within(indices: Any, count: int) -> Any:
+    """Which indices lie in `range(count)`."""
+    return (indices >= 0) & (indices <= min(count - 1, jnp.iinfo(indices.dtype).max))
+
+
+def in_range(indices: Any, count: int, what: str, mask: Any = None) -> jax.Array | None:
+    """Check that unmasked indices lie in `range(count)`.
+
+    Concrete values raise at once. For traced ones the answer is a traced boolean, for `poison`.
+    """
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise TypeError(
+            f"a {what} must be an integer, got {indices.dtype}; convert with astype(int)"
+        )
+    if is_traced(indices, mask):
+        good = within(indices, count)
+        return jnp.all(good if mask is None else good | ~mask)
+    values, kept = jax.device_get((indices, True if mask is None else mask))
+    bad = ~within(values, count) & kept
+    if bad.any():
+        where = tuple(int(i) for i in np.argwhere(bad)[0])
+        raise ValueError(
+            f"{what} {values[where]} at position {where[0] if len(where) == 1 else where} is out "
+            f"of range: there are {count}, numbered 0 to {count - 1}. Renumber it, or if it is "
+            "padding, pass mask="
+        )
+    return None
+
+
+def poison(result: jax.Array, good: jax.Array | None) -> jax.Array:
+    """Turn a result and its gradient to NaN if a traced check failed."""
+    return result if good is None else result * jnp.where(good, 1, jnp.nan).astype(result.dtype)

@@ -1,0 +1,121 @@
+"""A model prints as the code that builds it."""
+
+import functools
+import inspect
+import math
+from typing import Any
+
+from fluxlike.core.names import code
+from fluxlike.core.paths import flatten
+from fluxlike.core.tree import Part, split
+
+_INDENT = "    "
+_HIDDEN = ("key", "init", "init_hidden")  # they shaped the first weights, not the layer
+
+
+@functools.cache
+def _signature(cls: type) -> inspect.Signature:
+    return inspect.signature(cls.__init__)  # type: ignore[misc]
+
+
+def recorded(value: Any) -> str | None:
+    """An argument as code. A layer gives None, and is printed from the attribute that holds it."""
+    return None if isinstance(value, Part) else code(value)
+
+
+def record_arguments(cls: type, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A constructor call as code: a string for each parameter, or a list for a starred one."""
+    signature = _signature(cls)
+    record: dict[str, Any] = {}
+    for name, value in list(signature.bind(None, *args, **kwargs).arguments.items())[1:]:
+        match signature.parameters[name].kind:
+            case inspect.Parameter.VAR_POSITIONAL:
+                record[name] = [code(item) for item in value]
+            case inspect.Parameter.VAR_KEYWORD:
+                record[name] = [f"{k}={code(x)}" for k, x in value.items() if k not in _HIDDEN]
+            case _:
+                record[name] = recorded(value)
+    return record
+
+
+def _arguments(layer: Any) -> list[tuple[str, Any]]:
+    """Each argument as a prefix and a value: code, or a layer to print in its place."""
+    attributes, record = vars(layer), layer._blueprint.arguments
+    if "kind" in record and type(layer).__name__ == "Unsized":
+        keywords = [(f"{key}=", code(value)) for key, value in layer.kwargs.items()]
+        return [*(("", code(value)) for value in layer.args), *keywords]
+
+    def shown(value: Any) -> Any:
+        return value if isinstance(value, Part) else code(value)
+
+    result: list[tuple[str, Any]] = []
+    by_name = named_children = False
+    for name, parameter in list(_signature(type(layer)).parameters.items())[1:]:
+        value = attributes.get(name)
+        if parameter.kind is parameter.VAR_POSITIONAL and isinstance(value, dict):
+            result += [(f"{key}=", shown(item)) for key, item in value.items()]
+            named_children = True
+        elif parameter.kind is parameter.VAR_POSITIONAL and isinstance(value, tuple | list):
+            result += [("", shown(item)) for item in value]
+        elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            result += [] if named_children else [("", text) for text in record.get(name, [])]
+        elif name not in _HIDDEN:
+            default = code(parameter.default)
+            text = record.get(name, default) or (shown(value) if callable(value) else "...")
+            if text == default:
+                by_name = True
+            else:
+                keyword = by_name or parameter.kind is parameter.KEYWORD_ONLY
+                result.append((f"{name}=" if keyword else "", text))
+    return result
+
+
+def _name(layer: Any) -> str:
+    return (layer.kind if type(layer).__name__ == "Unsized" else type(layer)).__name__
+
+
+def header(layer: Any) -> str:
+    """One line for a layer or a function, without the layers inside it."""
+    if not isinstance(layer, Part):
+        return code(layer)
+    arguments = _arguments(layer)
+    if any(isinstance(value, Part) for _, value in arguments):
+        return f"{_name(layer)}(...)"
+    return f"{_name(layer)}({', '.join(prefix + value for prefix, value in arguments)})"
+
+
+def _counts(layer: Any) -> str:
+    arrays, form = flatten(layer)
+    totals = {"parameters": 0, "frozen": 0, "in buffers": 0}
+    for array, use in zip(arrays, form.first_uses, strict=True):
+        label = "in buffers" if use.buffer else "frozen" if use.frozen else "parameters"
+        totals[label] += math.prod(array.shape) if hasattr(array, "shape") else 0
+    notes = [f"{count:,} {label}" for label, count in totals.items() if count]
+    return ", ".join(notes + ["test mode"] * layer._blueprint.testmode)
+
+
+def _lines(layer: Any, prefix: str, suffix: str) -> list[tuple[str, str]]:
+    """The printout, as pairs of code and comment."""
+    if not isinstance(layer, Part):
+        return [(prefix + layer + suffix, "")]
+    arguments = _arguments(layer)
+    printed = [id(value) for _, value in arguments if isinstance(value, Part)]
+    if printed:
+        inner = [line for lead, value in arguments for line in _lines(value, lead, ",")]
+        lines = [(f"{prefix}{_name(layer)}(", ""), *((_INDENT + a, b) for a, b in inner)]
+        lines.append((")" + suffix, _counts(layer)))
+    else:
+        lines = [(prefix + header(layer) + suffix, _counts(layer))]
+    if not type(layer).__module__.startswith("fluxlike.layers"):
+        # Children that the constructor made itself are shown, but are not part of the call.
+        for path, part in split(vars(layer))[1]:
+            if isinstance(part, Part) and id(part) not in printed:
+                lines += [(f"#   {text}", note) for text, note in _lines(part, f"{path}: ", "")]
+    return lines
+
+
+def printout(layer: Any) -> str:
+    """The code for a model, with parameter counts in comments."""
+    lines = _lines(layer, "", "")
+    width = max((len(text) for text, note in lines if note), default=0)
+    return "\n".join(f"{text:{width}}  # {note}" if note else text for text, note in lines)

@@ -1,0 +1,115 @@
+"""The errors and warnings that users see."""
+
+import dis
+import functools
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from types import FrameType, ModuleType, TracebackType
+from typing import Any, TypeVar, cast
+
+import jax
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_E = TypeVar("_E", bound=BaseException)
+_RAISE = dis.opmap["RAISE_VARARGS"]
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (_PACKAGE, os.path.dirname(jax.__file__) + os.sep)
+
+
+class ShapeError(ValueError):
+    """An array has the wrong shape for the place where it is used."""
+
+
+class TooFewValues(ShapeError):
+    """A norm has one value a channel, which a short last batch can cause."""
+
+
+class CheckpointError(ValueError):
+    """A file is damaged, of another kind, or does not fit the model."""
+
+
+class DeviceError(RuntimeError):
+    """A device is missing or full, or arrays are not where they must be."""
+
+
+class TrainingError(RuntimeError):
+    """Training cannot go on, or a training feature was used outside training."""
+
+
+def _in_library(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the user's own line."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and _in_library(frame):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
+
+
+def _entries(error: BaseException) -> list[TracebackType]:
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def is_ours(error: BaseException) -> bool:
+    """Whether a `raise` statement of this package made the error."""
+    if not hasattr(error, "_fluxlike"):
+        entries = _entries(error)
+        last = entries[-1] if entries else None
+        error.__dict__["_fluxlike"] = (
+            last is not None
+            and last.tb_frame.f_code.co_filename.startswith(_PACKAGE)
+            and last.tb_frame.f_code.co_code[last.tb_lasti] == _RAISE
+            and len(error.args) == 1
+        )
+    return bool(error.__dict__["_fluxlike"])
+
+
+def claim(error: _E) -> _E:
+    """Count an error as ours before it has been raised."""
+    error.__dict__["_fluxlike"] = True
+    return error
+
+
+def trim(error: BaseException) -> None:
+    """Drop library frames from one of our errors, so that it ends at the user's line."""
+    if not is_ours(error) or jax.config.jax_traceback_filtering == "off":
+        return
+    kept = None
+    for entry in reversed(_entries(error)):
+        if not _in_library(entry.tb_frame):
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.__traceback__ = kept
+
+
+def public(function: _F) -> _F:
+    """Mark an entry point: its errors are trimmed on the way out."""
+
+    @functools.wraps(function)
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            trim(error)
+            raise
+
+    return cast(_F, entry)
+
+
+def optional(module: str, extra: str) -> ModuleType:
+    """Import a module that only an extra installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"this needs {module}, which comes with fluxlike's '{extra}' extra: "
+            f'run `pip install ".[{extra}]"` in a clone of fluxlike'
+        ) from error

@@ -1,0 +1,101 @@
+"""Finding arrays and layers inside objects that cannot be taken apart and rebuilt."""
+
+import dis
+import functools
+import gc
+import logging
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from fluxlike.core.names import name_of
+from fluxlike.core.tree import Part, Skeleton, captured, is_array, statics
+
+_DEPTH = 8
+# These hold no model data of their own, or lead to the whole of the interpreter.
+_OPAQUE = (
+    *(str, bytes, int, float, complex, type(None), np.generic, np.dtype),
+    *(type, ModuleType, CodeType, FrameType, logging.Logger),
+)
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: CodeType) -> frozenset[str]:
+    names = {op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
+    inner = [_global_names(item) for item in code.co_consts if isinstance(item, CodeType)]
+    return frozenset(names.union(*inner))
+
+
+def _inside_function(function: FunctionType) -> list[Any]:
+    scope = function.__globals__
+    used = [scope[name] for name in _global_names(function.__code__) if name in scope]
+    # Functions of other modules are libraries' code, which knows nothing of the user's layers.
+    near = [
+        value
+        for value in used
+        if isinstance(value, Part | list | tuple | dict | functools.partial)
+        or (isinstance(value, FunctionType) and value.__globals__ is scope)
+        or isinstance(getattr(value, "__wrapped__", None), Part)
+    ]
+    return [*captured(function), *near, *vars(function).values()]
+
+
+def _contents(value: Any, functions: bool, skip: tuple[type, ...]) -> Iterator[Any]:
+    """What `value` holds, breadth first, to a fixed depth."""
+    seen: dict[int, Any] = {}
+    level = [value]
+    for _ in range(_DEPTH):
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, _OPAQUE + skip) or id(item) in seen or name_of(item):
+                continue
+            seen[id(item)] = item
+            yield item
+            if isinstance(item, FunctionType):
+                below += _inside_function(item) if functions else []
+            elif isinstance(item, np.ndarray):
+                below += list(item.flat) if item.dtype == object else []
+            elif hasattr(item, "__wrapped__"):  # jax.jit's object, whose caches are not content
+                below += [item.__wrapped__] if functions else []
+            else:
+                below += gc.get_referents(item)
+        level = below
+
+
+def _find(
+    skeleton: Skeleton,
+    wanted: Callable[[Any], bool],
+    *,
+    functions: bool,
+    skip: tuple[type, ...] = (),
+) -> tuple[str, Any] | None:
+    for path, value in statics(skeleton):
+        if any(map(wanted, _contents(value, functions, skip))):
+            return path or "the value", value
+    return None
+
+
+def unreachable_array(skeleton: Skeleton, skip: tuple[type, ...] = ()) -> str | None:
+    """Say where an array sits inside an unknown object. Functions may hold constants."""
+    found = _find(skeleton, _is_data, functions=False, skip=skip)
+    return found and (
+        f"{found[0]} is a {type(found[1]).__name__} that is or holds an array which fluxlike "
+        "cannot reach. Use JAX or NumPy arrays, inside layers, dicts, lists, tuples, dataclasses "
+        "or registered pytrees"
+    )
+
+
+def _is_data(value: object) -> bool:
+    foreign = hasattr(type(value), "__dlpack__") and not isinstance(value, np.ndarray)
+    return is_array(value) or foreign
+
+
+def captured_layer(skeleton: Skeleton) -> str | None:
+    """Say where a layer sits inside a closure or an unknown object."""
+    found = _find(skeleton, lambda item: isinstance(item, Part), functions=True)
+    return found and (
+        f"{found[0]} is a {type(found[1]).__name__} that captures a layer, which would never be "
+        "trained, moved or saved. Store the layer itself, or pass it with functools.partial"
+    )

@@ -1,0 +1,123 @@
+"""Copying many arrays between the host and devices at the speed of the link."""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.core.arrays import is_key
+
+STAGE_BYTES = 256 << 20  # the most that one packed read holds on the device
+PINNED_BYTES = 1 << 30  # the most page-locked memory that results may keep alive
+_FEWEST_PACKED = 4  # fewer arrays do not repay the compilation of their packing
+_pinned: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+_pinned_lock = threading.Lock()
+
+
+def packs(device: jax.Device) -> bool:
+    """Whether reads from a device go through one pinned buffer. The CPU needs no copy at all."""
+    return device.platform != "cpu"
+
+
+@jax.jit
+def _concatenate(arrays: list[jax.Array]) -> jax.Array:
+    return jnp.concatenate([array.ravel() for array in arrays])
+
+
+def _stages(arrays: Sequence[jax.Array], indices: list[int]) -> Iterator[list[int]]:
+    stage: list[int] = []
+    size = 0
+    for index in indices:
+        if stage and size + arrays[index].nbytes > STAGE_BYTES:
+            yield stage
+            stage, size = [], 0
+        stage.append(index)
+        size += arrays[index].nbytes
+    yield stage
+
+
+def _through_pinned(array: jax.Array) -> np.ndarray:
+    host = jax.device_get(jax.device_put(array, array.sharding.with_memory_kind("pinned_host")))
+    with _pinned_lock:
+        fits = sum(held.nbytes for held in _pinned.values()) + host.nbytes <= PINNED_BYTES
+        if fits:
+            _pinned[id(host)] = host
+    return host if fits else host.copy()
+
+
+def _fetch_stage(arrays: list[jax.Array]) -> list[np.ndarray]:
+    if len(arrays) < _FEWEST_PACKED:
+        return [
+            _through_pinned(x) if 1 << 20 <= x.nbytes <= STAGE_BYTES else _alone(x) for x in arrays
+        ]
+    try:
+        flat = _through_pinned(_concatenate(arrays))
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return [_alone(array) for array in arrays]  # a full GPU must still be readable
+    ends = itertools.accumulate(array.size for array in arrays)
+    return [flat[end - x.size : end].reshape(x.shape) for x, end in zip(arrays, ends, strict=True)]
+
+
+def _alone(array: jax.Array) -> np.ndarray:
+    return np.asarray(jax.device_get(array))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
+
+
+def fetch(arrays: Sequence[Any], cancelled: threading.Event | None = None) -> list[np.ndarray]:
+    """Arrays as NumPy, random keys as their raw words. Gives up between stages if `cancelled`."""
+    found = [jax.random.key_data(array) if is_key(array) else array for array in arrays]
+    groups: dict[tuple, list[int]] = {}
+    for index, array in enumerate(found):
+        if isinstance(array, np.ndarray):
+            continue
+        device, *others = array.devices()
+        if others or not packs(device):
+            found[index] = _alone(array)
+        else:
+            groups.setdefault((device, array.dtype), []).append(index)
+    for indices in groups.values():
+        for stage in _stages(found, indices):
+            if cancelled is not None and cancelled.is_set():
+                return []
+            for index, host in zip(stage, _fetch_stage([found[i] for i in stage]), strict=True):
+                found[index] = host
+    return found
+
+
+def send(arrays: Sequence[Any], device: jax.Device) -> list[jax.Array]:
+    """Arrays committed to a device, in one batch. What is there already is not copied."""
+    sources = list(arrays)
+    if device.platform == "cpu":
+        # JAX's own copy from a GPU to the CPU device is many times slower than a read.
+        remote = [
+            index
+            for index, array in enumerate(sources)
+            if isinstance(array, jax.Array)
+            and not is_key(array)
+            and any(map(packs, array.devices()))
+        ]
+        for index, host in zip(remote, fetch([sources[i] for i in remote]), strict=True):
+            sources[index] = host
+        # The CPU device would share a NumPy array's memory, and see later changes to it.
+        sources = [
+            x.copy() if isinstance(given, np.ndarray) else x
+            for x, given in zip(sources, arrays, strict=True)
+        ]
+    moved = jax.device_put(sources, device)
+    # Waiting here reports a full device at the move, and frees the caller to reuse its memory.
+    jax.block_until_ready([y for x, y in zip(arrays, moved, strict=True) if _travels(x, device)])
+    return moved
+
+
+def _travels(array: Any, device: jax.Device) -> bool:
+    return not isinstance(array, jax.Array) or array.devices() != {device}

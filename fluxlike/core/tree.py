@@ -1,0 +1,315 @@
+"""One way to take any structure apart into what is static and what holds arrays.
+
+JAX's pytrees sort dict keys, treat functions as leaves and stop at plain dataclasses. Layers,
+movers and checkpoints need none of that, so they all go through this module.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import numpy as np
+from jax import tree_util
+
+from fluxlike.core.names import KNOWN, name_of
+
+
+class Part:
+    """Something that a structure holds as a whole, as it holds an array. Layers are parts."""
+
+    __slots__ = ()
+
+
+@dataclasses.dataclass(eq=False)
+class Slot:
+    """Stands in for an array while a structure is examined or edited."""
+
+    index: int
+
+
+@tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Tied:
+    """What JAX sees at the later uses of a tied array: a node with no leaves."""
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise TypeError("a built layer's lists and dicts cannot change; make a new model with replace")
+
+
+class FrozenList(list):
+    """A list inside a built layer."""
+
+    append = extend = insert = pop = remove = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+    def __reduce__(self) -> tuple:
+        return FrozenList, (list(self),)
+
+
+class FrozenDict(dict):
+    """A dict inside a built layer."""
+
+    update = setdefault = pop = popitem = clear = _refuse
+    __setitem__ = __delitem__ = __ior__ = _refuse
+
+    def __reduce__(self) -> tuple:
+        return FrozenDict, (dict(self),)
+
+
+tree_util.register_pytree_with_keys(
+    FrozenList,
+    lambda items: ([(tree_util.SequenceKey(i), item) for i, item in enumerate(items)], None),
+    lambda _, items: FrozenList(items),
+)
+tree_util.register_pytree_with_keys(
+    FrozenDict,
+    lambda items: ([(tree_util.DictKey(key), item) for key, item in items.items()], tuple(items)),
+    lambda keys, items: FrozenDict(zip(keys, items, strict=True)),
+)
+
+
+def is_array(value: object) -> bool:
+    """Whether `value` is an array of numbers, or a stand-in for one."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind not in "OUSTMm" and value.dtype.names is None
+    return isinstance(value, jax.Array | Slot)
+
+
+def join(*segments: object) -> str:
+    """A dotted path."""
+    return ".".join(text for text in map(str, segments) if text)
+
+
+class Branch(NamedTuple):
+    """One level of a structure: enough to rebuild it around new items."""
+
+    kind: str
+    detail: Any
+    keys: tuple
+    items: tuple
+
+    def close(self, items: Sequence[Any], *, frozen: bool = False) -> Any:
+        match self.kind:
+            case "tuple":
+                return tuple(items)
+            case "list":
+                return (FrozenList if frozen else list)(items)
+            case "dict":
+                return (FrozenDict if frozen else dict)(zip(self.keys, items, strict=True))
+            case "namedtuple":
+                return self.detail._make(items)
+            case "partial":
+                return functools.partial(items[0], *items[1], **items[2])
+            case "method":
+                return MethodType(self.detail, items[0])
+            case "pytree":
+                return self.detail.unflatten(items)
+        made = object.__new__(self.detail)
+        for key, item in zip(self.keys, items, strict=True):
+            object.__setattr__(made, key, item)
+        return made
+
+
+def branch(node: Any) -> Branch | None:
+    """Open one level of a container. Arrays, parts and unknown objects give None."""
+    kind = type(node)
+    if node is None or isinstance(node, Part | Slot):
+        return None
+    if kind in (tuple, list, FrozenList):
+        return Branch("tuple" if kind is tuple else "list", None, (*range(len(node)),), (*node,))
+    if kind in (dict, FrozenDict):
+        return Branch("dict", None, tuple(node), tuple(node.values()))
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return Branch("namedtuple", kind, node._fields, tuple(node))
+    if kind is functools.partial:
+        items = (node.func, node.args, node.keywords)
+        return Branch("partial", None, ("func", "args", "keywords"), items)
+    if kind is MethodType:
+        return Branch("method", node.__func__, ("self",), (node.__self__,))
+    if tree_util.is_tree_node(kind):
+        opened = iter([False])  # only the node itself is opened, even if it contains itself
+        pairs, treedef = tree_util.tree_flatten_with_path(node, lambda _: next(opened, True))
+        keys = tuple(tree_util.keystr(path, simple=True) for path, _ in pairs)
+        return Branch("pytree", treedef, keys, tuple(item for _, item in pairs))
+    if dataclasses.is_dataclass(kind):
+        declared = [field.name for field in dataclasses.fields(node) if hasattr(node, field.name)]
+        keys = tuple(dict.fromkeys([*declared, *getattr(node, "__dict__", ())]))
+        return Branch("dataclass", kind, keys, tuple(getattr(node, key) for key in keys))
+    return None
+
+
+def map_items(f: Callable[[Any, Any], Any], node: Any) -> Any:
+    """A container with `f(key, item)` for its items. If none changes, it is the same object."""
+    opened = branch(node)
+    if opened is None:
+        return node
+    items = list(map(f, opened.keys, opened.items))
+    unchanged = all(new is old for new, old in zip(items, opened.items, strict=True))
+    return node if unchanged else opened.close(items)
+
+
+def same(a: Any, b: Any, depth: int = 0) -> bool:
+    """Whether two static values would make a compiled program do the same.
+
+    Stricter than `==` on types (`1` is not `True`) and looser on functions: two runs of one
+    `lambda` expression over equal values are the same, so models built alike can be mixed.
+    """
+    if a is b:
+        return True
+    if type(a) is not type(b) or depth > 20:
+        return False
+    if isinstance(a, FunctionType):
+        return (
+            a.__code__ is b.__code__
+            and a.__globals__ is b.__globals__
+            and same(captured(a), captured(b), depth + 5)
+        )
+    if isinstance(a, np.ndarray):
+        return a.dtype == b.dtype and np.array_equal(a, b)
+    if isinstance(a, jax.Array):
+        return False
+    if (one := branch(a)) and (other := branch(b)):
+        return one[:3] == other[:3] and all(
+            same(x, y, depth + 1) for x, y in zip(one.items, other.items, strict=True)
+        )
+    try:
+        return bool(a == b)
+    except (TypeError, ValueError):
+        return False
+
+
+def captured(function: FunctionType) -> list[Any]:
+    """The values that a function carries in its closure and defaults."""
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # a variable that has no value yet
+            values.append(cell.cell_contents)
+    return values
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Static:
+    """A value with no arrays in it."""
+
+    value: Any
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and same(self.value, other.value)
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+    def __reduce__(self) -> tuple:
+        # JAX's own functions do not survive pickling, but their names do.
+        name = name_of(self.value)
+        return (_known, (name,)) if name else (Static, (self.value,))
+
+
+def _known(name: str) -> Static:
+    return Static(KNOWN[name])
+
+
+Skeleton = Branch | Static | None  # None marks the place of an array or a part
+
+
+def split(tree: Any, *, frozen: bool = False) -> tuple[Skeleton, list[tuple[str, Any]]]:
+    """The static skeleton of `tree`, and its arrays and parts with their paths."""
+    parts: list[tuple[str, Any]] = []
+    return _split(tree, "", parts, (), frozen), parts
+
+
+def _split(node: Any, path: str, parts: list, above: tuple[int, ...], frozen: bool) -> Skeleton:
+    if is_array(node) or isinstance(node, Part):
+        parts.append((path, node))
+        return None
+    opened = branch(node)
+    if opened is None:
+        return Static(node)
+    if id(node) in above:
+        raise ValueError(f"{path} contains itself; a structure must not have cycles")
+    pairs = zip(opened.keys, opened.items, strict=True)
+    items = [_split(x, join(path, key), parts, (*above, id(node)), frozen) for key, x in pairs]
+    values = [item.value for item in items if isinstance(item, Static)]
+    if len(values) < len(items) or (frozen and not above):  # a layer's attributes stay a branch
+        return opened._replace(items=tuple(items))
+    if frozen and opened.kind in ("tuple", "list", "dict"):
+        return Static(opened.close(values, frozen=True))
+    return Static(node)
+
+
+def fill(skeleton: Skeleton, parts: Iterator[Any], *, frozen: bool = False) -> Any:
+    """Undo `split`."""
+    if skeleton is None:
+        return next(parts)
+    if isinstance(skeleton, Static):
+        return skeleton.value
+    items = [fill(item, parts, frozen=frozen) for item in skeleton.items]
+    return skeleton.close(items, frozen=frozen)
+
+
+def statics(skeleton: Skeleton, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Every static value in a skeleton, with its path."""
+    if isinstance(skeleton, Static):
+        yield path, skeleton.value
+    elif skeleton is not None:
+        if skeleton.kind == "pytree":
+            yield path, skeleton.detail.node_data()[1]
+        for key, item in zip(skeleton.keys, skeleton.items, strict=True):
+            yield from statics(item, join(path, key))
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """A skeleton, and the ties among the arrays that go into it.
+
+    Ties are found once, here. The children that JAX sees hold each array at its first use and
+    `Tied()` at the others, so whatever JAX puts in the first place reaches them all.
+    """
+
+    skeleton: Skeleton
+    paths: tuple[str, ...]
+    treedef: Any = None
+    sources: tuple[int, ...] = ()  # for each leaf of `treedef`, the position of its first use
+
+    @classmethod
+    def of(
+        cls, skeleton: Skeleton, parts: list[tuple[str, Any]], *, tie: bool = True
+    ) -> tuple["Structure", tuple]:
+        """The structure and its children, from the result of `split`."""
+        paths, children = tuple(path for path, _ in parts), tuple(part for _, part in parts)
+        if not tie or len(children) < 2:
+            return cls(skeleton, paths), children
+        first: dict[tuple[int, int], int] = {}
+        sources: list[int] = []
+        for child in children:
+            # A part has settled its own ties: leaves that it lists apart stay apart.
+            repeats: dict[int, int] = {}
+            for leaf in jax.tree.leaves(child):
+                repeats[id(leaf)] = count = repeats.get(id(leaf), 0) + 1
+                here = len(sources)
+                sources.append(
+                    first.setdefault((id(leaf), count), here) if is_array(leaf) else here
+                )
+        if all(source == i for i, source in enumerate(sources)):
+            return cls(skeleton, paths), children
+        leaves, treedef = jax.tree.flatten(children)
+        unique = [leaf if sources[i] == i else Tied() for i, leaf in enumerate(leaves)]
+        return cls(skeleton, paths, treedef, tuple(sources)), treedef.unflatten(unique)
+
+    def parts(self, children: Sequence[Any]) -> Sequence[Any]:
+        """The children, with every use of a tied array filled in."""
+        if self.treedef is None:
+            return children
+        leaves = self.treedef.flatten_up_to(tuple(children))
+        return self.treedef.unflatten([leaves[source] for source in self.sources])
+
+    def build(self, children: Sequence[Any], *, frozen: bool = False) -> Any:
+        return fill(self.skeleton, iter(self.parts(children)), frozen=frozen)
+
+    def __hash__(self) -> int:
+        return hash(self.paths)
