@@ -1,0 +1,103 @@
+"""Gradients of functions of models and other structures."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.core.arrays import as_array, is_inexact, is_key, lists_to_arrays
+from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.mode import differentiating
+from fluxlike.core.passes import Bridge
+from fluxlike.core.paths import flatten, substitute
+
+
+def loss_and_extras(result: Any) -> tuple[jax.Array, tuple]:
+    """Split what a loss function returned, and check that the loss is one real number."""
+    loss, *extras = result if isinstance(result, tuple) and result else (result,)
+    if not isinstance(loss, jax.Array | np.ndarray | np.number | int | float):
+        raise TypeError(f"the function must return a loss, or (loss, extras); got {loss!r:.60}")
+    loss = jnp.asarray(loss)
+    if loss.shape:
+        raise ShapeError(
+            f"the loss must be one number, got shape {loss.shape}; take its mean or sum"
+        )
+    if jnp.iscomplexobj(loss):
+        raise TypeError(f"the loss must be real, got {loss.dtype}; take its real part or modulus")
+    return loss if is_inexact(loss) else loss.astype(jnp.float32), tuple(extras)
+
+
+class _Argument:
+    """One argument, as the arrays to differentiate and all the rest."""
+
+    def __init__(self, value: Any) -> None:
+        # Outside layers each use of an array has its own gradient, as it would under `jit`.
+        self.arrays, self.form = flatten(lists_to_arrays(value, floats=True), tie=False)
+        self.indices = self.form.trainable(self.arrays)
+        self.inputs = [as_array(self.arrays[index]) for index in self.indices]
+        has_layers = len(self.form.places) > len(self.form.uses)
+        self.constant = None if self.indices or has_layers else (value,)
+
+    def value(self, inputs: list[jax.Array]) -> Any:
+        if self.constant:
+            return self.constant[0]
+        return self.form.build(substitute(self.arrays, self.indices, inputs))
+
+    def gradient(self, cotangents: list[jax.Array]) -> Any:
+        if self.constant:
+            return None
+        found = dict(zip(self.indices, map(jnp.conj, cotangents), strict=True))
+        return self.form.build(
+            found[index] if index in found else None if use.owner is None else _zero(array)
+            for index, (array, use) in enumerate(
+                zip(self.arrays, self.form.first_uses, strict=True)
+            )
+        )
+
+
+def _zero(array: Any) -> jax.Array:
+    return array if is_key(array) else jnp.zeros_like(array)
+
+
+@public
+def withgradient(f: Callable[..., Any], *args: Any) -> tuple[Any, tuple]:
+    """`f(*args)` and its `gradient`. `f` may return `(loss, extras)`, which comes back whole.
+
+    Example:
+        >>> value, (dx,) = fl.withgradient(lambda x: x**2, 3.0)
+        >>> float(value), float(dx)
+        (9.0, 6.0)
+    """
+    arguments = [_Argument(arg) for arg in args]
+    bridge = Bridge()
+    forms = []
+
+    def objective(inputs: list[list[jax.Array]]) -> tuple[jax.Array, Any]:
+        values = [arg.value(part) for arg, part in zip(arguments, inputs, strict=True)]
+        with differentiating(values):
+            result, buffers = bridge.call(lambda: f(*values))
+        arrays, form = flatten(result, tie=False)  # extras may hold strings and functions
+        forms.append(form)
+        return loss_and_extras(result)[0], (arrays, buffers)
+
+    cotangents, (arrays, buffers) = jax.grad(objective, has_aux=True)([a.inputs for a in arguments])
+    bridge.commit(buffers)
+    grads = tuple(arg.gradient(part) for arg, part in zip(arguments, cotangents, strict=True))
+    return forms[0].build(arrays), grads
+
+
+@public
+def gradient(f: Callable[..., Any], *args: Any) -> tuple:
+    """The gradient of `f(*args)`: one entry for each argument, in that argument's structure.
+
+    Integers give None, and buffers and frozen arrays give zeros. Complex gradients are
+    conjugated, so that subtracting them descends. A model stays in test mode; see `in_training`.
+
+    Example:
+        >>> (grads,) = fl.gradient(lambda m: m(jnp.ones(2)).sum(), fl.Dense(2, 1))
+        >>> grads.weight.tolist(), grads.bias.tolist()
+        ([[1.0], [1.0]], [1.0])
+    """
+    return withgradient(f, *args)[1]

@@ -1,0 +1,345 @@
+"""Devices as functions: moving any structure to one, and reading it back."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import math
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from fluxlike.core import checks, hidden, transfer
+from fluxlike.core.arrays import is_traced, lists_to_arrays, narrow
+from fluxlike.core.backends import Backend, backend, cudnn_works
+from fluxlike.core.errors import DeviceError, public, warn
+from fluxlike.core.passes import under_transform
+from fluxlike.core.paths import Form, flatten
+from fluxlike.core.tree import map_items
+
+__all__ = [
+    "allowscalar", "backends", "cpu", "cpu_device", "get_device", "gpu", "gpu_device", "has_cudnn",
+    "has_gpu", "memory", "read", "read_async", "ready", "to_cpu", "to_gpu",
+]  # fmt: skip
+
+T = TypeVar("T")
+
+
+class Stream:
+    """A source of batches, which a mover redirects rather than copies."""
+
+    def _sent_to(self, device: jax.Device) -> Any:
+        raise NotImplementedError
+
+
+def _redirected(node: Any, device: jax.Device) -> Any:
+    if isinstance(node, Stream):
+        return node._sent_to(device)
+    return map_items(lambda _, item: _redirected(item, device), node)
+
+
+def _arrays_of(tree: Any, action: str, *, skip: tuple[type, ...] = ()) -> tuple[list[Any], Form]:
+    """The arrays of a structure, if all of them are concrete and within reach."""
+    arrays, form = flatten(tree)
+    if problem := hidden.unreachable_array(form.structure.skeleton, skip):
+        raise DeviceError(f"cannot {action} everything: {problem}")
+    if is_traced(*arrays):
+        raise DeviceError(
+            f"cannot {action} arrays under jit or another JAX transform, where they have no "
+            "device of their own. Do it before or after the transformed call"
+        )
+    for index, array in enumerate(arrays):
+        if isinstance(array, jax.Array) and not (
+            array.is_fully_addressable or array.is_fully_replicated
+        ):
+            raise DeviceError(
+                f"cannot {action} {form.paths[index]}: other processes hold parts of it"
+            )
+    return arrays, form
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warn(message)
+
+
+@dataclasses.dataclass(frozen=True)
+class Mover:
+    """Moves every array in a structure to one device: `mover(x)`, or `x | mover`.
+
+    Ties are kept. Strings, scalars and functions stay as they are, and outside a layer a list of
+    plain numbers is an array. A `DataLoader` moves its batches as they are used.
+    """
+
+    platform: str
+    index: int = 0
+
+    __array_ufunc__ = None  # makes NumPy leave `array | mover` to us
+
+    @property
+    def device(self) -> jax.Device:
+        """The `jax.Device` that arrays go to."""
+        found = backend(self.platform)
+        if self.platform == "gpu" and not found.devices:
+            _warn_once(f"there is no GPU, because {found.reason}. Staying on the CPU")
+            return Mover("cpu").device
+        if not found.devices:
+            raise DeviceError(f"the CPU is not available to JAX, because {found.reason}")
+        if self.index >= len(found.devices):
+            raise DeviceError(
+                f"there is no {self.platform.upper()} {self.index}: this process has "
+                f"{len(found.devices)}, numbered from 0"
+            )
+        return found.devices[self.index]
+
+    @public
+    def __call__(self, tree: Any) -> Any:
+        return move(tree, self.device)
+
+    def __ror__(self, tree: Any) -> Any:
+        return self(tree)
+
+    def __repr__(self) -> str:
+        return f"{self.platform}_device({self.index})" if self.index else self.platform
+
+
+def move(tree: Any, device: jax.Device) -> Any:
+    """Commit every array of a structure to a device."""
+    arrays, form = _arrays_of(_redirected(lists_to_arrays(tree), device), "move", skip=(Stream,))
+    if arrays and under_transform():
+        raise DeviceError(
+            "cannot move arrays under jit or another JAX transform, which decides by itself "
+            "where they go. Move them before the transformed call"
+        )
+    for index, array in enumerate(arrays):
+        if isinstance(array, np.ndarray) and array.dtype != np.float32:
+            arrays[index] = narrow(array, form.paths[index] or "the array")
+    try:
+        return form.build(transfer.send(arrays, device))
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if not transfer.is_out_of_memory(error):
+            raise
+    # Outside the handler, the traceback no longer holds the arrays that did fit.
+    stats = device.memory_stats() or {}
+    free = stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0)
+    raise DeviceError(
+        f"{device} is out of memory: the move asked for {_size(sum(x.nbytes for x in arrays))} and "
+        f"{_size(free)} is free. The source is unchanged. Move less at once; a DataLoader over "
+        "host data sends one batch at a time"
+    )
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+gpu = Mover("gpu")
+"""The mover to the first GPU. With no GPU it warns once, and moves to the CPU."""
+
+cpu = Mover("cpu")
+"""The mover to the CPU."""
+
+
+def to_gpu(x: Any) -> Any:
+    """The same as `gpu(x)` and `x | gpu`: move every array of a structure to the GPU.
+
+    Example:
+        >>> model = fl.to_gpu(fl.Dense(2, 3))  # doctest: +SKIP
+    """
+    return gpu(x)
+
+
+def to_cpu(x: Any) -> Any:
+    """The same as `cpu(x)` and `x | cpu`: move every array of a structure to the CPU.
+
+    Example:
+        >>> fl.to_cpu({"x": [1.0, 2.0], "name": "a"})
+        {'x': Array([1., 2.], dtype=float32), 'name': 'a'}
+    """
+    return cpu(x)
+
+
+@public
+def gpu_device(index: int = 0, *, force: bool = False) -> Mover:
+    """The mover to one GPU. With none, it falls back to the CPU, or with `force` raises.
+
+    Example:
+        >>> model = fl.Dense(2, 3) | fl.gpu_device(1, force=True)  # doctest: +SKIP
+    """
+    mover = Mover("gpu", checks.integer("index", index, least=0))
+    if force and not has_gpu():
+        raise DeviceError(f"a GPU is required, and there is none, because {backend('gpu').reason}")
+    mover.device  # noqa: B018 (fails or warns now, rather than at the first move)
+    return mover
+
+
+@public
+def cpu_device(index: int = 0) -> Mover:
+    """The mover to one CPU device. There is more than one only if JAX simulates them.
+
+    Example:
+        >>> fl.cpu_device().device.platform
+        'cpu'
+    """
+    mover = Mover("cpu", checks.integer("index", index, least=0))
+    mover.device  # noqa: B018 (fails now, rather than at the first move)
+    return mover
+
+
+@public
+def get_device(x: Any) -> jax.Device:
+    """The one device that holds all the arrays of a structure. NumPy arrays are on the CPU.
+
+    Example:
+        >>> fl.get_device(fl.Dense(2, 3) | fl.cpu).platform
+        'cpu'
+    """
+    arrays, form = _arrays_of(lists_to_arrays(x), "locate")
+    homes: dict[jax.Device, int] = {}
+    for index, array in enumerate(arrays):
+        for device in array.devices() if isinstance(array, jax.Array) else [cpu.device]:
+            homes.setdefault(device, index)
+    if not homes:
+        raise DeviceError(f"a {type(x).__name__} with no arrays in it has no device")
+    if len(homes) > 1:
+        places = ", ".join(f"{form.paths[i] or 'the array'} on {d}" for d, i in homes.items())
+        raise DeviceError(
+            f"there is more than one device: {places}. Move all to one with gpu or cpu"
+        )
+    return next(iter(homes))
+
+
+def backends() -> dict[str, Backend]:
+    """For `"cpu"` and `"gpu"`, the `.devices`, or the `.reason` that there are none.
+
+    Example:
+        >>> fl.backends()["cpu"].reason is None
+        True
+    """
+    return {platform: backend(platform) for platform in ("cpu", "gpu")}
+
+
+async def ready() -> dict[str, Backend]:
+    """Start the back ends without blocking the event loop, and give `backends()`.
+
+    Example:
+        >>> list(asyncio.run(fl.ready()))
+        ['cpu', 'gpu']
+    """
+    return await asyncio.to_thread(backends)
+
+
+def has_gpu() -> bool:
+    """Whether JAX can use a GPU. `backends()` says why not.
+
+    Example:
+        >>> fl.has_gpu() == bool(fl.backends()["gpu"].devices)
+        True
+    """
+    return bool(backend("gpu").devices)
+
+
+def has_cudnn() -> bool:
+    """Whether there is a GPU on which cuDNN works.
+
+    Example:
+        >>> fl.has_cudnn() <= fl.has_gpu()
+        True
+    """
+    return cudnn_works()
+
+
+def _blocks_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    # A notebook's cells always run inside its loop, and blocking is what its user expects.
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return not hasattr(shell, "kernel")
+
+
+@public
+def read(x: T) -> T:
+    """The same structure with read-only NumPy arrays. A random key gives its raw words.
+
+    Example:
+        >>> fl.read({"y": jnp.arange(2.0), "name": "a"})
+        {'y': array([0., 1.], dtype=float32), 'name': 'a'}
+    """
+    if _blocks_a_loop():
+        _warn_once("read blocks the running event loop; use `await read_async(x)` there")
+    arrays, form = _arrays_of(x, "read")
+    return form.build(transfer.fetch(arrays))
+
+
+async def read_async(x: T) -> T:
+    """`read`, without blocking the event loop. It can be cancelled.
+
+    Example:
+        >>> asyncio.run(fl.read_async(jnp.arange(2.0)))
+        array([0., 1.], dtype=float32)
+    """
+    arrays, form = _arrays_of(x, "read")
+    cancelled = threading.Event()
+    try:
+        return form.build(await asyncio.to_thread(transfer.fetch, arrays, cancelled))
+    finally:
+        cancelled.set()
+
+
+def allowscalar(allowed: bool) -> contextlib.AbstractContextManager[None]:
+    """Allow or forbid implicit reads from a GPU, such as `float(x)` and `np.asarray(x)`.
+
+    It applies from now on, or, used in a `with`, until the block ends. `read` and `cpu` always work.
+
+    Example:
+        >>> with fl.allowscalar(False):
+        ...     fl.read(jnp.ones(2))
+        array([1., 1.], dtype=float32)
+    """
+    setting = "jax_transfer_guard_device_to_host"
+    before = jax.config.values[setting]
+    jax.config.update(setting, "allow" if checks.flag("allowed", allowed) else "disallow")
+
+    @contextlib.contextmanager
+    def block() -> Iterator[None]:
+        try:
+            yield
+        finally:
+            jax.config.update(setting, before)
+
+    return block()
+
+
+class Usage(NamedTuple):
+    """The live arrays on one device, and their bytes."""
+
+    arrays: int
+    bytes: int
+
+
+def memory() -> dict[jax.Device, Usage]:
+    """For each device, the count of live `.arrays` and their `.bytes`.
+
+    Example:
+        >>> x = np.ones(256, np.float32) | fl.cpu
+        >>> fl.memory()[fl.get_device(x)].bytes >= 1024
+        True
+    """
+    usage: dict[jax.Device, dict[int, int]] = {}
+    for platform, found in backends().items():
+        usage |= {device: {} for device in found.devices}
+        for array in jax.live_arrays(platform) if found.devices else []:
+            if array.sharding.memory_kind == "pinned_host":
+                continue
+            size = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+            whole = len(array.sharding.device_set) == 1 and array.size
+            for device in array.sharding.addressable_devices:
+                # Two arrays may share one buffer, which then counts once.
+                usage[device][array.unsafe_buffer_pointer() if whole else id(array)] = size
+    return {device: Usage(len(sizes), sum(sizes.values())) for device, sizes in usage.items()}
