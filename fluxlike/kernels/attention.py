@@ -1,0 +1,102 @@
+"""Scaled dot-product attention.
+
+Queries are `(N, T, heads, D)`; keys and values are `(N, S, kv_heads, D)`. A mask has rank 4 and
+broadcasts to `(N, heads, T, S)`. With `causal`, the queries are the last `T` of the `S` positions.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlike.core.backends import backend, cudnn_works
+from fluxlike.kernels.reverse_only import completed
+
+
+def _allowed(q: jax.Array, k: jax.Array, mask: jax.Array | None, causal: bool) -> jax.Array | None:
+    if not causal:
+        return mask
+    past = jnp.tri(q.shape[1], k.shape[1], k.shape[1] - q.shape[1], dtype=bool)[None, None]
+    return past if mask is None else mask & past
+
+
+def _for_each_head(x: jax.Array, heads: int) -> jax.Array:
+    return x if x.shape[2] == heads else jnp.repeat(x, heads // x.shape[2], axis=2)
+
+
+def scores(q: jax.Array, k: jax.Array, mask: jax.Array | None, causal: bool) -> jax.Array:
+    """The weights `(N, heads, T, S)`. A query with every key masked gives zeros."""
+    wide = jnp.promote_types(q.dtype, jnp.float32)
+    logits = jnp.einsum(
+        "nthd,nshd->nhts", q, _for_each_head(k, q.shape[2]), preferred_element_type=wide
+    )
+    logits = logits * q.shape[-1] ** -0.5
+    mask = _allowed(q, k, mask, causal)
+    if mask is None:
+        return jax.nn.softmax(logits).astype(q.dtype)
+    weights = jax.nn.softmax(jnp.where(mask, logits, jnp.finfo(wide).min))
+    return jnp.where(mask, weights, 0).astype(q.dtype)
+
+
+def mix(weights: jax.Array, v: jax.Array) -> jax.Array:
+    """The values, averaged by `scores`."""
+    return jnp.einsum("nhts,nshd->nthd", weights, _for_each_head(v, weights.shape[1]))
+
+
+def plain(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None, causal: bool
+) -> jax.Array:
+    return mix(scores(q, k, mask, causal), v)
+
+
+def fused(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: jax.Array | None,
+    causal: bool,
+    implementation: Any = "cudnn",
+) -> jax.Array:
+    """cuDNN's kernel, which never stores the scores."""
+    if mask is not None or q.shape[1] != k.shape[1]:
+        mask, causal = _allowed(q, k, mask, causal), False
+
+    def kernel(inputs: list, masks: list) -> jax.Array:
+        return jax.nn.dot_product_attention(
+            *inputs,
+            mask=masks[0] if masks else None,
+            is_causal=causal,
+            implementation=implementation,
+        )
+
+    attend = completed(kernel, lambda xs, masks: plain(*xs, masks[0] if masks else None, causal))
+    if mask is None:
+        return attend([q, k, v], [])
+    # The kernel gives a query with no keys the mean of all values; it must get zero.
+    mask = jnp.broadcast_to(mask, (*mask.shape[:2], q.shape[1], k.shape[1]))
+    some = mask.any(-1, keepdims=True)
+    return jnp.where(some.transpose(0, 2, 1, 3), attend([q, k, v], [mask | ~some]), 0)
+
+
+def fusable(q: jax.Array, k: jax.Array, mask: jax.Array | None, causal: bool) -> bool:
+    """Whether cuDNN takes this type and shape, on a GPU that this process has."""
+    queries, keys, width = q.shape[1], k.shape[1], q.shape[-1]
+    has_bias = mask is not None or (causal and queries != keys)
+    if q.dtype not in (jnp.float16, jnp.bfloat16) or width % 8 or min(queries, keys) < 2:
+        return False
+    if (has_bias and (queries % 2 or keys % 2)) or not cudnn_works():
+        return False
+    generation = float(backend("gpu").devices[0].compute_capability)
+    return generation >= 8 and width <= (256 if int(generation) == 9 else 128)
+
+
+@functools.partial(jax.jit, static_argnums=4)
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None, causal: bool
+) -> jax.Array:
+    """The fused kernel wherever it applies, and the plain form elsewhere."""
+    if not fusable(q, k, mask, causal):
+        return plain(q, k, v, mask, causal)
+    cuda, default = (functools.partial(form, causal=causal) for form in (fused, plain))
+    return jax.lax.platform_dependent(q, k, v, mask, cuda=cuda, default=default)

@@ -1,0 +1,92 @@
+"""Pooling of `(N, *spatial, C)` inputs."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fluxlike.core.arrays import at_least_f32
+from fluxlike.kernels.conv import taps
+
+_MOST_TAPS = 32
+
+
+class Window(NamedTuple):
+    """How a window slides over an input, with one entry for each spatial axis."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    pad: tuple[tuple[int, int], ...]
+
+    @property
+    def tiles(self) -> bool:
+        """Whether the windows lie side by side, so that a reshape finds them."""
+        return self.size == self.stride and not any(map(any, self.pad))
+
+
+def _reduce(x: jax.Array, start: float, op: Any, window: Window) -> jax.Array:
+    pad = ((0, 0), *window.pad, (0, 0))
+    return lax.reduce_window(x, start, op, (1, *window.size, 1), (1, *window.stride, 1), pad)
+
+
+def plain_max(x: jax.Array, window: Window) -> jax.Array:
+    return _reduce(x, -math.inf, lax.max, window)
+
+
+def plain_mean(x: jax.Array, window: Window) -> jax.Array:
+    total = _reduce(at_least_f32(x), 0.0, lax.add, window)
+    return (total / math.prod(window.size)).astype(x.dtype)
+
+
+def _tiled(x: jax.Array, size: tuple[int, ...]) -> tuple[jax.Array, tuple[int, ...]]:
+    """The input with each spatial axis split in two, and the axes within a window."""
+    pairs = [(n // k, k) for n, k in zip(x.shape[1:-1], size, strict=True)]
+    whole = x[:, *(slice(count * k) for count, k in pairs)]
+    tiles = whole.reshape(x.shape[0], *(n for pair in pairs for n in pair), x.shape[-1])
+    return tiles, tuple(range(2, 2 * len(size) + 1, 2))
+
+
+def _window_taps(x: jax.Array, fill: float, window: Window) -> list[jax.Array]:
+    padded = jnp.pad(x, ((0, 0), *window.pad, (0, 0)), constant_values=fill)
+    return taps(padded, window.size, window.stride, (1,) * len(window.size))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _max(x: jax.Array, window: Window) -> jax.Array:
+    return jnp.max(*_tiled(x, window.size)) if window.tiles else plain_max(x, window)
+
+
+@_max.defjvp
+def _max_jvp(window: Window, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """A tie's gradient goes to its first element, where `jnp.max` would share it out."""
+    (x,), (dx,) = primals, tangents
+    y = _max(x, window)
+    count = math.prod(window.size)
+    index = jnp.int8 if count < 128 else jnp.int32
+    if window.tiles:
+        tiles, axes = _tiled(x, window.size)
+        shape = [n if axis in axes else 1 for axis, n in enumerate(tiles.shape)]
+        order = jnp.arange(count, dtype=index).reshape(shape)
+        first = jnp.where(tiles == jnp.expand_dims(y, axes), order, count).min(axes, keepdims=True)
+        return y, jnp.where(order == first, _tiled(dx, window.size)[0], 0).sum(axes)
+    first = jnp.full(y.shape, count, index)
+    for offset, tap in reversed(list(enumerate(_window_taps(x, -math.inf, window)))):
+        first = jnp.where(tap == y, offset, first)
+    picked = [jnp.where(first == i, tap, 0) for i, tap in enumerate(_window_taps(dx, 0, window))]
+    return y, functools.reduce(jnp.add, picked)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def max_pool(x: jax.Array, window: Window) -> jax.Array:
+    """The maximum of each window. Padding is ignored."""
+    tuned = window.tiles or math.prod(window.size) <= _MOST_TAPS
+    return _max(x, window) if tuned else plain_max(x, window)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def mean_pool(x: jax.Array, window: Window) -> jax.Array:
+    """The mean of each window. Padding counts as zeros."""
+    return jnp.mean(*_tiled(x, window.size)) if window.tiles else plain_mean(x, window)

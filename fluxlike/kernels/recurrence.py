@@ -1,0 +1,76 @@
+"""The loop of a recurrent layer whose only product with the past is `h @ weight`.
+
+`gates(pre, side, state, extra)` gives the next state, a tuple that starts with `h`. `pre` is the
+step's input plus `h @ weight`, `side` is more input, and `extra` is more parameters. Time is the
+first axis, and a step that `mask` drops carries the state over.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+State = tuple[jax.Array, ...]
+Gates = Callable[[jax.Array, Any, State, Any], State]
+GPU_UNROLL = 8
+
+
+def _advance(gates: Gates, kept: Any, pre: jax.Array, side: Any, state: State, extra: Any) -> State:
+    new = gates(pre, side, state, extra)
+    return new if kept is None else jax.tree.map(lambda a, b: jnp.where(kept, a, b), new, state)
+
+
+def _forward(
+    gates: Gates, unroll: int, weight: jax.Array, extra: Any, inputs: tuple, state: State
+) -> tuple:
+    def step(state: State, now: tuple) -> tuple:
+        x, side, kept = now
+        pre = x + state[0] @ weight
+        new = _advance(gates, kept, pre, side, state, extra)
+        return new, (new[0], pre, state[1:])
+
+    return lax.scan(step, state, inputs, unroll=unroll)
+
+
+def plain(
+    gates: Gates, unroll: int, weight: jax.Array, extra: Any, inputs: tuple, state: State
+) -> tuple:
+    """Every step's `h`, and the last state. `inputs` is `(pre, side, mask)`."""
+    last, (outputs, _, _) = _forward(gates, unroll, weight, extra, inputs, state)
+    return outputs, last
+
+
+tuned = jax.custom_jvp(plain, nondiff_argnums=(0, 1))
+
+
+@tuned.defjvp
+def _jvp(gates: Gates, unroll: int, primals: tuple, tangents: tuple) -> tuple:
+    """The weight's tangent enters before the loop, so its gradient is one product after it."""
+    weight, extra, (_, side, mask), state = primals
+    d_weight, d_extra, (d_x, d_side, _), d_state = tangents
+    last, (outputs, pres, rest) = _forward(gates, unroll, *primals)
+    before = jnp.concatenate([state[0][None], outputs[:-1]])
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # the gates are cheaper than storing them
+    def step(d_state: State, now: tuple) -> tuple:
+        kept, pre, side, state, d_pre, d_side = now
+        d_new = jax.jvp(
+            functools.partial(_advance, gates, kept),
+            (pre, side, state, extra),
+            (d_pre + d_state[0] @ weight, d_side, d_state, d_extra),
+        )[1]
+        return d_new, d_new[0]
+
+    steps = (mask, pres, side, (before, *rest), d_x + before @ d_weight, d_side)
+    d_last, d_outputs = lax.scan(step, d_state, steps, unroll=unroll)
+    return (outputs, last), (d_outputs, d_last)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def recur(gates: Gates, weight: jax.Array, extra: Any, inputs: tuple, state: State) -> tuple:
+    """`plain`, unrolled on a GPU, where each turn of a loop costs a launch."""
+    unrolled, looped = (functools.partial(tuned, gates, unroll) for unroll in (GPU_UNROLL, 1))
+    return lax.platform_dependent(weight, extra, inputs, state, cuda=unrolled, default=looped)

@@ -1,0 +1,190 @@
+"""Multi-head attention."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.core import checks
+from fluxlike.core.arrays import as_float, is_traced
+from fluxlike.core.errors import ShapeError
+from fluxlike.core.init import Init, glorot_uniform
+from fluxlike.core.layer import Layer, Size
+from fluxlike.core.mode import training_or_warn
+from fluxlike.core.names import named
+from fluxlike.core.seeding import split_key
+from fluxlike.kernels import attention
+from fluxlike.layers.basic import Dense
+
+
+@named
+class KVCache(NamedTuple):
+    """The keys and values of the first `length` positions, in arrays with room for more."""
+
+    keys: jax.Array
+    values: jax.Array
+    length: jax.Array
+
+
+def _rotated(x: jax.Array, start: Any, base: float) -> jax.Array:
+    """Rotate feature `i` with feature `i + D/2`, by an angle that grows with the position."""
+    half, wide = x.shape[-1] // 2, jnp.promote_types(x.dtype, jnp.float32)
+    speeds = jnp.asarray(base ** (-np.arange(half) / half), wide)
+    angles = jnp.outer(start + jnp.arange(x.shape[1]), speeds)[None, :, None]
+    cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+
+class MultiHeadAttention(Layer):
+    """`softmax(q @ k.T / sqrt(dim / heads)) @ v` for each head, between four projections.
+
+    `mha(q, k=q, v=k, mask=None, causal=False)` takes `(N, T, dim)` or `(T, dim)`. In a mask, True
+    means attend; it is `(N, keys)`, or has rank 4 and broadcasts to `(N, heads, queries, keys)`.
+    A query with no keys attends to nothing. With `causal` or `rotary`, the queries are the last
+    positions of the keys. cuDNN's fused kernel is used whenever it applies.
+
+    Args:
+        kv_heads: Fewer heads for keys and values, each shared by a group of query heads.
+        dropout: The probability of dropping an attention weight in training.
+        rotary: Whether to rotate queries and keys by their position, with `rotary_base`.
+
+    Example:
+        >>> mha = fl.MultiHeadAttention(16, heads=4)
+        >>> mha(jnp.ones((2, 5, 16)), causal=True).shape
+        (2, 5, 16)
+    """
+
+    def __init__(
+        self,
+        dim: Size,
+        *,
+        heads: int = 8,
+        kv_heads: int | None = None,
+        bias: bool = False,
+        dropout: float = 0.0,
+        rotary: bool = False,
+        rotary_base: float = 10_000.0,
+        init: Init = glorot_uniform,
+        key: jax.Array | None = None,
+    ) -> None:
+        size, self.heads = checks.integers(dim=dim, heads=heads)
+        self.kv_heads = heads if kv_heads is None else checks.integer("kv_heads", kv_heads)
+        if size % heads or heads % self.kv_heads:
+            raise ValueError(
+                f"heads must divide dim, and kv_heads must divide heads; got {dim=}, {heads=}, "
+                f"kv_heads={self.kv_heads}"
+            )
+        if checks.flag("rotary", rotary) and size // heads % 2:
+            raise ValueError(f"rotary needs an even number of features a head, got {size // heads}")
+        self.rotary, self.rotary_base = rotary, checks.real("rotary_base", rotary_base, 1)
+        shared = size // heads * self.kv_heads
+        self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
+            Dense(size, width, bias=bias, init=init, key=part)
+            for width, part in zip((size, shared, shared, size), split_key(key, 4), strict=True)
+        )
+        self.dropout = checks.real("dropout", dropout, 0, 1)
+
+    def __call__(
+        self, q: Any, k: Any = None, v: Any = None, *, mask: Any = None, causal: bool = False
+    ) -> jax.Array:
+        heads, mask = self._heads(q, k, v, mask)
+        y = self._attend(*heads, mask, causal)
+        return y if np.ndim(q) == 3 else y[0]
+
+    def scores(self, q: Any, k: Any = None, *, mask: Any = None, causal: bool = False) -> jax.Array:
+        """The attention weights, `(N, heads, queries, keys)`, without dropout."""
+        (queries, keys, _), mask = self._heads(q, k, None, mask)
+        weights = attention.scores(queries, keys, mask, causal)
+        return weights if np.ndim(q) == 3 else weights[0]
+
+    def cache(self, batch: int, length: int) -> KVCache:
+        """An empty cache for `decode`, with room for `length` positions."""
+        batch, length = checks.integers(batch=batch, length=length)
+        dtype, width = self._input_type()
+        empty = jnp.zeros((batch, length, self.kv_heads, width // self.heads), dtype)
+        return KVCache(empty, jnp.zeros_like(empty), jnp.zeros((), jnp.int32))
+
+    def decode(self, x: Any, cache: KVCache, *, mask: Any = None) -> tuple[jax.Array, KVCache]:
+        """Causal self-attention for the next positions `x`, `(N, T, dim)`, and the longer cache.
+
+        A mask is `(N, room)`, over all the positions that the cache has room for.
+        """
+        (q, k, v), _ = self._heads(x, None, None, None, cache.length)
+        (batch, room), count = cache.keys.shape[:2], q.shape[1]
+        if len(q) != batch:
+            raise ShapeError(f"the cache is for a batch of {batch}, got {len(q)}")
+        end = cache.length + count
+        if count > room or (not is_traced(end) and jax.device_get(end) > room):
+            raise ValueError(
+                f"the cache is full: it has room for {room} positions; make a longer one"
+            )
+        k = jax.lax.dynamic_update_slice_in_dim(cache.keys, k, cache.length, 1)
+        v = jax.lax.dynamic_update_slice_in_dim(cache.values, v, cache.length, 1)
+        seen = (jnp.arange(room)[None] <= cache.length + jnp.arange(count)[:, None])[None, None]
+        if mask is not None:
+            seen &= self._mask(checks.boolean_mask(mask), batch, count, room)
+        return checks.poison(self._attend(q, k, v, seen, False), end <= room), KVCache(k, v, end)
+
+    def _input_type(self) -> tuple[Any, int]:
+        weight = next(x for x in jax.tree.leaves(self.q_proj) if x.ndim == 2)
+        return weight.dtype, len(weight)
+
+    def _mask(self, mask: Any, batch: int, queries: int, keys: int) -> jax.Array:
+        full = (batch, self.heads, queries, keys)
+        if mask.shape == (batch, keys):
+            return jnp.asarray(mask)[:, None, None]
+        if mask.ndim != 4 or any(n not in (1, m) for n, m in zip(mask.shape, full, strict=True)):
+            raise ShapeError(
+                f"expected a mask of shape {(batch, keys)}, or of rank 4 that broadcasts to {full}; "
+                f"got {mask.shape}. For a (queries, keys) mask, pass mask[None, None]"
+            )
+        return jnp.asarray(mask)
+
+    def _heads(
+        self, q: Any, k: Any, v: Any, mask: Any, start: Any = 0
+    ) -> tuple[list[jax.Array], Any]:
+        """Queries, keys and values as `(N, T, heads, D)`, and the mask with rank 4."""
+        dtype, width = self._input_type()
+        q = as_float(q, dtype)
+        k = q if k is None else as_float(k, dtype)
+        v = k if v is None else as_float(v, dtype)
+        if (
+            q.ndim not in (2, 3)
+            or k.ndim != q.ndim
+            or k.shape[:-1] != v.shape[:-1]
+            or k.shape[:-2] != q.shape[:-2]
+        ):
+            raise ShapeError(
+                f"expected queries (N, T, {width}), and keys and values (N, S, {width}); "
+                f"got {q.shape}, {k.shape} and {v.shape}"
+            )
+        mask = None if mask is None else checks.boolean_mask(mask)
+        if q.ndim == 2:
+            q, k, v = q[None], k[None], v[None]
+            mask = mask[None] if mask is not None and mask.ndim == 1 else mask
+        if mask is not None:
+            mask = self._mask(mask, *q.shape[:2], k.shape[1])
+            used = mask.any((1, 2))[..., None]  # padding may hold anything, even NaN
+            k, v = jnp.where(used, k, 0), jnp.where(used, v, 0)
+        projected = self.q_proj(q), self.k_proj(k), self.v_proj(v)
+        counts = self.heads, self.kv_heads, self.kv_heads
+        q, k, v = (
+            x.reshape(*x.shape[:2], n, x.shape[-1] // n)
+            for x, n in zip(projected, counts, strict=True)
+        )
+        if self.rotary:
+            q = _rotated(q, start + k.shape[1] - q.shape[1], self.rotary_base)
+            k = _rotated(k, start, self.rotary_base)
+        return [q, k, v], mask
+
+    def _attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, causal: bool
+    ) -> jax.Array:
+        if self.dropout and training_or_warn(self):
+            weights = attention.scores(q, k, mask, causal)
+            kept = jax.random.bernoulli(self.rng(), np.float32(1 - self.dropout), weights.shape)
+            y = attention.mix(jnp.where(kept, weights / (1 - self.dropout or 1), 0), v)
+        else:
+            y = attention.attend(q, k, v, mask, checks.flag("causal", causal))
+        return self.out_proj(y.reshape(*y.shape[:2], y.shape[2] * y.shape[3]))

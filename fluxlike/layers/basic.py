@@ -1,0 +1,157 @@
+"""Layers that multiply by a weight: `Dense`, `Scale`, `Bilinear` and `PReLU`."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.core import checks
+from fluxlike.core.arrays import as_float
+from fluxlike.core.errors import ShapeError
+from fluxlike.core.init import Init, glorot_uniform, ones, param, zeros
+from fluxlike.core.layer import Layer, Size
+from fluxlike.core.provenance import note_output
+from fluxlike.layers.functions import Activation, identity
+from fluxlike.onehot import OneHotArray
+
+
+def new_bias(bias: bool, shape: int | tuple[int, ...], dtype: Any) -> jax.Array | None:
+    return param(shape, zeros, dtype=dtype) if checks.flag("bias", bias) else None
+
+
+def finish(y: jax.Array, bias: jax.Array | None, activation: Activation = identity) -> jax.Array:
+    """`activation(y + bias)`."""
+    if bias is not None:
+        y = y + jnp.expand_dims(bias, range(y.ndim - bias.ndim))
+    return note_output(activation, activation(y))
+
+
+def product(x: Any, weight: jax.Array) -> jax.Array:
+    """`x @ weight` in the weight's type. For a one-hot `x` it is a look-up."""
+    x = x if isinstance(x, OneHotArray) else as_float(x, weight.dtype)
+    checks.features(x, weight.shape[:1])
+    return x @ weight
+
+
+class Dense(Layer):
+    """`activation(x @ weight + bias)`, from `(..., in_features)` to `(..., out_features)`.
+
+    `weight` is `(in_features, out_features)`. A one-hot input is looked up.
+
+    Example:
+        >>> fl.Dense(3, 2, fl.relu)(jnp.ones((5, 3))).shape
+        (5, 2)
+    """
+
+    def __init__(
+        self,
+        in_features: Size,
+        out_features: Size,
+        activation: Activation = identity,
+        *,
+        bias: bool = True,
+        init: Init = glorot_uniform,
+        key: jax.Array | None = None,
+    ) -> None:
+        shape = checks.integers(in_features=in_features, out_features=out_features)
+        self.weight = param(shape, init, key=key)
+        self.bias = new_bias(bias, shape[1], self.weight.dtype)
+        self.activation = checks.function("activation", activation)
+
+    def __call__(self, x: Any) -> jax.Array:
+        return finish(product(x, self.weight), self.bias, self.activation)
+
+
+class Scale(Layer):
+    """`activation(x * weight + bias)`, elementwise over the last axes, which have `shape`.
+
+    Example:
+        >>> fl.Scale(2)(jnp.array([[1.0, 2.0]])).tolist()
+        [[1.0, 2.0]]
+    """
+
+    def __init__(
+        self,
+        *shape: Size,
+        activation: Activation = identity,
+        bias: bool = True,
+        init: Init = ones,
+        key: jax.Array | None = None,
+    ) -> None:
+        if shape and callable(shape[-1]):
+            raise TypeError("pass the activation by name: Scale(3, activation=relu)")
+        self.weight = param(checks.sizes("the shape", shape), init, key=key)
+        self.bias = new_bias(bias, self.weight.shape, self.weight.dtype)
+        self.activation = checks.function("activation", activation)
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = as_float(x, self.weight.dtype)
+        last = x.shape[-self.weight.ndim :]
+        if x.ndim < self.weight.ndim or any(
+            n not in (1, m) for n, m in zip(self.weight.shape, last, strict=True)
+        ):
+            checks.features(x, self.weight.shape)
+        return finish(x * jnp.broadcast_to(self.weight, x.shape), self.bias, self.activation)
+
+
+class Bilinear(Layer):
+    """`activation(x @ weight[o] @ y + bias[o])` for each output `o`.
+
+    `weight` is `(out_features, in1, in2)`. Call it with `x` and `y`, a tuple of both, or `x` alone
+    for `y = x`.
+
+    Example:
+        >>> fl.Bilinear(3, 4, 2)(jnp.ones((5, 3)), jnp.ones((5, 4))).shape
+        (5, 2)
+    """
+
+    def __init__(
+        self,
+        in1: Size,
+        in2: Size,
+        out_features: Size,
+        activation: Activation = identity,
+        *,
+        bias: bool = True,
+        init: Init = glorot_uniform,
+        key: jax.Array | None = None,
+    ) -> None:
+        shape = checks.integers(out_features=out_features, in1=in1, in2=in2)
+        self.weight = param(shape, init, key=key)
+        self.bias = new_bias(bias, shape[0], self.weight.dtype)
+        self.activation = checks.function("activation", activation)
+
+    def __call__(self, x: Any, y: Any = None) -> jax.Array:
+        if y is None:
+            x, y = x if isinstance(x, tuple) else (x, x)
+        x, y = as_float(x, self.weight.dtype), as_float(y, self.weight.dtype)
+        checks.features(x, self.weight.shape[1:2], "first input")
+        checks.features(y, self.weight.shape[2:], "second input")
+        if x.shape[:-1] != y.shape[:-1]:
+            raise ShapeError(
+                f"the inputs must have the same batch axes, got {x.shape} and {y.shape}"
+            )
+        return finish(
+            jnp.einsum("...i,oij,...j->...o", x, self.weight, y), self.bias, self.activation
+        )
+
+
+class PReLU(Layer):
+    """`x` where it is positive, and `weight * x` elsewhere, with one weight or one a channel.
+
+    Example:
+        >>> fl.PReLU()(jnp.array([-4.0, 4.0])).tolist()
+        [-1.0, 4.0]
+    """
+
+    def __init__(self, channels: Size = 1, *, slope: float = 0.25) -> None:
+        count = checks.integer("channels", channels)
+        self.weight = np.full(count, checks.real("slope", slope, -math.inf), np.float32)
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = as_float(x, self.weight.dtype)
+        if self.weight.size > 1:
+            checks.features(x, self.weight.shape)
+        return jnp.where(x > 0, x, jnp.broadcast_to(self.weight.squeeze(), x.shape) * x)

@@ -1,0 +1,223 @@
+"""Recurrent cells: `cell(x, state=None) -> (y, state)` for one step.
+
+`x` is `(N, in_features)`, unbatched or one-hot. A state array is `(N, out_features)`, or
+`(out_features,)` to share it across the batch; None means zeros.
+"""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.nn import sigmoid
+
+from fluxlike.core import checks
+from fluxlike.core.arrays import as_float
+from fluxlike.core.errors import ShapeError
+from fluxlike.core.init import Init, glorot_uniform, param
+from fluxlike.core.layer import Layer, Size
+from fluxlike.core.seeding import split_key
+from fluxlike.kernels.recurrence import Gates, State
+from fluxlike.layers.basic import finish, new_bias, product
+from fluxlike.layers.functions import Activation, tanh
+
+
+class Cell(Layer):
+    """A cell in the form that `kernels.recurrence` runs: a projection, a product and gates."""
+
+    _input_gates: ClassVar[int] = 1
+    _hidden_gates: ClassVar[int] = 1
+    _states: ClassVar[int] = 1
+
+    def __init__(
+        self,
+        in_features: Size,
+        out_features: Size,
+        *,
+        bias: bool = True,
+        init: Init = glorot_uniform,
+        init_hidden: Init = glorot_uniform,
+        key: jax.Array | None = None,
+    ) -> None:
+        inputs, size = checks.integers(in_features=in_features, out_features=out_features)
+        keys = split_key(key, 2)
+        self.weight_input = param((inputs, self._input_gates * size), init, key=keys[0])
+        self.weight_hidden = param((size, self._hidden_gates * size), init_hidden, key=keys[1])
+        self.bias = new_bias(bias, self._input_gates * size, self.weight_input.dtype)
+
+    def _project(self, x: Any) -> tuple[jax.Array, Any]:
+        """What is added to `h @ weight_hidden`, and what the gates get beside the sum."""
+        return finish(product(x, self.weight_input), self.bias), None
+
+    def _gates(self) -> tuple[Gates, Any]:
+        """The function from that sum to the next state, and its own parameters."""
+        raise NotImplementedError
+
+    def _state_in(self, state: Any, batch: tuple[int, ...]) -> State:
+        shape, dtype = (*batch, len(self.weight_hidden)), self.weight_hidden.dtype
+        if state is None:
+            return (jnp.zeros(shape, dtype),) * self._states
+        if self._states > 1 and not (
+            isinstance(state, tuple | list) and len(state) == self._states
+        ):
+            raise TypeError(f"the state must be a pair (h, c), got {type(state).__name__}")
+        arrays = [as_float(part, dtype) for part in (state if self._states > 1 else [state])]
+        for array in arrays:
+            if array.shape not in (shape, shape[-1:]):
+                raise ShapeError(
+                    f"expected a state of shape {shape} or {shape[-1:]}, got {array.shape}"
+                )
+        return tuple(jnp.broadcast_to(array, shape) for array in arrays)
+
+    def _state_out(self, state: State) -> Any:
+        return state if self._states > 1 else state[0]
+
+    def __call__(self, x: Any, state: Any = None) -> tuple[jax.Array, Any]:
+        pre, side = self._project(x)
+        old = self._state_in(state, pre.shape[:-1])
+        gates, extra = self._gates()
+        new = gates(pre + old[0] @ self.weight_hidden, side, old, extra)
+        return new[0], self._state_out(new)
+
+
+def _elman(pre: jax.Array, _: None, state: State, activation: Activation) -> State:
+    return (activation(pre),)
+
+
+class RNNCell(Cell):
+    """`h = activation(x @ weight_input + h @ weight_hidden + bias)`.
+
+    Example:
+        >>> y, h = fl.RNNCell(3, 4)(jnp.ones((5, 3)))
+        >>> y.shape
+        (5, 4)
+    """
+
+    def __init__(
+        self,
+        in_features: Size,
+        out_features: Size,
+        activation: Activation = tanh,
+        *,
+        bias: bool = True,
+        init: Init = glorot_uniform,
+        init_hidden: Init = glorot_uniform,
+        key: jax.Array | None = None,
+    ) -> None:
+        super().__init__(
+            in_features, out_features, bias=bias, init=init, init_hidden=init_hidden, key=key
+        )
+        self.activation = checks.function("activation", activation)
+
+    def _gates(self) -> tuple[Gates, Any]:
+        is_layer = isinstance(self.activation, Layer)
+        return _elman, self.activation if is_layer else jax.tree_util.Partial(self.activation)
+
+
+def _lstm(pre: jax.Array, _: None, state: State, __: None) -> State:
+    i, f, g, o = jnp.split(pre, 4, axis=-1)
+    c = sigmoid(f) * state[1] + sigmoid(i) * jnp.tanh(g)
+    return sigmoid(o) * jnp.tanh(c), c
+
+
+class LSTMCell(Cell):
+    """A long short-term memory cell, with gates in the order i, f, g, o. Its state is `(h, c)`.
+
+    `c = sigmoid(f) * c + sigmoid(i) * tanh(g)`, and `h = sigmoid(o) * tanh(c)`.
+
+    Example:
+        >>> y, (h, c) = fl.LSTMCell(3, 4)(jnp.ones((5, 3)))
+        >>> c.shape
+        (5, 4)
+    """
+
+    _input_gates = _hidden_gates = 4
+    _states = 2
+
+    def _gates(self) -> tuple[Gates, Any]:
+        return _lstm, None
+
+
+def _gru(pre: jax.Array, candidate: jax.Array, state: State, _: None) -> State:
+    r, z, hidden = jnp.split(pre, 3, axis=-1)
+    new = jnp.tanh(candidate + sigmoid(r) * hidden)
+    return (new + sigmoid(z) * (state[0] - new),)
+
+
+class GRUCell(Cell):
+    """A gated recurrent unit, with gates in the order r, z, n.
+
+    `n = tanh(x @ Wn + bn + r * (h @ Un))`, and `h = (1 - z) * n + z * h`. With `hidden_bias`, a
+    second bias `bias_hidden` is added to `h @ Un`, as in PyTorch.
+
+    Example:
+        >>> fl.GRUCell(3, 4)(jnp.ones(3))[0].shape
+        (4,)
+    """
+
+    _input_gates = _hidden_gates = 3
+
+    def __init__(
+        self,
+        in_features: Size,
+        out_features: Size,
+        *,
+        bias: bool = True,
+        hidden_bias: bool = False,
+        init: Init = glorot_uniform,
+        init_hidden: Init = glorot_uniform,
+        key: jax.Array | None = None,
+    ) -> None:
+        super().__init__(
+            in_features, out_features, bias=bias, init=init, init_hidden=init_hidden, key=key
+        )
+        self.bias_hidden = new_bias(hidden_bias, len(self.weight_hidden), self.weight_hidden.dtype)
+
+    def _project(self, x: Any) -> tuple[jax.Array, Any]:
+        gates, candidate = jnp.split(super()._project(x)[0], [2 * len(self.weight_hidden)], -1)
+        hidden = finish(jnp.zeros_like(candidate), self.bias_hidden)
+        return jnp.concatenate([gates, hidden], -1), candidate
+
+    def _gates(self) -> tuple[Gates, Any]:
+        return _gru, None
+
+
+def _gru_v3(pre: jax.Array, candidate: jax.Array, state: State, weight: jax.Array) -> State:
+    r, z = jnp.split(sigmoid(pre), 2, axis=-1)
+    new = jnp.tanh(candidate + (r * state[0]) @ weight)
+    return (new + z * (state[0] - new),)
+
+
+class GRUv3Cell(Cell):
+    """A `GRUCell` that resets before its product: `n = tanh(x @ Wn + bn + (r * h) @ Un)`.
+
+    `Un` is `weight_candidate`, and `weight_hidden` holds r and z only.
+
+    Example:
+        >>> fl.GRUv3Cell(3, 4).weight_hidden.shape
+        (4, 8)
+    """
+
+    _input_gates, _hidden_gates = 3, 2
+
+    def __init__(
+        self,
+        in_features: Size,
+        out_features: Size,
+        *,
+        bias: bool = True,
+        init: Init = glorot_uniform,
+        init_hidden: Init = glorot_uniform,
+        key: jax.Array | None = None,
+    ) -> None:
+        keys = split_key(key, 2)
+        super().__init__(
+            in_features, out_features, bias=bias, init=init, init_hidden=init_hidden, key=keys[0]
+        )
+        self.weight_candidate = param((len(self.weight_hidden),) * 2, init_hidden, key=keys[1])
+
+    def _project(self, x: Any) -> tuple[jax.Array, Any]:
+        gates, candidate = jnp.split(super()._project(x)[0], [2 * len(self.weight_hidden)], -1)
+        return gates, candidate
+
+    def _gates(self) -> tuple[Gates, Any]:
+        return _gru_v3, self.weight_candidate

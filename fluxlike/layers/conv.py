@@ -1,0 +1,191 @@
+"""Convolutions of any rank, over `(N, *spatial, channels)`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlike.core import checks
+from fluxlike.core.arrays import as_float
+from fluxlike.core.errors import ShapeError
+from fluxlike.core.init import Init, glorot_uniform, param
+from fluxlike.core.layer import Layer, Size
+from fluxlike.kernels.conv import Geometry, correlate
+from fluxlike.layers.basic import finish, new_bias
+from fluxlike.layers.functions import Activation, identity
+from fluxlike.layers.shapes import Pad, check_fit, check_image, padding
+
+PerAxis = int | Sequence[int]
+
+
+class _Convolution(Layer):
+    """The options and checks that all convolutions share."""
+
+    _flips = True
+    _transposed = False
+
+    def __init__(
+        self,
+        kernel: Sequence[int],
+        in_channels: Size,
+        out_channels: Size,
+        activation: Activation = identity,
+        *,
+        stride: PerAxis = 1,
+        pad: Pad = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        init: Init = glorot_uniform,
+        key: jax.Array | None = None,
+    ) -> None:
+        kernel = checks.sizes("the kernel", kernel)
+        inputs, outputs, groups = checks.integers(
+            in_channels=in_channels, out_channels=out_channels, groups=groups
+        )
+        if inputs % groups or outputs % groups:
+            raise ValueError(
+                f"groups must divide both channel counts, {inputs} and {outputs}; got {groups} groups"
+            )
+        self.stride = checks.per_axis("stride", stride, len(kernel))
+        self.dilation = checks.per_axis("dilation", dilation, len(kernel))
+        axes = zip(kernel, self.stride, self.dilation, strict=True)
+        self.pad = padding(pad, [(k - (s if self._transposed else 1)) * d for k, s, d in axes])
+        self.groups = groups
+        narrow, wide = (outputs, inputs) if self._transposed else (inputs, outputs)
+        self.weight = param((*kernel, narrow // groups, wide), init, key=key)
+        self.bias = new_bias(bias, outputs, self.weight.dtype)
+        self.activation = checks.function("activation", activation)
+
+    def _span(self) -> list[int]:
+        return [(k - 1) * d + 1 for k, d in zip(self.weight.shape[:-2], self.dilation, strict=True)]
+
+    def _correlate(self, x: jax.Array) -> jax.Array:
+        rank = self.weight.ndim - 2
+        check_image(x, rank, self.weight.shape[-2] * self.groups)
+        check_fit(x, self._span(), self.pad)
+        weight = jnp.flip(self.weight, range(rank)) if self._flips else self.weight
+        geometry = Geometry(self.stride, self.pad, self.dilation, self.groups)
+        return correlate(x, weight.astype(x.dtype), geometry)
+
+    def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        x = as_float(x, self.weight.dtype)
+        if mask is not None:
+            x = jnp.where(checks.leading_mask(mask, x.shape), x, 0)
+        return finish(self._correlate(x), self.bias, self.activation)
+
+
+class Conv(_Convolution):
+    """A true convolution: the kernel is flipped, as in Flux. For PyTorch's, see `CrossCor`.
+
+    `weight` is `(*kernel, in_channels / groups, out_channels)`. Masked positions of the input are
+    read as zeros.
+
+    Args:
+        kernel: One size for each spatial axis, which sets the rank.
+        stride: One integer, or one for each axis. So is `dilation`.
+        pad: An integer, an integer or `(low, high)` pair for each axis, or `"same"`: a total of
+            `(kernel - 1) * dilation`, with the larger half at the low end.
+
+    Example:
+        >>> fl.Conv((3, 3), 1, 8, fl.relu, pad="same", stride=2)(jnp.ones((5, 28, 28, 1))).shape
+        (5, 14, 14, 8)
+    """
+
+
+class CrossCor(_Convolution):
+    """`Conv` without the flip of the kernel: what PyTorch and Keras call a convolution.
+
+    Example:
+        >>> layer = fl.CrossCor((2,), 1, 1, init=[[[1.0]], [[0.0]]])
+        >>> layer([[[1.0], [2.0], [3.0]]]).ravel().tolist()
+        [1.0, 2.0]
+    """
+
+    _flips = False
+
+
+class DepthwiseConv(Conv):
+    """A `Conv` with one group for each input channel; `out_channels` is a multiple of those.
+
+    Example:
+        >>> fl.DepthwiseConv((3, 3), 4, 8).weight.shape
+        (3, 3, 1, 8)
+    """
+
+    def __init__(
+        self,
+        kernel: Sequence[int],
+        in_channels: Size,
+        out_channels: Size,
+        activation: Activation = identity,
+        *,
+        stride: PerAxis = 1,
+        pad: Pad = 0,
+        dilation: PerAxis = 1,
+        bias: bool = True,
+        init: Init = glorot_uniform,
+        key: jax.Array | None = None,
+    ) -> None:
+        super().__init__(
+            kernel, in_channels, out_channels, activation, stride=stride, pad=pad, dilation=dilation,
+            groups=checks.integer("in_channels", in_channels), bias=bias, init=init, key=key,
+        )  # fmt: skip
+
+
+class ConvTranspose(_Convolution):
+    """The adjoint of a `Conv` with the same options, which makes its input larger.
+
+    `weight` is `(*kernel, out_channels / groups, in_channels)`. An axis of size `n` becomes
+    `(n - 1) * stride + (kernel - 1) * dilation + 1 - low - high + outpad`. `pad="same"` totals
+    `(kernel - stride) * dilation`, and `outpad` extends the high end.
+
+    Example:
+        >>> fl.ConvTranspose((4, 4), 8, 1, stride=2, pad=1)(jnp.ones((5, 7, 7, 8))).shape
+        (5, 14, 14, 1)
+    """
+
+    _transposed = True
+
+    def __init__(
+        self,
+        kernel: Sequence[int],
+        in_channels: Size,
+        out_channels: Size,
+        activation: Activation = identity,
+        *,
+        stride: PerAxis = 1,
+        pad: Pad = 0,
+        outpad: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        init: Init = glorot_uniform,
+        key: jax.Array | None = None,
+    ) -> None:
+        super().__init__(
+            kernel, in_channels, out_channels, activation, stride=stride, pad=pad, dilation=dilation,
+            groups=groups, bias=bias, init=init, key=key,
+        )  # fmt: skip
+        self.outpad = checks.per_axis("outpad", outpad, len(kernel), least=0)
+
+    def _correlate(self, x: jax.Array) -> jax.Array:
+        *kernel, outputs, inputs = self.weight.shape
+        check_image(x, len(kernel), inputs)
+        axes = list(zip(self._span(), self.pad, self.outpad, strict=True))
+        pad = tuple((span - 1 - low, span - 1 - high + extra) for span, (low, high), extra in axes)
+        sizes = [
+            (n - 1) * s + span - low - high + extra
+            for n, s, (span, (low, high), extra) in zip(
+                x.shape[1:-1], self.stride, axes, strict=True
+            )
+        ]
+        if min(sizes) < 1:
+            raise ShapeError(
+                f"the padding leaves an output of size {tuple(sizes)} for shape {x.shape}"
+            )
+        grouped = self.weight.reshape(*kernel, outputs, self.groups, inputs // self.groups)
+        weight = grouped.swapaxes(-1, -3).reshape(*kernel, inputs // self.groups, -1)
+        geometry = Geometry((1,) * len(kernel), pad, self.dilation, self.groups, self.stride)
+        return correlate(x, weight.astype(x.dtype), geometry)

@@ -1,0 +1,147 @@
+"""Pools, which shrink the spatial axes of `(N, *spatial, channels)`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from fluxlike.core import checks
+from fluxlike.core.arrays import as_float
+from fluxlike.core.errors import ShapeError
+from fluxlike.core.layer import Layer
+from fluxlike.kernels.pool import Window, max_pool, mean_pool
+from fluxlike.kernels.reduce import masked
+from fluxlike.layers.shapes import Pad, check_fit, check_image, padding
+
+
+class _Pool(Layer):
+    _kernel: ClassVar[Callable[..., jax.Array]]
+
+    def __init__(
+        self, window: Sequence[int], *, stride: int | Sequence[int] | None = None, pad: Pad = 0
+    ) -> None:
+        self.window = checks.sizes("the window", window)
+        self.stride = checks.per_axis("stride", window if stride is None else stride, len(window))
+        self.pad = padding(pad, [size - 1 for size in self.window])
+        if any(max(pair) >= size for pair, size in zip(self.pad, self.window, strict=True)):
+            raise ValueError(
+                f"pad must be smaller than the window {self.window}, or some windows would hold "
+                f"only padding; got {pad}"
+            )
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = as_float(x)
+        check_image(x, len(self.window))
+        check_fit(x, self.window, self.pad)
+        return type(self)._kernel(x, Window(self.window, self.stride, self.pad))
+
+
+class MaxPool(_Pool):
+    """The maximum of each window. `stride` defaults to the window, and `pad` is as in `Conv`.
+
+    Padding is ignored, and a tie's gradient goes to its first element.
+
+    Example:
+        >>> fl.MaxPool((2, 2))(jnp.ones((5, 8, 8, 3))).shape
+        (5, 4, 4, 3)
+    """
+
+    _kernel = max_pool
+
+
+class MeanPool(_Pool):
+    """The mean of each window, in which padding counts as zeros. Options are as in `MaxPool`.
+
+    Example:
+        >>> fl.MeanPool((2,))([[[1.0], [3.0]]]).tolist()
+        [[[2.0]]]
+    """
+
+    _kernel = mean_pool
+
+
+def _adapted(x: jax.Array, size: Sequence[int]) -> Window:
+    check_image(x, len(size))
+    axes = list(zip(x.shape[1:-1], size, strict=True))
+    if any(n < m for n, m in axes):
+        raise ShapeError(
+            f"cannot pool shape {x.shape} to the larger size {tuple(size)}; use Upsample"
+        )
+    window = tuple(n - (m - 1) * (n // m) for n, m in axes)
+    return Window(window, tuple(n // m for n, m in axes), ((0, 0),) * len(size))
+
+
+class _AdaptivePool(Layer):
+    _kernel: ClassVar[Callable[..., jax.Array]]
+
+    def __init__(self, size: Sequence[int]) -> None:
+        self.size = checks.sizes("the output size", size)
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = as_float(x)
+        return type(self)._kernel(x, _adapted(x, self.size))
+
+
+class AdaptiveMaxPool(_AdaptivePool):
+    """A `MaxPool` that gives an output of `size`.
+
+    The stride is `n // size`, and the window `n - (size - 1) * stride`.
+
+    Example:
+        >>> fl.AdaptiveMaxPool((2, 2))(jnp.ones((5, 9, 7, 3))).shape
+        (5, 2, 2, 3)
+    """
+
+    _kernel = max_pool
+
+
+class AdaptiveMeanPool(_AdaptivePool):
+    """A `MeanPool` that gives an output of `size`, with the windows of `AdaptiveMaxPool`.
+
+    Example:
+        >>> fl.AdaptiveMeanPool((3,))(jnp.ones((5, 10, 2))).shape
+        (5, 3, 2)
+    """
+
+    _kernel = mean_pool
+
+
+class _GlobalPool(Layer):
+    _kernel: ClassVar[Callable[..., jax.Array]]
+    _reduction: ClassVar[Callable[..., jax.Array]]
+
+    def __init__(self) -> None:
+        pass
+
+    def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        x = as_float(x)
+        if x.ndim < 3:
+            raise ShapeError(f"expected shape (N, *spatial, C) with a spatial axis, got {x.shape}")
+        if mask is None:
+            return type(self)._kernel(x, _adapted(x, (1,) * (x.ndim - 2)))
+        axes = tuple(range(1, x.ndim - 1))
+        pooled = masked(type(self)._reduction, x, axes, checks.leading_mask(mask, x.shape))
+        return jnp.expand_dims(pooled, axes)
+
+
+class GlobalMaxPool(_GlobalPool):
+    """The maximum over all spatial axes, which keep size 1. Masked positions do not count.
+
+    Example:
+        >>> fl.GlobalMaxPool()(jnp.ones((5, 9, 7, 3))).shape
+        (5, 1, 1, 3)
+    """
+
+    _kernel, _reduction = max_pool, jnp.max
+
+
+class GlobalMeanPool(_GlobalPool):
+    """The mean over all spatial axes, which keep size 1. Masked positions do not count.
+
+    Example:
+        >>> fl.GlobalMeanPool()([[[1.0], [3.0], [99.0]]], mask=[[True, True, False]]).tolist()
+        [[[2.0]]]
+    """
+
+    _kernel, _reduction = mean_pool, jnp.mean

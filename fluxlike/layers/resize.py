@@ -1,0 +1,117 @@
+"""Layers that enlarge the spatial axes of `(N, *spatial, channels)`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.core import checks
+from fluxlike.core.arrays import as_float
+from fluxlike.core.errors import ShapeError
+from fluxlike.core.layer import Layer
+from fluxlike.layers.shapes import check_image
+
+_RANKS = {"nearest": None, "linear": 1, "bilinear": 2, "trilinear": 3}
+
+
+class Upsample(Layer):
+    """Resizes the spatial axes, to `floor(scale * n)` or to `size`.
+
+    Args:
+        mode: `"nearest"`, or `"linear"`, `"bilinear"` or `"trilinear"` for 1, 2 or 3 axes.
+        scale: One factor, or one for each axis.
+        size: The output's size on each axis, instead of `scale`.
+        align_corners: Whether linear modes keep the corner values, as Flux does. PyTorch's
+            default is False.
+
+    Example:
+        >>> fl.Upsample("linear", size=(3,))([[[0.0], [2.0]]]).ravel().tolist()
+        [0.0, 1.0, 2.0]
+    """
+
+    def __init__(
+        self,
+        mode: str = "nearest",
+        *,
+        scale: float | Sequence[float] | None = None,
+        size: Sequence[int] | None = None,
+        align_corners: bool = True,
+    ) -> None:
+        if not isinstance(mode, str) or mode not in _RANKS:
+            raise ValueError(
+                f"mode must be one of {list(_RANKS)}, got {mode!r}; a factor goes in scale="
+            )
+        if (scale is None) == (size is None):
+            raise ValueError("give either scale= or size=")
+        self.mode = mode
+        self.size = None if size is None else checks.sizes("size", size)
+        self.scale: Any = tuple(scale) if isinstance(scale, Sequence) else scale
+        self.align_corners = checks.flag("align_corners", align_corners)
+        if (
+            scale is not None
+            and min(checks.real("scale", s) for s in np.ravel(scale).tolist()) <= 0
+        ):
+            raise ValueError(f"scale must be positive, got {scale}")
+        given = self.size or self.scale
+        if isinstance(given, tuple) and _RANKS[mode] not in (None, len(given)):
+            raise ValueError(f"{mode} is for {_RANKS[mode]} spatial axes, got {given}")
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = as_float(x)
+        given = self.size or self.scale
+        rank = len(given) if isinstance(given, tuple) else _RANKS[self.mode] or max(x.ndim - 2, 1)
+        check_image(x, rank)
+        sizes = self.size or np.floor(np.multiply(self.scale, x.shape[1:-1])).astype(int).tolist()
+        if min(sizes) < 1:
+            raise ShapeError(f"scale {self.scale} leaves nothing of shape {x.shape}")
+        for axis, size in enumerate(sizes, 1):
+            x = self._resize(x, axis, size)
+        return x
+
+    def _resize(self, x: jax.Array, axis: int, size: int) -> jax.Array:
+        old, steps = x.shape[axis], np.arange(size)
+        if self.mode == "nearest":
+            if size % old == 0:
+                return jnp.repeat(x, size // old, axis)
+            return jnp.take(x, steps * old // size, axis, mode="clip")
+        if self.align_corners:
+            at = steps * (old - 1) / max(size - 1, 1)
+        else:
+            at = np.clip((steps + 0.5) * old / size - 0.5, 0, old - 1)
+        low, high = (
+            jnp.take(x, f(at).astype(np.int32), axis, mode="clip") for f in (np.floor, np.ceil)
+        )
+        share = (at % 1).reshape([-1 if i == axis else 1 for i in range(x.ndim)])
+        return low + (high - low) * jnp.asarray(share, x.dtype)
+
+
+class PixelShuffle(Layer):
+    """Moves channels into space: each spatial axis grows `factor` times.
+
+    Among the channels the first spatial offset varies fastest, which is the reverse of PyTorch.
+
+    Example:
+        >>> fl.PixelShuffle(2)(jnp.ones((5, 3, 3, 8))).shape
+        (5, 6, 6, 2)
+    """
+
+    def __init__(self, factor: int) -> None:
+        self.factor = checks.integer("factor", factor)
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = as_float(x)
+        rank = max(x.ndim - 2, 1)
+        check_image(x, rank)
+        batch, *spatial, channels = x.shape
+        block = math.prod([self.factor] * rank)
+        if channels % block:
+            raise ShapeError(
+                f"expected a multiple of {block} channels on the last axis, got shape {x.shape}"
+            )
+        x = x.reshape(batch, *spatial, channels // block, *[self.factor] * rank)
+        paired = [axis for i in range(1, rank + 1) for axis in (i, x.ndim - i)]
+        x = x.transpose(0, *paired, rank + 1)
+        return x.reshape(batch, *(n * self.factor for n in spatial), channels // block)

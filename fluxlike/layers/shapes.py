@@ -1,0 +1,115 @@
+"""Functions that only rearrange an array, and the checks on images and windows."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from fluxlike.core import checks
+from fluxlike.core.arrays import as_array, host_or_jax
+from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.names import named
+
+Pad = int | str | Sequence[int | Sequence[int]]
+Pairs = tuple[tuple[int, int], ...]
+_ORDER = "NTLDHWCF"
+
+
+@named
+@public
+def flatten(x: Any) -> jax.Array:
+    """Merge all axes but the first: `(N, ...)` becomes `(N, features)`.
+
+    Example:
+        >>> fl.flatten(jnp.ones((2, 3, 4))).shape
+        (2, 12)
+    """
+    x = as_array(x)
+    if not x.ndim:
+        raise ShapeError("flatten needs a batch axis, got a scalar")
+    return x.reshape(x.shape[0], math.prod(x.shape[1:]))
+
+
+@public
+def from_layout(x: Any, layout: str) -> Any:
+    """Reorder data from another library's layout to ours: batch first, features last.
+
+    `layout` has a letter for each axis: `N` for the batch, `C` or `F` for channels or features,
+    `T` or `L` for time, and `D`, `H`, `W` for space. A missing batch or channel axis is added.
+
+    Example:
+        >>> fl.from_layout(np.ones((8, 3, 32, 24)), "NCHW").shape
+        (8, 32, 24, 3)
+        >>> fl.from_layout(np.ones((24, 32)), "WH").shape
+        (1, 32, 24, 1)
+    """
+    x = host_or_jax(x)
+    letters = layout.replace("F", "C") if isinstance(layout, str) else "?"
+    if len(set(letters)) < len(letters) or not set(letters) <= set(_ORDER):
+        raise ValueError(
+            f"a layout names each axis once, with letters from {_ORDER}; got {layout!r}"
+        )
+    if len(letters) != x.ndim:
+        raise ShapeError(
+            f"the layout {layout!r} has {len(letters)} axes, but the shape is {x.shape}"
+        )
+    letters += "".join(letter for letter in "NC" if letter not in letters)
+    x = x.reshape(x.shape + (1,) * (len(letters) - x.ndim))
+    return x.transpose([letters.index(letter) for letter in _ORDER if letter in letters])
+
+
+def check_image(x: jax.Array, rank: int, channels: int | None = None) -> None:
+    """Check for `(N, *spatial, channels)`, and if it is not, guess what it is."""
+    if x.ndim == rank + 2 and channels in (None, x.shape[-1]):
+        return
+    axes = "T" if rank == 1 else "DHW"[-rank:] if rank <= 3 else "S" * rank
+    guesses = []
+    if x.ndim == rank + 2:
+        if x.shape[1] == channels:
+            guesses.append((f"PyTorch's NC{axes} order", f'from_layout(x, "NC{axes}")'))
+        if x.shape[-2] == channels:
+            guesses.append((f"Flux's {axes[::-1]}CN order", f'from_layout(x, "{axes[::-1]}CN")'))
+    elif x.ndim == rank + 1:
+        if channels in (None, x.shape[-1]):
+            guesses.append((f"unbatched, in {axes}C order", "x[None]"))
+        elif x.shape[0] == channels:
+            guesses.append((f"unbatched, in C{axes} order", f'from_layout(x, "C{axes}")'))
+        if channels in (None, 1):
+            guesses.append((f"a batch with no channel axis, N{axes}", "x[..., None]"))
+    elif x.ndim == rank and channels in (None, 1):
+        guesses.append((f"unbatched with no channel axis, {axes}", f'from_layout(x, "{axes}")'))
+    hint = "; or ".join(f"{what}: use {fix}" for what, fix in guesses)
+    raise ShapeError(
+        f"expected shape (N, {', '.join(axes)}, {channels or 'C'}), got {x.shape}. "
+        + (
+            f"It seems to be {hint}"
+            if hint
+            else "Change this layer's sizes, or what comes before it"
+        )
+    )
+
+
+def padding(pad: Pad, same: Sequence[int]) -> Pairs:
+    """A `(low, high)` pair for each axis. `same` is each axis's total for `pad="same"`."""
+    if isinstance(pad, str):
+        if pad != "same":
+            raise ValueError(f'pad must be "same" or integers (0 for none), got {pad!r}')
+        return tuple((total - total // 2, total // 2) for total in same)
+    items = pad if isinstance(pad, tuple | list) else [pad] * len(same)
+    if len(items) != len(same):
+        raise ValueError(
+            f"pad must have one integer or one (low, high) pair for each of {len(same)} axes, got {pad!r}"
+        )
+    pairs = (checks.per_axis("pad", item, 2, least=0) for item in items)
+    return tuple((low, high) for low, high in pairs)
+
+
+def check_fit(x: jax.Array, span: Sequence[int], pad: Pairs) -> None:
+    """Check that a window fits into the padded input at least once."""
+    padded = tuple(n + low + high for n, (low, high) in zip(x.shape[1:-1], pad, strict=True))
+    if any(n < k for n, k in zip(padded, span, strict=True)):
+        raise ShapeError(
+            f"the window spans {tuple(span)}, more than the padded input's {padded} "
+            f"(shape {x.shape}). Use a larger input, more padding or fewer strided layers"
+        )

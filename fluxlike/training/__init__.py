@@ -1,0 +1,1 @@
+"""Optimiser steps, data, and the compiled training loop."""

@@ -1,0 +1,1 @@
+from tests.checks.flux_cases import *

@@ -1,0 +1,21 @@
+import pytest
+
+import fluxlike as fl
+
+
+def _need(request, available, reason):
+    if not available:
+        (pytest.fail if request.config.getoption("--require-gpu") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def move(request):
+    """The mover to the GPU. Implicit reads from it are forbidden during the test."""
+    _need(request, fl.has_gpu(), f"no GPU: {fl.backends()['gpu'].reason}")
+    with fl.allowscalar(False):
+        yield fl.gpu
+
+
+@pytest.fixture
+def cudnn(request):
+    _need(request, fl.has_cudnn(), "no cuDNN")
