@@ -1,0 +1,85 @@
+"""ResNet, with the stride of a bottleneck on its 3x3 convolution."""
+
+from typing import Any
+
+import jax
+
+from fluxlike.core.errors import public
+from fluxlike.core.init import kaiming_normal
+from fluxlike.core.layer import Layer
+from fluxlike.layers import (
+    BatchNorm,
+    Chain,
+    CrossCor,
+    Dense,
+    GlobalMeanPool,
+    MaxPool,
+    flatten,
+    identity,
+    relu,
+)
+
+STAGES = {
+    18: (2, 2, 2, 2),
+    34: (3, 4, 6, 3),
+    50: (3, 4, 6, 3),
+    101: (3, 4, 23, 3),
+    152: (3, 8, 36, 3),
+}
+
+
+def _conv_norm(
+    size: int, inputs: int, outputs: int, stride: int = 1, activation: Any = identity
+) -> list[Layer]:
+    conv = CrossCor(
+        (size, size), inputs, outputs, stride=stride, pad=size // 2, bias=False, init=kaiming_normal
+    )
+    return [conv, BatchNorm(outputs, activation)]
+
+
+class ResidualBlock(Layer):
+    """`relu(body(x) + shortcut(x))`."""
+
+    def __init__(self, inputs: int, outputs: int, *, stride: int, bottleneck: bool) -> None:
+        if bottleneck:
+            width = outputs // 4
+            self.body = Chain(
+                *_conv_norm(1, inputs, width, 1, relu),
+                *_conv_norm(3, width, width, stride, relu),
+                *_conv_norm(1, width, outputs),
+            )
+        else:
+            self.body = Chain(
+                *_conv_norm(3, inputs, outputs, stride, relu), *_conv_norm(3, outputs, outputs)
+            )
+        reshapes = stride > 1 or inputs != outputs
+        self.shortcut = Chain(*_conv_norm(1, inputs, outputs, stride)) if reshapes else identity
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return relu(self.body(x) + self.shortcut(x))
+
+
+@public
+def resnet(depth: int, *, classes: int = 1000) -> Chain:
+    """A ResNet of depth 18, 34, 50, 101 or 152, from `(N, H, W, 3)` images to logits.
+
+    It is a `Chain` of `stem`, `stage1` to `stage4`, `pool` and `head`.
+
+    Example:
+        >>> fl.outputsize(fl.models.resnet(18, classes=10), (1, 64, 64, 3))
+        (1, 10)
+    """
+    if depth not in STAGES:
+        raise ValueError(f"depth must be one of {list(STAGES)}, got {depth!r}")
+    bottleneck, channels = depth >= 50, 64
+    layers: dict[str, Layer] = {
+        "stem": Chain(*_conv_norm(7, 3, channels, 2, relu), MaxPool((3, 3), stride=2, pad=1))
+    }
+    for stage, count in enumerate(STAGES[depth]):
+        outputs, blocks = (256 if bottleneck else 64) << stage, []
+        for index in range(count):
+            stride = 2 if stage and not index else 1
+            blocks.append(ResidualBlock(channels, outputs, stride=stride, bottleneck=bottleneck))
+            channels = outputs
+        layers[f"stage{stage + 1}"] = Chain(*blocks)
+    return Chain(**layers, pool=Chain(GlobalMeanPool(), flatten), head=Dense(channels, classes))

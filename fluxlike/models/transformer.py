@@ -1,0 +1,111 @@
+"""GPT-2: a stack of causal transformer blocks, with its output layer tied to its embedding."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.init import truncated_normal
+from fluxlike.core.layer import Layer
+from fluxlike.layers import Chain, Dense, Dropout, Embedding, LayerNorm, MultiHeadAttention, gelu
+from fluxlike.layers.attention import KVCache
+
+_INIT = truncated_normal(std=0.02)
+
+
+class TransformerBlock(Layer):
+    """Causal attention and a two-layer network, each normalised first and added to its input."""
+
+    def __init__(self, dim: int, *, heads: int, dropout: float, eps: float) -> None:
+        self.norm = LayerNorm(dim, eps=eps)
+        self.attention = MultiHeadAttention(
+            dim, heads=heads, bias=True, dropout=dropout, init=_INIT
+        )
+        self.mlp = Chain(
+            LayerNorm(dim, eps=eps),
+            Dense(dim, 4 * dim, gelu, init=_INIT),
+            Dense(4 * dim, dim, init=_INIT),
+        )
+        self.dropout = Dropout(dropout)
+
+    def __call__(self, x: jax.Array, *, mask: Any = None) -> jax.Array:
+        x = x + self.dropout(self.attention(self.norm(x), mask=mask, causal=True))
+        return x + self.dropout(self.mlp(x))
+
+    def decode(self, x: jax.Array, cache: KVCache) -> tuple[jax.Array, KVCache]:
+        attended, cache = self.attention.decode(self.norm(x), cache)
+        x = x + self.dropout(attended)
+        return x + self.dropout(self.mlp(x)), cache
+
+
+class GPT2(Layer):
+    """From `(N, T)` tokens to `(N, T, vocab)` logits for each next token; see `gpt2`."""
+
+    def __init__(
+        self,
+        *,
+        vocab: int,
+        context: int,
+        dim: int,
+        depth: int,
+        heads: int,
+        dropout: float,
+        eps: float = 1e-5,
+    ) -> None:
+        self.tokens = Embedding(vocab, dim, init=_INIT)
+        self.positions = Embedding(context, dim, init=_INIT)
+        self.dropout = Dropout(dropout)
+        self.blocks = Chain(
+            *(TransformerBlock(dim, heads=heads, dropout=dropout, eps=eps) for _ in range(depth))
+        )
+        self.norm = LayerNorm(dim, eps=eps)
+
+    def __call__(self, tokens: Any, *, mask: Any = None) -> jax.Array:
+        return self._logits(self.blocks(self._embed(tokens, 0, mask), mask=mask))
+
+    def cache(self, batch: int, length: int) -> list[KVCache]:
+        """Empty caches for `decode`, with room for `length` tokens."""
+        return [block.attention.cache(batch, length) for block in self.blocks]
+
+    def decode(self, tokens: Any, caches: list[KVCache]) -> tuple[jax.Array, list[KVCache]]:
+        """The logits for tokens that follow the cached ones, and the longer caches."""
+        x, longer = self._embed(tokens, caches[0].length), []
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x, cache = block.decode(x, cache)
+            longer.append(cache)
+        return self._logits(x), longer
+
+    def _embed(self, tokens: Any, start: Any, mask: Any = None) -> jax.Array:
+        x, context = self.tokens(tokens, mask=mask), len(self.positions.weight)
+        if x.ndim != 3 or x.shape[1] > context:
+            raise ShapeError(
+                f"expected (N, T) tokens with T at most {context}, got shape {x.shape[:-1]}"
+            )
+        return self.dropout(x + self.positions(start + jnp.arange(x.shape[1]))[None])
+
+    def _logits(self, x: jax.Array) -> jax.Array:
+        # Matrix units are fastest on widths that 128 divides, and 50,257 is odd.
+        vocab = len(self.tokens.weight)
+        table = jnp.pad(self.tokens.weight, ((0, -vocab % 128), (0, 0)))
+        return (self.norm(x) @ table.T)[..., :vocab]
+
+
+@public
+def gpt2(
+    *,
+    vocab: int = 50257,
+    context: int = 1024,
+    dim: int = 768,
+    depth: int = 12,
+    heads: int = 12,
+    dropout: float = 0.0,
+) -> GPT2:
+    """GPT-2, by default the small one. `cache` and `decode` run it one token at a time.
+
+    Example:
+        >>> model = fl.models.gpt2(vocab=50, context=8, dim=16, depth=1, heads=2)
+        >>> model([[1, 2, 3]]).shape
+        (1, 3, 50)
+    """
+    return GPT2(vocab=vocab, context=context, dim=dim, depth=depth, heads=heads, dropout=dropout)
