@@ -63,6 +63,8 @@ def by_patches(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array
 @functools.partial(jax.jit, static_argnums=2)
 def correlate(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
     """The faster of the two forms on the platform."""
+    if jax.export.is_symbolic_dim(x.size):  # being exported: there is no size to choose by
+        return plain(x, weight, geometry)
     count = math.prod(weight.shape[:-2])
     too_large = count > _MOST_TAPS or x.size * count > _MOST_PATCH_VALUES * math.prod(
         geometry.stride

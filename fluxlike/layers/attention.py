@@ -112,8 +112,8 @@ class MultiHeadAttention(Layer):
         """
         (q, k, v), _ = self._heads(x, None, None, None, cache.length)
         (batch, room), count = cache.keys.shape[:2], q.shape[1]
-        if len(q) != batch:
-            raise ShapeError(f"the cache is for a batch of {batch}, got {len(q)}")
+        if q.shape[0] != batch:
+            raise ShapeError(f"the cache is for a batch of {batch}, got {q.shape[0]}")
         end = cache.length + count
         if count > room or (not is_traced(end) and jax.device_get(end) > room):
             raise ValueError(

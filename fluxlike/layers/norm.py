@@ -120,7 +120,7 @@ class _RunningNorm(_Norm):
 
         axes = tuple(range(0 if self._over_batch else 1, x.ndim - 1))
         count: Any = math.prod(x.shape[axis] for axis in axes)
-        if count < 2:
+        if count in (0, 1):  # not `<`, which an exported model's free batch size cannot answer
             raise TooFewValues(
                 f"needs more than one value for each channel to take a variance, got shape {x.shape}. "
                 + ("Use larger batches" if self._over_batch else "Use a larger input")
