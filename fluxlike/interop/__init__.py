@@ -1,0 +1,1 @@
+"""Models in from PyTorch, and out to ONNX."""
