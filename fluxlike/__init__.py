@@ -4,6 +4,7 @@ import typing as _typing
 
 from fluxlike import models as models
 from fluxlike.autodiff import gradient, withgradient
+from fluxlike.checkpoint import load, save
 from fluxlike.core.edit import bf16, f16, f32, f64, freeze, replace, testmode, thaw
 from fluxlike.core.errors import CheckpointError, DeviceError, ShapeError, TrainingError
 from fluxlike.core.init import (
@@ -42,6 +43,8 @@ from fluxlike.device import (
     to_gpu,
 )
 from fluxlike.flat import destructure, restructure
+from fluxlike.interop.torch_modules import from_torch
+from fluxlike.interop.torch_weights import load_torch
 from fluxlike.layers import (
     GRU,
     LSTM,
@@ -145,6 +148,12 @@ from fluxlike.losses import (
     tversky_loss,
 )
 from fluxlike.onehot import OneHotArray, onecold, onehotbatch
+from fluxlike.training.callbacks import EarlyStopping, SaveBest
+from fluxlike.training.data import DataLoader, splitobs
+from fluxlike.training.history import History
+from fluxlike.training.inference import evaluate, predict
+from fluxlike.training.optimise import setup, update
+from fluxlike.training.trainer import Trainer, train
 
 if _typing.TYPE_CHECKING:  # at run time, `onehot` is the module, which can be called as well
     from fluxlike.onehot import onehot
@@ -153,26 +162,28 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AdaptiveMaxPool", "AdaptiveMeanPool", "AlphaDropout", "BatchNorm", "Bidirectional",
-    "Bilinear", "Chain", "CheckpointError", "Conv", "ConvTranspose", "CrossCor", "Dense",
-    "DepthwiseConv", "DeviceError", "Dropout", "Embedding", "EmbeddingBag", "GRU", "GRUCell",
-    "GRUv3", "GRUv3Cell", "GlobalMaxPool", "GlobalMeanPool", "GroupNorm", "InstanceNorm",
-    "LSTM", "LSTMCell", "Layer", "LayerNorm", "MaxPool", "Maxout", "MeanPool",
-    "MultiHeadAttention", "OneHotArray", "PReLU", "PairwiseFusion", "Parallel", "PixelShuffle",
-    "RMSNorm", "RNN", "RNNCell", "Recurrence", "Remat", "Scale", "ShapeError", "SkipConnection",
-    "SpectralNorm", "TrainingError", "Upsample", "WeightNorm", "accuracy", "activations",
-    "allowscalar", "autosize", "backends", "bf16", "binary_focal_loss", "binarycrossentropy",
-    "celu", "cpu", "cpu_device", "crossentropy", "destructure", "dice_coeff_loss", "elu", "f16",
-    "f32", "f64", "flatten", "fmap", "focal_loss", "freeze", "from_layout", "gelu", "gelu_erf",
-    "get_device", "glorot_normal", "glorot_uniform", "glu", "gpu", "gpu_device", "gradient",
-    "hardsigmoid", "hardswish", "hardtanh", "has_cudnn", "has_gpu", "hinge_loss", "huber_loss",
-    "identity", "identity_init", "in_training", "kaiming_normal", "kaiming_uniform",
-    "kldivergence", "label_smoothing", "leakyrelu", "lecun_normal", "lisht", "logcosh",
+    "Bilinear", "Chain", "CheckpointError", "Conv", "ConvTranspose", "CrossCor", "DataLoader",
+    "Dense", "DepthwiseConv", "DeviceError", "Dropout", "EarlyStopping", "Embedding",
+    "EmbeddingBag", "GRU", "GRUCell", "GRUv3", "GRUv3Cell", "GlobalMaxPool", "GlobalMeanPool",
+    "GroupNorm", "History", "InstanceNorm", "LSTM", "LSTMCell", "Layer", "LayerNorm", "MaxPool",
+    "Maxout", "MeanPool", "MultiHeadAttention", "OneHotArray", "PReLU", "PairwiseFusion",
+    "Parallel", "PixelShuffle", "RMSNorm", "RNN", "RNNCell", "Recurrence", "Remat", "SaveBest",
+    "Scale", "ShapeError", "SkipConnection", "SpectralNorm", "Trainer", "TrainingError",
+    "Upsample", "WeightNorm", "accuracy", "activations", "allowscalar", "autosize", "backends",
+    "bf16", "binary_focal_loss", "binarycrossentropy", "celu", "cpu", "cpu_device",
+    "crossentropy", "destructure", "dice_coeff_loss", "elu", "evaluate", "f16", "f32", "f64",
+    "flatten", "fmap", "focal_loss", "freeze", "from_layout", "gelu", "gelu_erf", "get_device",
+    "glorot_normal", "glorot_uniform", "glu", "gpu", "gpu_device", "gradient", "hardsigmoid",
+    "hardswish", "hardtanh", "has_cudnn", "has_gpu", "hinge_loss", "huber_loss", "identity",
+    "identity_init", "in_training", "kaiming_normal", "kaiming_uniform", "kldivergence",
+    "label_smoothing", "leakyrelu", "lecun_normal", "lisht", "load", "logcosh",
     "logitbinarycrossentropy", "logitcrossentropy", "logsigmoid", "logsoftmax", "logsumexp",
     "mae", "memory", "mish", "mse", "msle", "normalise", "onecold", "onehot", "onehotbatch",
-    "ones", "orthogonal", "outputsize", "param", "params", "poisson_loss", "read", "read_async",
-    "ready", "relu", "relu6", "replace", "restructure", "seed", "selu",
-    "siamese_contrastive_loss", "sigmoid", "softmax", "softplus", "softshrink", "softsign",
-    "sparse_init", "squared_hinge_loss", "state", "summary", "swish", "tanh", "tanhshrink",
-    "testmode", "thaw", "to_cpu", "to_gpu", "trelu", "truncated_normal", "tversky_loss",
-    "withgradient", "zeros",
+    "ones", "orthogonal", "outputsize", "param", "params", "poisson_loss", "predict", "read",
+    "read_async", "ready", "relu", "relu6", "replace", "restructure", "save", "seed", "selu",
+    "setup", "siamese_contrastive_loss", "sigmoid", "softmax", "softplus", "softshrink",
+    "softsign", "sparse_init", "splitobs", "squared_hinge_loss", "state", "summary", "swish",
+    "tanh", "tanhshrink", "testmode", "thaw", "to_cpu", "to_gpu", "train", "trelu",
+    "truncated_normal", "tversky_loss", "update", "withgradient", "zeros",
+    "from_torch", "load_torch",
 ]  # fmt: skip

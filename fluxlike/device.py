@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import sys
 import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
@@ -13,12 +12,12 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from fluxlike.core import checks, hidden, transfer
-from fluxlike.core.arrays import is_traced, lists_to_arrays, narrow
+from fluxlike.core import checks, transfer
+from fluxlike.core.arrays import lists_to_arrays, narrow
 from fluxlike.core.backends import Backend, backend, cudnn_works
-from fluxlike.core.errors import DeviceError, public, warn
+from fluxlike.core.errors import DeviceError, in_notebook, public, warn
 from fluxlike.core.passes import under_transform
-from fluxlike.core.paths import Form, flatten
+from fluxlike.core.paths import concrete
 from fluxlike.core.tree import map_items
 
 __all__ = [
@@ -40,26 +39,6 @@ def _redirected(node: Any, device: jax.Device) -> Any:
     if isinstance(node, Stream):
         return node._sent_to(device)
     return map_items(lambda _, item: _redirected(item, device), node)
-
-
-def _arrays_of(tree: Any, action: str, *, skip: tuple[type, ...] = ()) -> tuple[list[Any], Form]:
-    """The arrays of a structure, if all of them are concrete and within reach."""
-    arrays, form = flatten(tree)
-    if problem := hidden.unreachable_array(form.structure.skeleton, skip):
-        raise DeviceError(f"cannot {action} everything: {problem}")
-    if is_traced(*arrays):
-        raise DeviceError(
-            f"cannot {action} arrays under jit or another JAX transform, where they have no "
-            "device of their own. Do it before or after the transformed call"
-        )
-    for index, array in enumerate(arrays):
-        if isinstance(array, jax.Array) and not (
-            array.is_fully_addressable or array.is_fully_replicated
-        ):
-            raise DeviceError(
-                f"cannot {action} {form.paths[index]}: other processes hold parts of it"
-            )
-    return arrays, form
 
 
 @functools.cache
@@ -109,7 +88,7 @@ class Mover:
 
 def move(tree: Any, device: jax.Device) -> Any:
     """Commit every array of a structure to a device."""
-    arrays, form = _arrays_of(_redirected(lists_to_arrays(tree), device), "move", skip=(Stream,))
+    arrays, form = concrete(_redirected(lists_to_arrays(tree), device), "move", skip=(Stream,))
     if arrays and under_transform():
         raise DeviceError(
             "cannot move arrays under jit or another JAX transform, which decides by itself "
@@ -198,7 +177,7 @@ def get_device(x: Any) -> jax.Device:
         >>> fl.get_device(fl.Dense(2, 3) | fl.cpu).platform
         'cpu'
     """
-    arrays, form = _arrays_of(lists_to_arrays(x), "locate")
+    arrays, form = concrete(lists_to_arrays(x), "locate")
     homes: dict[jax.Device, int] = {}
     for index, array in enumerate(arrays):
         for device in array.devices() if isinstance(array, jax.Array) else [cpu.device]:
@@ -258,9 +237,7 @@ def _blocks_a_loop() -> bool:
         asyncio.get_running_loop()
     except RuntimeError:
         return False
-    # A notebook's cells always run inside its loop, and blocking is what its user expects.
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return not hasattr(shell, "kernel")
+    return not in_notebook()  # whose cells all run inside its loop, and are expected to block
 
 
 @public
@@ -273,7 +250,7 @@ def read(x: T) -> T:
     """
     if _blocks_a_loop():
         _warn_once("read blocks the running event loop; use `await read_async(x)` there")
-    arrays, form = _arrays_of(x, "read")
+    arrays, form = concrete(x, "read")
     return form.build(transfer.fetch(arrays))
 
 
@@ -284,7 +261,7 @@ async def read_async(x: T) -> T:
         >>> asyncio.run(fl.read_async(jnp.arange(2.0)))
         array([0., 1.], dtype=float32)
     """
-    arrays, form = _arrays_of(x, "read")
+    arrays, form = concrete(x, "read")
     cancelled = threading.Event()
     try:
         return form.build(await asyncio.to_thread(transfer.fetch, arrays, cancelled))

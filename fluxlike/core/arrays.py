@@ -99,7 +99,7 @@ def mover_name(device: jax.Device) -> str:
 
 def device_clash(error: Exception, **trees: Any) -> DeviceError | None:
     """A better error, if JAX raised this one because two named trees are on different devices."""
-    if "incompatible devices" not in str(error):
+    if not any(sign in str(error) for sign in ("incompatible devices", "Sharding passed to")):
         return None
     (first, here), (second, there) = ((k, committed_devices(x)) for k, x in trees.items())
     if len(here | there) < 2 or (here == there and len(here) == 1):
@@ -115,9 +115,10 @@ def device_clash(error: Exception, **trees: Any) -> DeviceError | None:
 
 def lists_to_arrays(tree: Any, *, floats: bool = False) -> Any:
     """Outside layers, turn lists of plain numbers, and with `floats` lone ones too, into arrays."""
-    made: dict[int, np.ndarray] = {}
-    split(tree)  # refuses cycles, which would make the search below endless
-    return _listed(tree, floats, made)
+    with contextlib.suppress(RecursionError):
+        return _listed(tree, floats, {})
+    split(tree)  # names the cycle
+    raise ValueError("the structure is nested too deeply")
 
 
 def _all_numbers(node: Any) -> bool:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.arrays import host_or_jax, is_traced
-from fluxlike.core.errors import ShapeError
+from fluxlike.core.errors import BadValue, ShapeError
 
 
 def integer(name: str, value: Any, *, least: int = 1) -> int:
@@ -122,11 +122,11 @@ def in_range(indices: Any, count: int, what: str, mask: Any = None) -> jax.Array
     bad = ~within(values, count) & kept
     if bad.any():
         where = tuple(int(i) for i in np.argwhere(bad)[0])
-        raise ValueError(
+        raise BadValue(
             f"{what} {values[where]} at position {where[0] if len(where) == 1 else where} is out "
             f"of range: there are {count}, numbered 0 to {count - 1}. Renumber it, or if it is "
             "padding, pass mask="
-        )
+        ).at(where)
     return None
 
 

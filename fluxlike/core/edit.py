@@ -35,7 +35,7 @@ def rewrite(
     return map_items(lambda key, item: rewrite(item, marks, swaps, join(path, key)), node)
 
 
-def with_arrays(slotted: Any, arrays: Sequence[Any]) -> Any:
+def with_arrays(slotted: Any, arrays: Sequence[Any] | Mapping[int, Any]) -> Any:
     """Put arrays back in place of their slots.
 
     Edits are made on slots because two slots are the same object only if they are tied, which

@@ -27,6 +27,16 @@ class TooFewValues(ShapeError):
     """A norm has one value a channel, which a short last batch can cause."""
 
 
+class BadValue(ValueError):
+    """One item of an array is wrong, such as a label out of range."""
+
+    row: int | None = None
+
+    def at(self, position: tuple[int, ...]) -> "BadValue":
+        self.row = position[0] if position else None
+        return self
+
+
 class CheckpointError(ValueError):
     """A file is damaged, of another kind, or does not fit the model."""
 
@@ -49,6 +59,11 @@ def warn(message: str) -> None:
     while frame.f_back is not None and _in_library(frame):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, stacklevel=level)
+
+
+def in_notebook() -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel")
 
 
 def _entries(error: BaseException) -> list[TracebackType]:

@@ -1,6 +1,5 @@
 """Finding arrays and layers inside objects that cannot be taken apart and rebuilt."""
 
-import dis
 import functools
 import gc
 import logging
@@ -10,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from fluxlike.core.closures import captured, globals_used
 from fluxlike.core.names import name_of
-from fluxlike.core.tree import Part, Skeleton, captured, is_array, statics
+from fluxlike.core.tree import Part, Skeleton, is_array, statics
 
 _DEPTH = 8
 # These hold no model data of their own, or lead to the whole of the interpreter.
@@ -21,20 +21,12 @@ _OPAQUE = (
 )
 
 
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: CodeType) -> frozenset[str]:
-    names = {op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
-    inner = [_global_names(item) for item in code.co_consts if isinstance(item, CodeType)]
-    return frozenset(names.union(*inner))
-
-
 def _inside_function(function: FunctionType) -> list[Any]:
     scope = function.__globals__
-    used = [scope[name] for name in _global_names(function.__code__) if name in scope]
     # Functions of other modules are libraries' code, which knows nothing of the user's layers.
     near = [
         value
-        for value in used
+        for value in globals_used(function)
         if isinstance(value, Part | list | tuple | dict | functools.partial)
         or (isinstance(value, FunctionType) and value.__globals__ is scope)
         or isinstance(getattr(value, "__wrapped__", None), Part)

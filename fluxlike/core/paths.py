@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from fluxlike.core.arrays import is_inexact
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core import hidden
+from fluxlike.core.arrays import is_inexact, is_traced
+from fluxlike.core.errors import DeviceError, ShapeError, public
 from fluxlike.core.tree import Slot, Structure, split
 from fluxlike.core.walk import Use, check_ties, walk
 
@@ -50,7 +51,7 @@ class Form:
         first = {use.value.index: use for use in reversed(self.uses)}
         return [first[index] for index in sorted(first)]
 
-    @property
+    @functools.cached_property
     def paths(self) -> list[str]:
         return [use.path for use in self.first_uses]
 
@@ -68,6 +69,24 @@ def flatten(tree: Any, *, tie: bool = True) -> tuple[list[Any], Form]:
     structure, children = Structure.of(*split(tree), tie=tie)
     arrays, treedef = jax.tree.flatten(children)
     return arrays, Form(structure, treedef)
+
+
+def concrete(
+    tree: Any, action: str, *, error: type[Exception] = DeviceError, skip: tuple[type, ...] = ()
+) -> tuple[list[Any], Form]:
+    """`flatten`, if every array is within reach and has its values in this process."""
+    arrays, form = flatten(tree)
+    if problem := hidden.unreachable_array(form.structure.skeleton, skip):
+        raise error(f"cannot {action} everything: {problem}")
+    if is_traced(*arrays):
+        raise error(
+            f"cannot {action} arrays under jit or another JAX transform, where they have no "
+            "values or device of their own. Do it before or after the transformed call"
+        )
+    for index, x in enumerate(arrays):
+        if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+            raise error(f"cannot {action} {form.paths[index]}: other processes hold parts of it")
+    return arrays, form
 
 
 def substitute(arrays: Sequence[Any], indices: Iterable[int], values: Iterable[Any]) -> list[Any]:

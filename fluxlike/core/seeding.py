@@ -12,7 +12,7 @@ from fluxlike.core.errors import public
 from fluxlike.core.passes import under_transform
 
 _lock = threading.Lock()
-_stream = np.random.SeedSequence()
+_stream = np.random.PCG64()
 
 
 @public
@@ -28,24 +28,36 @@ def seed(n: int) -> None:
         True
     """
     global _stream
-    _stream = np.random.SeedSequence(integer("the seed", n, least=0))
+    _stream = np.random.PCG64(integer("the seed", n, least=0))
 
 
-def next_generator() -> np.random.Generator:
-    """An independent host generator from the stream."""
+def next_words() -> np.ndarray:
+    """Two random 32-bit words from the stream: a raw JAX key."""
     if under_transform():
         raise ValueError(
             "random values are needed under a JAX transform, where the global stream would give "
             "the same ones at every call. Pass key=, or do this outside the transform"
         )
     with _lock:
-        return np.random.Generator(np.random.PCG64(_stream.spawn(1)[0]))
+        return np.array(divmod(int(_stream.random_raw()), 2**32), np.uint32)
+
+
+def next_generator() -> np.random.Generator:
+    """An independent host generator from the stream."""
+    return np.random.Generator(np.random.PCG64(next_words()))
 
 
 def next_key() -> jax.Array:
     """A JAX key from the stream."""
-    words = next_generator().integers(2**32, size=2, dtype=np.uint32)
-    return jax.random.wrap_key_data(jax.device_put(words), impl="threefry2x32")
+    return checked_key(jax.device_put(next_words()))
+
+
+def key_words(key: Any) -> Any:
+    """The raw form of a key, or with None of a new one from the stream."""
+    if key is None:
+        return next_words()
+    words = jax.random.key_data(checked_key(key))
+    return words if words.shape == (2,) else jax.random.bits(key, (2,), np.uint32)
 
 
 def checked_key(key: Any) -> jax.Array:

@@ -4,7 +4,6 @@ JAX's pytrees sort dict keys, treat functions as leaves and stop at plain datacl
 movers and checkpoints need none of that, so they all go through this module.
 """
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +14,7 @@ import jax
 import numpy as np
 from jax import tree_util
 
+from fluxlike.core.closures import function_identity
 from fluxlike.core.names import KNOWN, name_of
 
 
@@ -153,65 +153,58 @@ def map_items(f: Callable[[Any, Any], Any], node: Any) -> Any:
     return node if unchanged else opened.close(items)
 
 
-def same(a: Any, b: Any, depth: int = 0) -> bool:
-    """Whether two static values would make a compiled program do the same.
-
-    Stricter than `==` on types (`1` is not `True`) and looser on functions: two runs of one
-    `lambda` expression over equal values are the same, so models built alike can be mixed.
-    """
-    if a is b:
-        return True
-    if type(a) is not type(b) or depth > 20:
-        return False
-    if isinstance(a, FunctionType):
-        return (
-            a.__code__ is b.__code__
-            and a.__globals__ is b.__globals__
-            and same(captured(a), captured(b), depth + 5)
-        )
-    if isinstance(a, np.ndarray):
-        return a.dtype == b.dtype and np.array_equal(a, b)
-    if isinstance(a, jax.Array):
-        return False
-    if (one := branch(a)) and (other := branch(b)):
-        return one[:3] == other[:3] and all(
-            same(x, y, depth + 1) for x, y in zip(one.items, other.items, strict=True)
-        )
-    try:
-        return bool(a == b)
-    except (TypeError, ValueError):
-        return False
+def _fingerprint(value: Any) -> Any:
+    """Equal for two static values only if a compiled program would do the same with both."""
+    if isinstance(value, FunctionType):
+        return function_identity(value)
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.tolist()
+    if opened := branch(value):
+        return *opened[:3], [*map(_fingerprint, opened.items)]
+    return type(value), value  # 1, 1.0 and True are equal, but do not compute alike
 
 
-def captured(function: FunctionType) -> list[Any]:
-    """The values that a function carries in its closure and defaults."""
-    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    for cell in function.__closure__ or ():
-        with contextlib.suppress(ValueError):  # a variable that has no value yet
-            values.append(cell.cell_contents)
-    return values
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
 class Static:
     """A value with no arrays in it."""
 
-    value: Any
+    __slots__ = ("_print", "value")
+
+    def __init__(self, value: Any) -> None:
+        self.value, self._print = value, _fingerprint(value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Static) and same(self.value, other.value)
+        try:
+            return isinstance(other, Static) and bool(self._print == other._print)
+        except (TypeError, ValueError):  # an object whose == gives no truth value
+            return False
+
+    def __repr__(self) -> str:
+        return repr(self.value)
 
     def __hash__(self) -> int:
         return hash(type(self.value))
 
     def __reduce__(self) -> tuple:
-        # JAX's own functions do not survive pickling, but their names do.
-        name = name_of(self.value)
-        return (_known, (name,)) if name else (Static, (self.value,))
+        return Static, (_by_name(self.value),)
 
 
-def _known(name: str) -> Static:
-    return Static(KNOWN[name])
+class _Named(NamedTuple):
+    name: str
+
+    def __reduce__(self) -> tuple:
+        return _known, (self.name,)
+
+
+def _known(name: str) -> Any:
+    return KNOWN[name]
+
+
+def _by_name(value: Any) -> Any:
+    """JAX's own functions do not survive pickling, but their names do."""
+    if isinstance(value, functools.partial):
+        return value
+    name = name_of(value)
+    return _Named(name) if name else map_items(lambda _, item: _by_name(item), value)
 
 
 Skeleton = Branch | Static | None  # None marks the place of an array or a part

@@ -1,0 +1,129 @@
+"""Saving any structure of arrays in one safetensors file, and loading it strictly."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from fluxlike.checkpoint import file
+from fluxlike.checkpoint.compare import differences, outline
+from fluxlike.checkpoint.structure import check_depth, children, decode, encode, marks
+from fluxlike.checkpoint.tensors import from_tensor, to_tensors, type_name
+from fluxlike.core.edit import rewrite, with_arrays
+from fluxlike.core.errors import CheckpointError, claim, public
+from fluxlike.core.paths import concrete, flatten
+from fluxlike.core.tree import Slot, join
+
+__all__ = ["load", "save"]
+
+Path = str | os.PathLike[str]
+
+
+def mismatch(lines: list[str]) -> CheckpointError:
+    return claim(CheckpointError("it does not fit:\n  " + "\n  ".join(lines)))
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Name the file in errors, and report a structure that makes no sense as corruption."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise CheckpointError(f"cannot load {os.fspath(path)}: {error}") from None
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise CheckpointError(
+            f"cannot load {os.fspath(path)}: it is corrupt, or nested too deeply; its structure is "
+            f"not valid ({error!r:.200})"
+        ) from None
+
+
+class Checkpoint:
+    """A verified file, from which the whole structure or one entry of a dict can be built."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = os.fspath(path)
+        with reading(path):
+            self._tensors, text = file.read(path)
+            document = json.loads(text)
+            check_depth(document)
+            self._root, self._table = document["root"], document["arrays"]
+            self.kind = document["kind"]
+
+    def build(self, like: Any = None, entry: str | None = None) -> Any:
+        arrays, form = flatten(like)
+        wanted = outline(encode(form.slots()), [(type_name(x), x.shape) for x in arrays])
+        with reading(self.path):
+            root = self._root if entry is None else dict(children(self._root))[entry]
+            if like is None:
+                slots: dict[int, Slot] = {}
+                slotted = decode(root, slots)
+                found = {i: from_tensor(self._table[i], self._tensors) for i in slots}
+                flatten(slotted)[1].places  # noqa: B018 (checks the ties)
+                return with_arrays(slotted, found)
+            saved = outline(root, [(row["dtype"], row["shape"]) for row in self._table])
+            if lines := differences(saved, wanted):
+                raise mismatch(lines)
+            rows = {
+                wanted[keys].node["index"]: x.node["index"]
+                for keys, x in saved.items()
+                if x.role == "array"
+            }
+            found = {
+                i: from_tensor(self._table[row], self._tensors, arrays[i])
+                for i, row in rows.items()
+            }
+            flags = {join(*keys): marks(x.node) for keys, x in saved.items() if x.role == "layer"}
+            values = {join(*keys): decode(x.node) for keys, x in saved.items() if x.role == "value"}
+            return with_arrays(rewrite(form.slots(), lambda path, _: flags[path], values), found)
+
+
+def write(path: Path, x: Any, kind: str) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"the path comes first: save(path, x); got a {type(path).__name__}")
+    arrays, form = concrete(x, "save", error=CheckpointError)
+    root = encode(form.slots())
+    tensors, table = to_tensors(arrays, form.paths)
+    file.write(path, tensors, {"kind": kind, "root": root, "arrays": table})
+
+
+@public
+def save(path: Path, x: Any) -> None:
+    """Write a model, or any structure of arrays, to one safetensors file keyed by path.
+
+    The write is atomic: if it fails or is killed, an earlier file stays whole.
+
+    Example:
+        >>> fl.save("model.safetensors", fl.Dense(2, 3, fl.relu))
+        >>> fl.load("model.safetensors")
+        Dense(2, 3, relu)  # 9 parameters
+    """
+    write(path, x, "value")
+
+
+@public
+def load(path: Path, like: Any = None) -> Any:
+    """Read what `save` wrote. Nothing that a file names is imported or run.
+
+    fluxlike's own layers and functions are rebuilt by name. For any others, pass a structure of
+    the same form as `like`: every difference from it is listed in a `CheckpointError`. Arrays
+    land on JAX's default device, or where those of `like` are.
+
+    Example:
+        >>> def build():
+        ...     return fl.Chain(fl.Dense(2, 3), lambda x: 2 * x)
+        >>> fl.save("model.safetensors", build())
+        >>> len(fl.load("model.safetensors", like=build()))
+        2
+    """
+    checkpoint = Checkpoint(path)
+    if checkpoint.kind == "trainer":  # what one wants from a trainer's file is its model
+        return checkpoint.build(like, "model")
+    return checkpoint.build(like)

@@ -1,0 +1,69 @@
+"""Checking a saved structure against the one that it is loaded into."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from fluxlike.checkpoint.structure import children, decode
+from fluxlike.core.names import code
+from fluxlike.core.tree import join
+
+
+class Entry(NamedTuple):
+    """What is at one path. Its `role` is "array", "layer", "group", "setting" or "value"."""
+
+    role: str
+    text: str
+    node: Any
+
+
+def _types(node: Any) -> Iterator[str]:
+    if isinstance(node, dict):
+        yield node["type"]
+        for _, item in children(node):
+            yield from _types(item)
+
+
+def outline(root: Any, arrays: Sequence[tuple[str, Sequence[int]]]) -> dict[tuple, Entry]:
+    """An entry for each path, as a tuple of keys. `arrays` gives each array's type and shape."""
+    entries: dict[tuple, Entry] = {}
+    first: dict[int, str] = {}
+    stack: list[tuple[tuple, Any, bool]] = [((), root, False)]
+    while stack:
+        keys, node, in_layer = stack.pop()
+        types = set(_types(node))
+        kind = node["type"] if types else None
+        if kind == "array":
+            dtype, shape = arrays[node["index"]]
+            owner = first.setdefault(node["index"], join(*keys))
+            tie = "" if owner == join(*keys) else f", tied to {owner}"
+            entries[keys] = Entry("array", f"{dtype} {tuple(shape)}{tie}", node)
+        elif not types & {"array", "layer", "opaque", "object"}:
+            # A layer's settings must match; a value beside the layers, such as a count, is data.
+            text = code(decode(node)) if in_layer else "a plain value"
+            entries[keys] = Entry("setting" if in_layer else "value", text, node)
+        elif kind == "opaque":
+            entries[keys] = Entry("setting", "a function or object of your own", node)
+        else:
+            entries[keys] = Entry(
+                "layer" if kind == "layer" else "group", node.get("name", kind), node
+            )
+            inside = in_layer or kind in ("layer", "onehot")
+            stack += [((*keys, key), item, inside) for key, item in reversed(children(node))]
+    return entries
+
+
+def differences(saved: dict[tuple, Entry], wanted: dict[tuple, Entry]) -> list[str]:
+    """A line for each path that differs."""
+    lines = []
+    for keys in {**wanted, **saved}:
+        one, other = saved.get(keys), wanted.get(keys)
+        if one and other and one[:2] == other[:2]:
+            continue
+        parents = [side.get(keys[:-1], ("", ""))[:2] for side in (saved, wanted)]
+        minor = all(entry.role in ("setting", "group") for entry in (one, other) if entry)
+        if not (minor and parents[0] != parents[1] and keys):  # its parent's line covers it
+            texts = [entry.text if entry else "nothing" for entry in (one, other)]
+            lines.append(
+                f"{join(*keys) or 'the root'}: the file has {texts[0]}, expected {texts[1]}"
+            )
+    return lines

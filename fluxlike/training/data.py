@@ -1,0 +1,259 @@
+"""`DataLoader`: batches from arrays and data sets."""
+
+import contextlib
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from fluxlike.core import checks
+from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.seeding import next_words
+from fluxlike.core.tree import join, map_items
+from fluxlike.device import Stream, move
+from fluxlike.onehot import OneHotArray
+from fluxlike.training.prefetch import prefetched
+
+_ARRAYS = (np.ndarray, jax.Array, OneHotArray)
+
+
+def map_parts(f: Callable[[str, Any], Any], data: Any, path: str = "") -> Any:
+    """Apply `f(path, part)` to the parts of data, which tuples and dicts hold side by side."""
+    if isinstance(data, tuple | dict):
+        plain = data if isinstance(data, tuple) or type(data) is dict else dict(data)
+        return map_items(lambda key, item: map_parts(f, item, join(path, key)), plain)
+    return f(path, data)
+
+
+def parts_of(data: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    map_parts(found.setdefault, data)
+    return found
+
+
+def from_foreign(value: Any) -> Any:
+    """A PyTorch tensor or a pandas table as a NumPy array, and anything else as it is."""
+    if isinstance(value, _ARRAYS):
+        return value
+    if hasattr(value, "to_numpy"):
+        return value.to_numpy()
+    return value.numpy(force=True) if hasattr(value, "detach") else value
+
+
+def _source(path: str, part: Any) -> Any:
+    part = from_foreign(part)
+    if isinstance(part, range) or (
+        isinstance(part, list) and part and isinstance(part[0], int | float | list)
+    ):
+        with contextlib.suppress(ValueError):  # ragged rows stay a list
+            array = np.asarray(part)
+            part = array if array.dtype.kind in "biuf" else part
+    if (
+        not (hasattr(part, "__len__") and hasattr(part, "__getitem__"))
+        or getattr(part, "ndim", 1) == 0
+    ):
+        raise TypeError(
+            f"{join('data', path)} must be an array or have __len__ and __getitem__, got "
+            f"{part!r:.60}. A generator of batches can go to fit directly"
+        )
+    return part
+
+
+def _length(data: Any) -> int:
+    lengths = {join("data", path): len(part) for path, part in parts_of(data).items()}
+    if len(set(lengths.values())) > 1:
+        raise ShapeError(f"all parts must have one length on their first axis, got {lengths}")
+    if not any(lengths.values()):
+        raise ValueError("the data set is empty")
+    return next(iter(lengths.values()))
+
+
+def _collate(items: list[Any]) -> Any:
+    """Stack items part by part. Parts that cannot be stacked stay a list, for a transform to pad."""
+    first = items[0]
+    if isinstance(first, dict):
+        return {key: _collate([item[key] for item in items]) for key in first}
+    if isinstance(first, tuple):
+        columns = [_collate(list(column)) for column in zip(*items, strict=True)]
+        return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
+    items = [*map(from_foreign, items)]
+    if isinstance(first, str | bytes) or len({np.shape(item) for item in items}) > 1:
+        return items
+    if isinstance(first, OneHotArray | jax.Array):
+        return jax.tree.map(lambda *xs: jax.numpy.stack(xs), *items)
+    stacked = np.stack(items)
+    return items if stacked.dtype == object else stacked
+
+
+@jax.jit
+def _rows_on_device(part: Any, rows: np.ndarray) -> Any:
+    return jax.tree.map(lambda x: x[rows], part)
+
+
+def _take(part: Any, rows: np.ndarray) -> Any:
+    if isinstance(part, np.ndarray):
+        return np.asarray(part[rows])
+    return (
+        _rows_on_device(part, rows)
+        if isinstance(part, _ARRAYS)
+        else _collate([part[i] for i in rows.tolist()])
+    )
+
+
+def _seed(seed: int | None) -> list[int]:
+    return next_words().tolist() if seed is None else [checks.integer("seed", seed, least=0)]
+
+
+class DataLoader(Stream):
+    """Batches along the first axis of the data, in the data's own structure.
+
+    Data on a device is batched there. `gpu(loader)` moves each batch as it is used.
+
+    Args:
+        data: An array, a one-hot array, a memory map, anything with `__len__` and `__getitem__`,
+            or a tuple or dict of those. A list is a sequence of items.
+        shuffle: Whether each epoch has a new order.
+        partial: Whether to keep a last batch that is short.
+        seed: Fixes the orders and the transform's random numbers. Without it they follow the
+            trainer's key in `fit`, and the stream of `fluxlike.seed` elsewhere.
+        transform: `transform(batch, rng)` pads or augments a batch, with a NumPy `Generator`.
+            Items of unequal shape reach it as a list.
+
+    Example:
+        >>> [x.tolist() for x, y in fl.DataLoader((np.arange(5), np.ones(5)), batchsize=2)]
+        [[0, 1], [2, 3], [4]]
+    """
+
+    @public
+    def __init__(
+        self,
+        data: Any,
+        batchsize: int = 1,
+        *,
+        shuffle: bool = False,
+        partial: bool = True,
+        seed: int | None = None,
+        transform: Callable[[Any, np.random.Generator], Any] | None = None,
+    ) -> None:
+        self.data = map_parts(_source, data)
+        self.batchsize = checks.integer("batchsize", batchsize)
+        self._count = _length(self.data)
+        self._shuffle, self._partial = (
+            checks.flag("shuffle", shuffle),
+            checks.flag("partial", partial),
+        )
+        self._transform = None if transform is None else checks.function("transform", transform)
+        self._seeded = seed is not None
+        self._entropy = _seed(seed) if shuffle or transform else []
+        self._epochs = itertools.count()
+        self._device: jax.Device | None = None
+        if not len(self):
+            raise ValueError(
+                f"batchsize {batchsize} is more than the {self._count} items, so partial=False leaves no batch"
+            )
+
+    def __len__(self) -> int:
+        return (
+            math.ceil(self._count / self.batchsize)
+            if self._partial
+            else self._count // self.batchsize
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch = Epoch(self, next(self._epochs))
+        batches = map(epoch.batch, range(len(self)))
+        device = self._device
+        return batches if device is None else prefetched(move(batch, device) for batch in batches)
+
+    def _sent_to(self, device: jax.Device) -> "DataLoader":
+        moved = copy.copy(self)
+        moved._device = device
+        return moved
+
+    def __repr__(self) -> str:
+        return f"DataLoader({self._count:,} items in {len(self):,} batches of {self.batchsize})"
+
+
+class Epoch:
+    """One pass over a loader. Any batch can be made alone, so a run can resume in the middle."""
+
+    def __init__(
+        self, loader: DataLoader, number: int, entropy: Sequence[int] | None = None
+    ) -> None:
+        self._loader = loader
+        self._seed = [number, *(loader._entropy if loader._seeded or entropy is None else entropy)]
+        self.order = np.arange(loader._count, dtype=np.int32 if loader._count < 2**31 else np.int64)
+        if loader._shuffle:
+            self.order = self.order[
+                np.random.default_rng([0, *self._seed]).permutation(loader._count)
+            ]
+
+    def rows(self, index: int) -> np.ndarray:
+        size = self._loader.batchsize
+        return self.order[index * size : (index + 1) * size]
+
+    def batch(self, index: int, share: np.ndarray | None = None) -> Any:
+        """A batch, or only some of its rows."""
+        rows = self.rows(index) if share is None else self.rows(index)[share]
+        batch = map_parts(lambda _, part: _take(part, rows), self._loader.data)
+        if self._loader._transform is None:
+            return batch
+        changed = self._loader._transform(batch, np.random.default_rng([1 + index, *self._seed]))
+        if changed is None:
+            raise TypeError("the transform returned None; it must return the batch")
+        return changed
+
+
+class _Subset:
+    """Some items of a data set, which are still read only when they are used."""
+
+    def __init__(self, source: Any, rows: np.ndarray) -> None:
+        self._source, self._rows = source, rows
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._source[int(self._rows[index])]
+
+
+@public
+def splitobs(
+    data: Any, at: float | Sequence[float], *, shuffle: bool = False, seed: int | None = None
+) -> tuple:
+    """Split data into parts: one for each fraction or count in `at`, and one for the rest.
+
+    Example:
+        >>> (x, y), (x_test, y_test) = fl.splitobs((np.arange(10), np.ones(10)), at=0.8)
+        >>> x_test.tolist()
+        [8, 9]
+    """
+    data = map_parts(_source, data)
+    count = _length(data)
+    shares = at if isinstance(at, Sequence) else [at]
+    sizes = [
+        n if isinstance(n, int | np.integer) else checks.real("at", n, 0, 1) * count for n in shares
+    ]
+    edges = [0, *(round(edge) for edge in itertools.accumulate(sizes)), count]
+    if any(start >= stop for start, stop in itertools.pairwise(edges)):
+        raise ValueError(
+            f"at={at!r} leaves an empty part of {count} items; the last part is the rest"
+        )
+    order = np.random.default_rng(_seed(seed)).permutation(count) if shuffle else np.arange(count)
+
+    def piece(part: Any, start: int, stop: int) -> Any:
+        if isinstance(part, list):
+            return [part[i] for i in order[start:stop]]
+        if isinstance(part, _ARRAYS) and not shuffle:
+            return part[start:stop]
+        in_memory = isinstance(part, _ARRAYS) and not isinstance(part, np.memmap)
+        return _take(part, order[start:stop]) if in_memory else _Subset(part, order[start:stop])
+
+    return tuple(
+        map_parts(lambda _, part, span=span: piece(part, *span), data)  # type: ignore[misc]
+        for span in itertools.pairwise(edges)
+    )

@@ -1,0 +1,107 @@
+"""Finding why a step was not finite, by running its batch again without compilation."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.core.arrays import is_inexact, is_traced
+from fluxlike.core.display import header
+from fluxlike.core.errors import BadValue, TrainingError, claim
+from fluxlike.core.paths import by_path
+from fluxlike.core.place import watching
+from fluxlike.training.objective import Objective, part_of
+
+
+class BadBatch(TrainingError, ValueError):
+    """A step failed on a wrong value in its data."""
+
+
+def _flaws(tree: Any) -> Iterator[tuple[str, float, tuple[int, ...]]]:
+    """For each array with a value that is not finite: its path, the first such value, and where."""
+    for path, array in by_path(tree).items():
+        if (
+            is_inexact(array)
+            and not is_traced(array)
+            and not jax.device_get(jnp.isfinite(array).all())
+        ):
+            values = np.asarray(jax.device_get(array))
+            where = tuple(map(int, np.argwhere(~np.isfinite(values))[0]))
+            yield path, values[where].item(), where
+
+
+def _replay(
+    objective: Objective, arrays: Sequence[Any], batch: tuple, key: jax.Array
+) -> str | None:
+    """The cause, if it lies in these rows. A wrong value in them raises `BadValue`."""
+    broken: list[str] = []
+
+    def watch(path: str, layer: Any, output: Any) -> None:
+        if not broken and (flaw := next(_flaws(output), None)):
+            broken.append(
+                f"{f'{path}: ' * bool(path)}{header(layer)} is the first layer whose output holds {flaw[1]}"
+            )
+
+    with watching(watch):
+        loss, (_, buffers) = objective.run(arrays, batch, key)
+    paths = objective.form.paths
+    if np.isfinite(loss := jax.device_get(loss)):
+        for index, value, _ in _flaws(buffers):
+            return f"the buffer {paths[objective.buffers[int(index)]]} would become {value}"
+        grads = objective.whole(arrays, batch, key).grads
+        bad = [paths[objective.view.indices[int(index)]] for index, _, _ in _flaws(grads)]
+        if not bad:
+            return None
+        summary = f"the loss is {loss:g}, but the gradient of {', '.join(bad[-3:])} is not finite"
+        advice = (
+            "Look for sqrt, log, a norm or a division at zero, also in the unused branch of a where"
+        )
+    else:
+        summary = (
+            broken[0]
+            if broken
+            else f"every layer's output is finite, but the loss itself is {loss}"
+        )
+        advice = "Check for the log of zero or a negative number, or lower the learning rate"
+    for path, value, where in _flaws(batch):
+        raise BadValue(
+            f"input {path} of the batch holds {value} at position {where}. Clean or mask the data"
+        ).at(where)
+    for index, value, _ in _flaws(list(arrays)):
+        return f"{summary}, and the model's own {paths[int(index)]} holds {value}. Check the optimiser's settings"
+    return f"{summary}. {advice}"
+
+
+def diagnose(
+    objective: Objective,
+    arrays: Sequence[Any],
+    batch: tuple,
+    key: jax.Array,
+    step: int,
+    rows: np.ndarray | None,
+) -> TrainingError:
+    """The error for a failed step. `rows` says which items of the data the batch holds."""
+    kind, cause, start = TrainingError, None, 0
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # they were given when the step was compiled
+            if objective.accumulate == 1:
+                cause = _replay(objective, arrays, batch, key)
+            for starts, size in objective.parts(batch) if objective.accumulate > 1 else []:
+                for start in starts.tolist():
+                    cause = cause or _replay(objective, arrays, *part_of(batch, key, start, size))
+    except BadValue as error:
+        kind, cause = BadBatch, str(error)
+        if start:
+            cause += f". Positions count from row {start} of the batch"
+        if rows is not None and error.row is not None and start + error.row < len(rows):
+            cause += f". Row {start + error.row} of this batch is item {rows[start + error.row]} of the data"
+    cause = cause or "the loss or its gradient was not finite, though it is without compilation"
+    return claim(
+        kind(
+            f"training stopped at step {step}: {cause}. The trainer keeps the model from before that step"
+        )
+    )

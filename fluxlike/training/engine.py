@@ -1,0 +1,226 @@
+"""Owning a run's arrays on the devices, and dispatching compiled steps on them."""
+
+import collections
+import functools
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.core.arrays import device_clash, is_key
+from fluxlike.core.errors import TrainingError
+from fluxlike.training import tuning
+from fluxlike.training.diagnose import diagnose
+from fluxlike.training.feed import Batch, Span, gather
+from fluxlike.training.history import Tally
+from fluxlike.training.interrupt import uninterrupted
+from fluxlike.training.objective import batch_size
+from fluxlike.training.placement import Placement
+from fluxlike.training.step import State, Status, Step
+
+_POLL_STEPS, _POLL_SECONDS = 64, 0.05
+_WAITING_BYTES = 256 << 20  # of batches that `fit` has sent ahead of the device
+
+
+class _Sent(NamedTuple):
+    """Steps that were dispatched, with their data, in case one has to be replayed."""
+
+    first: int
+    data: Batch | Span
+    losses: jax.Array
+    metrics: dict[str, jax.Array]
+    tally: Tally | None
+
+
+def _one(step: Step, packing: tuning.Packing, buffers: list, batch: tuple) -> tuple:
+    state, loss, metrics = step(packing.unpack(buffers), batch)
+    return packing.pack(state), loss, metrics
+
+
+def _many(
+    step: Step,
+    packing: tuning.Packing,
+    unroll: int,
+    buffers: list,
+    where: tuple,
+    count: int,
+    size: int,
+) -> tuple:
+    data, order, start = where
+
+    def advance(state: State, rows: jax.Array) -> tuple:
+        state, *results = step(state, gather(data, rows, 0, size))
+        return state, results
+
+    rows = jax.lax.dynamic_slice_in_dim(order, start, count * size).reshape(count, size)
+    state, results = jax.lax.scan(advance, packing.unpack(buffers), rows, unroll=unroll)
+    return packing.pack(state), *results
+
+
+def _strong_copy(x: jax.Array) -> jax.Array:
+    # A weak type would become a strong one in the first step, and so compile a second.
+    return jnp.copy(jax.lax.convert_element_type(x, x.dtype) if jax.typeof(x).weak_type else x)
+
+
+def _shapes(state: State) -> State:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), state)
+
+
+class Engine:
+    """Runs a `Step` on its own donated copy of a `State`, without waiting for the results."""
+
+    def __init__(self, step: Step, state: State, placement: Placement) -> None:
+        self.step, self.placement = step, placement
+        self.tuning = tuned = tuning.tuning_for(placement.devices)
+        packing = tuning.Packing(state, tuned.packed_size)
+        everywhere = placement.replicated
+        layout = jax.tree.map(lambda x: placement.for_state(x.shape), state)._replace(
+            status=everywhere
+        )
+        packed = everywhere if len(placement.devices) == 1 else packing.pack(layout)
+        compiled = functools.partial(
+            jax.jit,
+            donate_argnums=0,
+            out_shardings=(packed, everywhere, everywhere),
+            compiler_options=tuning.known_options(tuned.options),
+        )
+        # Naming the one device makes NumPy and JAX batches share a compilation.
+        inputs = {"in_shardings": everywhere} if len(placement.devices) == 1 else {}
+        self._one = compiled(functools.partial(_one, step, packing), **inputs)
+        self._many = compiled(
+            functools.partial(_many, step, packing, tuned.unroll), static_argnums=(2, 3)
+        )
+        self._pack = jax.jit(
+            lambda s: packing.pack(jax.tree.map(_strong_copy, s)), out_shardings=packed
+        )
+        self._unpack = jax.jit(
+            lambda b, field: jax.tree.map(jnp.copy, packing.unpack(b)[field]), static_argnums=1
+        )
+        self._layout, self.steps = layout, 0
+        self._latest: collections.deque[tuple] = collections.deque(maxlen=1)
+        self._sent: collections.deque[_Sent] = collections.deque()
+        self._polled = time.monotonic()
+        self._light: dict[Any, bool] = {}
+        self._shapes = _shapes(state)
+        self._load(state)
+
+    def _load(self, state: State) -> None:
+        self._latest.append((self._pack(jax.tree.map(self.placement.put, state, self._layout)),))
+        self._sent.clear()
+        self.steps = int(Status(*state.status).steps)
+
+    def reload(self, step: Step, state: State) -> bool:
+        """Go on from another state, if the programs that are already compiled fit it."""
+        fits = step == self.step and _shapes(state) == self._shapes
+        if fits:
+            self._load(state)
+        return fits
+
+    def outline(self) -> Any:
+        """The model, with arrays on the host that have the right shapes and take no memory."""
+        return self.step.objective.form.build(
+            x if is_key(x) else np.broadcast_to(np.zeros((), x.dtype), x.shape)
+            for x in self._shapes.arrays
+        )
+
+    def copy(self, field: str) -> Any:
+        """A copy of one field of the state, which later steps leave alone."""
+        return self._unpack(self._latest[0][0], State._fields.index(field))
+
+    def state(self) -> State:
+        return State(*map(self.copy, State._fields))
+
+    def status(self) -> Status:
+        return Status(*jax.device_get(self.copy("status")).tolist())
+
+    def steps_at_once(self, batch: Batch, planned: int) -> int:
+        """How many steps like this one should go in one dispatch."""
+        if self.tuning.steps_a_dispatch == 1 or self.steps + planned < self.tuning.steps_to_repay:
+            return 1
+        shapes = tuple((x.shape, x.dtype) for x in jax.tree.leaves(batch.arguments))
+        if shapes not in self._light:
+            self._light[shapes] = tuning.is_light(
+                self._one.trace(self._latest[0][0], batch.arguments).jaxpr
+            )
+        return self.tuning.steps_a_dispatch if self._light[shapes] else 1
+
+    def run(self, data: Batch | Span, tally: Tally | None = None) -> jax.Array:
+        """Dispatch steps, and give their losses. `tally` gets the results when they are read."""
+        program: Callable[..., tuple]
+        if isinstance(data, Span):
+            count, program = data.count, self._many
+            rest: tuple = ((data.data, data.order, np.int32(data.start)), count, data.size)
+        else:
+            if self.placement.chosen:
+                data = data._replace(arguments=self.placement.put_batch(data.arguments))
+            count, program, rest = 1, self._one, (data.arguments,)
+        buffers = self._latest[0][0]
+        try:
+            # The call and the store are one step of the interpreter, so Ctrl-C cannot fall
+            # between them and leave only the donated buffers.
+            self._latest.extend(itertools.starmap(program, [(buffers, *rest)]))
+        except ValueError as error:
+            raise device_clash(error, model=buffers, batch=rest[0]) or error from error.__cause__
+        _, losses, metrics = self._latest[0]
+        if tally is not None or not self.step.skip:
+            self._sent.append(_Sent(self.steps, data, losses, metrics, tally))
+        self.steps += count
+        return losses
+
+    def poll(self, *, throttle: bool = False) -> None:
+        """Now and then, read the results that are ready. With `throttle`, bound the batches in flight."""
+        sent, count = self._sent, 0
+        if throttle and len(sent) > 2 and isinstance(sent[-1].data, Batch):
+            size = sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(sent[-1].data.arguments))
+            count = len(sent) - 2 if size * len(sent) > _WAITING_BYTES else 0
+        if self.placement.spans_processes:
+            # All processes must notice a failure at the same step, or the others would hang.
+            count = len(sent) - 2 if len(sent) >= 16 else count
+        elif not count and (
+            len(sent) >= _POLL_STEPS or time.monotonic() - self._polled > _POLL_SECONDS
+        ):
+            self._polled = time.monotonic()
+            count = next((n for n in range(len(sent), 0, -1) if sent[n - 1].losses.is_ready()), 0)
+        if count:
+            self._read(count)
+
+    def sync(self) -> None:
+        """Wait for every step, and raise if one failed."""
+        jax.block_until_ready(self._latest[0])
+        self._read(len(self._sent))
+
+    def _read(self, count: int) -> None:
+        records = list(itertools.islice(self._sent, count))
+        # A failure halts every later step, so the last loss speaks for all before it.
+        wanted = [r for r in records if r.tally is not None or r is records[-1]]
+        results = jax.device_get([(r.losses, r.metrics) for r in wanted])
+        failed = bool(results) and not self.step.skip and np.isnan(results[-1][0]).any()
+        with uninterrupted():
+            for record, (losses, metrics) in zip(wanted, results, strict=True):
+                if record.tally is not None:
+                    data = record.data
+                    record.tally.add(
+                        losses,
+                        metrics,
+                        data.size if isinstance(data, Span) else batch_size(data.arguments),
+                    )
+            if not failed:
+                for _ in records:
+                    self._sent.popleft()
+                return
+            status, state = self.status(), self.state()
+            self._load(state._replace(status=status._replace(halted=0).vector()))
+        raise self._explain(records, state, status)
+
+    def _explain(self, records: list[_Sent], state: State, status: Status) -> TrainingError:
+        record = next((r for r in reversed(records) if r.first <= status.steps), records[0])
+        data = record.data
+        batch = data.batch(status.steps - record.first) if isinstance(data, Span) else data
+        arrays, arguments = self.placement.gather((state.arrays, batch.arguments))
+        return diagnose(
+            self.step.objective, arrays, arguments, status.key(), status.steps + 1, batch.rows
+        )

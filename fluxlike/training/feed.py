@@ -1,0 +1,211 @@
+"""Bringing a user's data to the devices, one epoch at a time."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fluxlike.core.arrays import committed_devices, lists_to_arrays, narrow
+from fluxlike.core.tree import map_items
+from fluxlike.device import move
+from fluxlike.onehot import OneHotArray
+from fluxlike.training.data import DataLoader, Epoch, from_foreign, parts_of
+from fluxlike.training.placement import Placement
+from fluxlike.training.prefetch import prefetched
+
+_UPLOAD_BYTES = 1 << 30
+
+
+def _leaf(value: Any, copy: bool) -> Any:
+    if isinstance(value, jax.Array | OneHotArray | int | float | None):
+        return value
+    value = from_foreign(value)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OUSTMm":
+        narrowed = narrow(np.asarray(value), "the batch")
+        # JAX reads host memory later, by which time the caller may have reused it.
+        return narrowed.copy() if copy and np.may_share_memory(narrowed, value) else narrowed
+    if isinstance(value, list) and isinstance(array := lists_to_arrays(value), np.ndarray):
+        return _leaf(array, False)
+    if isinstance(value, Mapping) and type(value) is not dict:
+        value = dict(value)
+    if not jax.tree_util.is_tree_node(type(value)):
+        raise TypeError(
+            f"a batch must hold only arrays of numbers, got {value!r:.60}. Turn other items into "
+            "numbers in a DataLoader's transform"
+        )
+    return map_items(lambda _, item: _leaf(item, copy), value)
+
+
+def arguments(batch: Any, *, copy: bool = True) -> tuple:
+    """A batch as the arguments of a loss: a tuple or list is several, and anything else is one."""
+    items = batch if isinstance(batch, tuple | list) else (batch,)
+    return tuple(item if isinstance(item, jax.Array) else _leaf(item, copy) for item in items)
+
+
+class Batch(NamedTuple):
+    """One step's arguments."""
+
+    arguments: tuple
+    rows: np.ndarray | None = None  # which items of the data they are
+
+
+class Span(NamedTuple):
+    """Several steps' batches, still inside data that is on the device."""
+
+    data: tuple
+    order: jax.Array
+    start: int
+    count: int  # type: ignore[assignment]
+    size: int
+    rows: np.ndarray
+
+    def batch(self, index: int) -> Batch:
+        start = index * self.size
+        picked = _gather(self.data, self.order, np.int32(self.start + start), self.size)
+        return Batch(picked, self.rows[start : start + self.size])
+
+
+def gather(data: tuple, order: jax.Array, start: Any, size: int) -> tuple:
+    rows = jax.lax.dynamic_slice_in_dim(order, start, size, allow_negative_indices=False)
+    return jax.tree.map(
+        lambda x: x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), data
+    )
+
+
+_gather = jax.jit(gather, static_argnums=3)
+
+
+def is_arrays(data: Any) -> bool:
+    """Whether data is bare arrays, and not a series of batches."""
+    parts = data.values() if isinstance(data, dict) else data if isinstance(data, tuple) else [data]
+    return all(hasattr(part, "shape") for part in parts) and bool(len(parts))
+
+
+class Feed:
+    """A series of batches for `fit` or `evaluate`."""
+
+    def __init__(self, data: Iterable[Any], placement: Placement) -> None:
+        if is_arrays(data) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+            raise TypeError(
+                f"expected a series of batches, got a {type(data).__name__}. Wrap arrays in "
+                "DataLoader(data, batchsize=...), or pass [(x, y)] for one full batch"
+            )
+        self._data, self._placement = data, placement
+        self._uploaded: tuple | None = None
+        self.one_shot = isinstance(data, Iterator)
+        self.length: int | None = None
+        with contextlib.suppress(TypeError):  # PyTorch's loader over a stream has no length
+            self.length = len(data) if isinstance(data, Sized) else None
+        # What must stay the same for a place in an epoch to keep its meaning.
+        self.signature = (
+            [data._count, data.batchsize] if isinstance(data, DataLoader) else [self.length]
+        )
+
+    def refresh(self) -> None:
+        """Forget a copy of host data, which the user's code may have changed."""
+        self._uploaded = None
+
+    def _on_device(self, loader: DataLoader) -> tuple | None:
+        """The whole data as a loss's arguments on the device, if it is there or small enough."""
+        parts, device = parts_of(loader.data).values(), self._placement.local
+        plain = all(
+            isinstance(x, jax.Array | OneHotArray)
+            or (type(x) is np.ndarray and x.dtype.kind not in "OUSTMm")
+            for x in parts
+        )
+        if (
+            self._uploaded is not None
+            or loader._transform
+            or not plain
+            or len(self._placement.devices) > 1
+        ):
+            return self._uploaded
+        leaves = jax.tree.leaves(list(parts))
+        away = [x for x in leaves if not isinstance(x, jax.Array) or x.devices() != {device}]
+        stats = device.memory_stats() or {}
+        room = min(
+            _UPLOAD_BYTES, (stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0)) // 16
+        )
+        bound = any(isinstance(x, jax.Array) and x.committed for x in away)
+        if sum(x.nbytes for x in away) <= room and not bound and loader._device in (None, device):
+            self._uploaded = move(arguments(loader.data, copy=False), device)
+        return self._uploaded
+
+    def epoch(
+        self,
+        number: int,
+        entropy: list[int] | None,
+        start: int = 0,
+        limit: int | None = None,
+        span: Callable[[Batch], int] = lambda _: 1,
+    ) -> Generator[Batch | Span, None, None]:
+        """An epoch's batches from `start`, `limit` at most. `span(batch)` says how many may go at once."""
+        data, placement = self._data, self._placement
+        if not isinstance(data, DataLoader):
+            # The user's own iterator runs on the user's thread, ahead of the device all the same.
+            skip = 0 if self.one_shot else start
+            for batch in itertools.islice(data, skip, None if limit is None else skip + limit):
+                yield Batch(arguments(batch))
+            return
+        epoch = Epoch(data, number, entropy)
+        stop = len(data) if limit is None else min(len(data), start + limit)
+        if (whole := self._on_device(data)) is not None:
+            yield from _spans(
+                whole,
+                epoch,
+                jax.device_put(epoch.order, placement.local),
+                start,
+                stop,
+                data.batchsize,
+                span,
+            )
+            return
+
+        def load(index: int) -> Batch:
+            rows = epoch.rows(index)
+            # A transform may pad to the longest item, so it must see the whole batch.
+            share = None if data._transform else placement.share(len(rows))
+            batch = arguments(epoch.batch(index, share), copy=data._transform is not None)
+            if placement.chosen or (data._device is None and not committed_devices(batch)):
+                batch = placement.put_batch(batch, None if share is None else len(rows))
+            elif data._device is not None:
+                batch = move(batch, data._device)
+            return Batch(batch, rows)
+
+        batches = map(load, range(start, stop))
+        in_memory = not data._transform and all(
+            type(x) is np.ndarray for x in parts_of(data.data).values()
+        )
+        # On the CPU a thread would only compete with the step, unless loading has to wait or work.
+        yield from (
+            batches if in_memory and placement.local.platform == "cpu" else prefetched(batches)
+        )
+
+
+def _spans(
+    data: tuple,
+    epoch: Epoch,
+    order: jax.Array,
+    start: int,
+    stop: int,
+    size: int,
+    span: Callable[[Batch], int],
+) -> Iterator[Batch | Span]:
+    def piece(index: int, count: int) -> Span:
+        rows = epoch.order[index * size : (index + count) * size]
+        return Span(data, order, index * size, count, len(rows) // count, rows)
+
+    full = len(epoch.order) // size
+    most = span(piece(start, 1).batch(0)) if min(stop, full) - start > 1 else 1
+    # One length for all spans means one compilation; this one leaves the fewest single steps.
+    count = full // -(-full // most) if full else 1
+    while start < stop:
+        if count > 1 and start + count <= min(stop, full):
+            yield piece(start, count)
+            start += count
+        else:
+            yield piece(start, 1).batch(0)
+            start += 1

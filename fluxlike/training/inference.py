@@ -1,0 +1,173 @@
+"""Running a model in test mode, compiled once for each shape."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.core import checks
+from fluxlike.core.arrays import device_clash, is_inexact, is_traced
+from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.layer import Layer
+from fluxlike.core.mode import run_pass
+from fluxlike.core.paths import Form, flatten
+from fluxlike.core.seeding import checked_key, key_words
+from fluxlike.layers import Chain
+from fluxlike.training.data import DataLoader
+from fluxlike.training.feed import Batch, Feed, arguments, is_arrays
+from fluxlike.training.history import Tally
+from fluxlike.training.objective import batch_size, loss_and_metrics, tallied
+from fluxlike.training.placement import Placement
+
+
+def _in_test_mode(f: Callable[..., Any], model: Any, words: Any, index: Any, batch: tuple) -> Any:
+    key = jax.random.fold_in(checked_key(words), index)
+    return run_pass(lambda m: f(m, *batch), model, key, training=False)[0]
+
+
+def _measure(
+    f: Callable[..., Any], form: Form, arrays: list, words: Any, index: Any, batch: tuple
+) -> tuple:
+    """The loss, or None if `f` gives only metrics, and the metrics."""
+    result, size = _in_test_mode(f, form.build(arrays), words, index, batch), batch_size(batch)
+    if isinstance(result, Mapping):
+        return None, tallied(result, size)
+    loss, metrics = loss_and_metrics(result, size)
+    return tallied({"loss": loss}, size), metrics
+
+
+class Evaluator:
+    """Averages a function of a model over batches."""
+
+    def __init__(self, f: Callable[..., Any]) -> None:
+        self._eager = functools.partial(_measure, f)
+        self._compiled = jax.jit(self._eager, static_argnums=0)
+
+    def __call__(
+        self, form: Form, arrays: list, feed: Feed, placement: Placement, words: Any
+    ) -> tuple[dict, dict]:
+        """The mean loss by its name, if there is one, and the mean metrics."""
+        tallies, waiting = (Tally(), Tally()), collections.deque[tuple]()
+
+        def settle() -> None:
+            index, batch, results = waiting.popleft()
+            results = jax.device_get(results)
+            if any(np.isnan(x).any() for x in jax.tree.leaves(results)):
+                self._eager(
+                    form, placement.gather(arrays), words, index, placement.gather(batch)
+                )  # names a bad label
+            for tally, pairs in zip(tallies, results, strict=True):
+                tally.extend(pairs or {})
+
+        with contextlib.closing(feed.epoch(0, [0])) as batches:
+            for index, data in enumerate(batches):
+                assert isinstance(data, Batch)
+                batch = placement.put_batch(data.arguments) if placement.chosen else data.arguments
+                try:
+                    waiting.append(
+                        (index, batch, self._compiled(form, arrays, words, index, batch))
+                    )
+                except ValueError as error:
+                    raise (
+                        device_clash(error, model=arrays, batch=batch) or error
+                    ) from error.__cause__
+                if len(waiting) > 2:
+                    settle()
+        if not waiting:
+            raise ValueError(
+                "there are no batches to evaluate on; an iterator can be used only once"
+            )
+        while waiting:
+            settle()
+        return tallies[0].means(), tallies[1].means()
+
+
+_evaluator = functools.lru_cache(maxsize=16)(Evaluator)
+
+
+@public
+def evaluate(
+    f: Callable[..., Any], model: Any, data: Iterable[Any], *, key: jax.Array | None = None
+) -> Any:
+    """The mean of `f(model, *batch)` in test mode, with batches weighed by their size.
+
+    `f` returns a number, `(number, {name: metric})` or `{name: metric}`, and the result has the
+    same form, in floats. A metric given as `(total, count)` is summed first. `data` is a series
+    of batches, or a tuple of arrays for one batch.
+
+    Example:
+        >>> data = fl.DataLoader((np.eye(2)[[0, 0, 0, 0, 1]], np.zeros(5, int)), batchsize=4)
+        >>> fl.evaluate(lambda m, x, y: fl.accuracy(m(x), y), fl.Chain(), data)
+        0.8
+    """
+    if isinstance(f, Layer):
+        raise TypeError("the function comes first: evaluate(f, model, data)")
+    arrays, form = flatten(model)
+    placement = Placement.around(arrays)
+    feed = Feed([data] if is_arrays(data) else data, placement)
+    evaluator = _evaluator(f) if isinstance(checks.function("f", f), Hashable) else Evaluator(f)
+    loss, metrics = evaluator(form, arrays, feed, placement, key_words(key))
+    if not loss:
+        return metrics
+    return (loss["loss"], metrics) if metrics else loss["loss"]
+
+
+def _forward(model: Any, words: Any, index: Any, batch: tuple) -> Any:
+    return _in_test_mode(lambda m, *inputs: m(*inputs), model, words, index, batch)
+
+
+_forward_compiled = jax.jit(_forward)
+
+
+def _predict(model: Layer, words: Any, index: int, batch: tuple) -> Any:
+    try:
+        output = _forward_compiled(model, words, index, batch)
+    except ValueError as error:
+        raise device_clash(error, model=model, input=batch) or error from error.__cause__
+    if any(getattr(x, "dtype", None) == np.int32 for x in batch) and not is_traced(
+        *jax.tree.leaves(output)
+    ):
+        flags = [jnp.isnan(y).any() for y in jax.tree.leaves(output) if is_inexact(y)]
+        if any(jax.device_get(flags)):
+            _forward(model, words, index, batch)  # names an index that is out of range
+    return output
+
+
+@public
+def predict(
+    model: Callable[..., Any], x: Any, *, batchsize: int | None = None, key: jax.Array | None = None
+) -> Any:
+    """`model(x)` in test mode, compiled, and `batchsize` rows at a time if that is given.
+
+    A tuple is several inputs. The result stays on the model's device.
+
+    Example:
+        >>> fl.predict(fl.Dense(3, 2), np.ones((10, 3)), batchsize=4).shape
+        (10, 2)
+    """
+    layer = model if isinstance(model, Layer) else Chain(model)
+    words, inputs = key_words(key), x if isinstance(x, tuple) else (x,)
+    if batchsize is None:
+        return _predict(layer, words, 0, arguments(inputs))
+    outputs = []
+    for index, batch in enumerate(DataLoader(inputs, batchsize)):
+        outputs.append(_predict(layer, words, index, arguments(batch, copy=False)))
+        if any(y.shape[:1] != (batch_size(batch),) for y in jax.tree.leaves(outputs[-1])):
+            raise ShapeError(
+                "with batchsize=, every output must have one row for each row of the input"
+            )
+        if index > 1:
+            jax.block_until_ready(outputs[-3])  # bounds the inputs that wait on the device
+    return jax.tree.map(lambda *ys: _joined(list(ys)), *outputs)
+
+
+def _joined(parts: list[jax.Array]) -> jax.Array:
+    # XLA is slow to compile a concatenation of very many arrays.
+    while len(parts) > 1:
+        parts = [jnp.concatenate(parts[i : i + 16]) for i in range(0, len(parts), 16)]
+    return parts[0]

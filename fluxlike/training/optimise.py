@@ -1,0 +1,161 @@
+"""One optimiser step on a model, with optax."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import optax
+
+from fluxlike.core.arrays import as_array, device_clash
+from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.paths import Form, by_path, flatten, substitute
+from fluxlike.core.tree import Slot
+
+T = TypeVar("T")
+
+
+class View(NamedTuple):
+    """How the optimiser sees a model: as itself, with None at the leaves that are not trained."""
+
+    treedef: Any
+    indices: tuple[int, ...]  # of the view's leaves among the model's arrays
+
+    @classmethod
+    def of(cls, arrays: Sequence[Any], form: Form) -> "View":
+        slots = {index: Slot(index) for index in form.trainable(arrays)}
+        if not slots:
+            raise ValueError(
+                "the model has nothing to train: its arrays are frozen, buffers or integers"
+            )
+        leaves, treedef = jax.tree.flatten(form.build(map(slots.get, range(len(arrays)))))
+        if len(leaves) != len(slots) or not all(isinstance(leaf, Slot) for leaf in leaves):
+            # JAX itself cannot walk this structure, or would miss a tie outside its layers.
+            leaves, treedef = jax.tree.flatten({form.paths[i]: slot for i, slot in slots.items()})
+        return cls(treedef, tuple(slot.index for slot in leaves))
+
+    def pick(self, arrays: Sequence[Any]) -> list[Any]:
+        return [arrays[index] for index in self.indices]
+
+
+def checked_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"expected an optax optimiser, such as optax.adam(1e-3); got {optimizer!r:.60}"
+        )
+    return optax.with_extra_args_support(optimizer)
+
+
+def descend(
+    optimizer: Any,
+    treedef: Any,
+    state: Any,
+    params: list,
+    grads: list,
+    extras: dict[str, Any],
+    value_fn: Callable[[list], Any] | None = None,
+) -> tuple[Any, list]:
+    """The next optimiser state and parameters. `value_fn` takes a list like `params`."""
+    tree, gradient = treedef.unflatten(params), treedef.unflatten(grads)
+    extras = {**extras, "grad": gradient}
+    if value_fn is not None:
+        extras["value_fn"] = lambda view: value_fn(treedef.flatten_up_to(view))
+    updates, state = optimizer.update(gradient, state, tree, **extras)
+    return state, treedef.flatten_up_to(optax.apply_updates(tree, updates))
+
+
+_descend_compiled = jax.jit(descend, static_argnums=(0, 1))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class OptimiserState:
+    """An optimiser with its `state` for one model. It is a pytree, so it can be moved and saved."""
+
+    state: Any
+    _optimizer: Any = dataclasses.field(metadata={"static": True})
+    _treedef: Any = dataclasses.field(metadata={"static": True})
+    # The paths of each parameter: several if it is tied outside any layer, where jit would lose it.
+    _paths: tuple[tuple[str, ...], ...] = dataclasses.field(metadata={"static": True})
+
+    def __repr__(self) -> str:
+        return f"OptimiserState({len(self._paths)} arrays trained)"
+
+
+@public
+def setup(optimizer: optax.GradientTransformation, model: Any) -> OptimiserState:
+    """An optax optimiser's state for a model. Buffers and frozen arrays get none.
+
+    Example:
+        >>> fl.setup(optax.adam(1e-3), fl.BatchNorm(3))
+        OptimiserState(2 arrays trained)
+    """
+    optimizer = checked_optimizer(optimizer)
+    arrays, form = flatten(model)
+    view = View.of(arrays, form)
+    separate = set(flatten(model, tie=False)[1].paths)
+    paths: dict[int, list[str]] = {}
+    for use in form.uses:
+        paths.setdefault(use.value.index, []).extend({use.path} & separate)
+    state = optimizer.init(view.treedef.unflatten(map(as_array, view.pick(arrays))))
+    return OptimiserState(
+        state, optimizer, view.treedef, tuple(tuple(paths[i]) for i in view.indices)
+    )
+
+
+def _gradient(grads: dict[str, Any], path: str, like: Any) -> Any:
+    if path not in grads or grads[path].shape != like.shape:
+        came = grads[path].shape if path in grads else "none"
+        raise ShapeError(
+            f"expected a gradient of shape {like.shape} for {path or 'the array'}, got {came}. "
+            "`gradient` gives a tuple with one entry an argument: write `(grads,) = gradient(f, model)`"
+        )
+    return grads[path]
+
+
+@public
+def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[OptimiserState, T]:
+    """One step: the new optimiser state and the new model. Only trainable arrays change.
+
+    `extras` go to the optimiser, such as `value=loss` and `value_fn=lambda model: ...`.
+
+    Example:
+        >>> model = fl.Dense(1, 1, init=fl.ones)
+        >>> (grads,) = fl.gradient(lambda m: m([2.0]).sum(), model)
+        >>> opt, model = fl.update(fl.setup(optax.sgd(0.25), model), model, grads)
+        >>> model.weight.tolist()
+        [[0.5]]
+    """
+    if not isinstance(opt, OptimiserState):
+        raise TypeError(
+            f"update takes what setup(optimizer, model) gives, got a {type(opt).__name__}"
+        )
+    arrays, form = flatten(model, tie=False)
+    paths = form.paths
+    index = {paths[i]: i for i in form.trainable(arrays)}
+    if odd := sorted(index.keys() ^ {path for uses in opt._paths for path in uses}):
+        raise ValueError(
+            f"the model's trainable arrays differ from those at setup, in {odd}. "
+            "Call setup again after freeze, thaw or a change of layers"
+        )
+    found = by_path(grads)
+    params = [as_array(arrays[index[uses[0]]]) for uses in opt._paths]
+    sums = [
+        functools.reduce(jax.numpy.add, [_gradient(found, path, param) for path in uses])
+        for uses, param in zip(opt._paths, params, strict=True)
+    ]
+
+    def rebuilt(values: list) -> T:
+        new = {index[path]: x for uses, x in zip(opt._paths, values, strict=True) for path in uses}
+        return form.build(substitute(arrays, new, new.values()))
+
+    extras.pop("grad", None)  # it is `grads`, which `descend` passes on in the optimiser's view
+    step: Any = descend if any(map(callable, extras.values())) else _descend_compiled
+    if value_fn := extras.pop("value_fn", None):
+        step = functools.partial(descend, value_fn=lambda values: value_fn(rebuilt(values)))
+    try:
+        state, params = step(opt._optimizer, opt._treedef, opt.state, params, sums, extras)
+    except ValueError as error:
+        raise device_clash(error, model=params, optimiser=opt.state) or error from None
+    return dataclasses.replace(opt, state=state), rebuilt(params)

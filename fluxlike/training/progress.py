@@ -1,0 +1,37 @@
+"""The progress bar of `fit`."""
+
+import sys
+from collections.abc import Mapping
+
+from tqdm import tqdm
+
+from fluxlike.core.errors import in_notebook
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # tqdm's watcher thread would outlive the loop
+
+
+class Progress:
+    """A bar for a terminal or a notebook, with the loss, the speed and the device. Logs get none."""
+
+    def __init__(self, shown: bool, steps: int | None, epochs: int | None, device: str) -> None:
+        visible = shown and (in_notebook() or (sys.stderr is not None and sys.stderr.isatty()))
+        self._bar = _Bar(total=steps, unit="step", dynamic_ncols=True) if visible else None
+        self._epochs, self._device = epochs, device
+        self._values: dict[str, float] = {}
+
+    def show(self, epoch: int, before: int, steps: int, values: Mapping[str, float]) -> None:
+        if self._bar is None:
+            return
+        self._values |= values
+        notes = [f"{name} {value:.4g}" for name, value in self._values.items()]
+        self._bar.set_description_str(
+            f"epoch {epoch}" + (f"/{self._epochs}" if self._epochs else ""), refresh=False
+        )
+        self._bar.set_postfix_str(", ".join([self._device, *notes]), refresh=False)
+        self._bar.update(before + steps - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

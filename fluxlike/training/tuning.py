@@ -1,0 +1,103 @@
+"""The choices that make steps fast on each platform. None of them changes a result."""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxprs_in_params
+
+from fluxlike.core.arrays import is_key
+
+
+class Tuning(NamedTuple):
+    packed_size: int = 0  # arrays up to this many values share one buffer of their type
+    steps_a_dispatch: int = 1
+    unroll: int = 1
+    steps_to_repay: int = 0  # a shorter run would not repay the compilation of a loop
+    options: tuple[tuple[str, Any], ...] = ()
+
+
+# On a GPU each buffer of a call costs microseconds, and so does each call. On the CPU packing is
+# slower, a convolution's gradient inside a loop is many times slower, and one program for every
+# step is what makes a resumed run equal bit for bit.
+GPU = Tuning(1 << 18, 256, 4, 1000, (("xla_gpu_enable_triton_gemm", False),))
+CPU = Tuning()
+_LIGHT_VALUES = 500_000_000
+_LIGHT_OPERATIONS = 4000
+
+
+def tuning_for(devices: Sequence[jax.Device]) -> Tuning:
+    tuning = GPU if devices[0].platform == "gpu" else CPU
+    return tuning if len(devices) == 1 else Tuning(options=tuning.options)
+
+
+@functools.cache
+def known_options(options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
+    """The compiler options that this version of XLA accepts."""
+
+    def accepted(name: str, value: Any) -> bool:
+        try:
+            jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+        except (RuntimeError, ValueError):
+            return False
+        return True
+
+    return {name: value for name, value in options if accepted(name, value)}
+
+
+def _work(jaxpr: Any) -> tuple[int, int]:
+    """The number of values that a program makes, and of operations that it compiles."""
+    values = operations = 0
+    for equation in jaxpr.eqns:
+        inner = [_work(sub) for sub in jaxprs_in_params(equation.params)]
+        own = sum(math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars), 1
+        made, count = max(inner, default=own)
+        values += made * equation.params.get("length", 1)
+        operations += count
+    return values, operations
+
+
+def is_light(jaxpr: Any) -> bool:
+    """Whether a step is so quick that dispatching it is a real part of its time."""
+    values, operations = _work(jaxpr)
+    return values < _LIGHT_VALUES and operations < _LIGHT_OPERATIONS
+
+
+class Packing:
+    """Turns a pytree into few buffers, and back."""
+
+    def __init__(self, tree: Any, packed_size: int) -> None:
+        leaves, self._treedef = jax.tree.flatten(tree)
+        self._shapes = [leaf.shape for leaf in leaves]
+        groups: dict[Any, list[int]] = {}
+        for index, leaf in enumerate(leaves):
+            small = 0 < leaf.size <= packed_size and not is_key(leaf)
+            groups.setdefault(str(leaf.dtype) if small else index, []).append(index)
+        # Sizes with the most factors of two come first, which keeps every start aligned.
+        self._groups = [
+            sorted(group, key=lambda i: -(leaves[i].size & -leaves[i].size))
+            for group in groups.values()
+        ]
+
+    def pack(self, tree: Any) -> list[jax.Array]:
+        leaves = self._treedef.flatten_up_to(tree)
+        return [
+            jnp.concatenate([leaves[i].ravel() for i in group])
+            if len(group) > 1
+            else leaves[group[0]]
+            for group in self._groups
+        ]
+
+    def unpack(self, buffers: Sequence[jax.Array]) -> Any:
+        leaves = {}
+        for group, buffer in zip(self._groups, buffers, strict=True):
+            ends = list(itertools.accumulate(math.prod(self._shapes[i]) for i in group))
+            for index, start, end in zip(group, [0, *ends], ends, strict=False):
+                leaves[index] = (
+                    buffer[start:end].reshape(self._shapes[index]) if len(group) > 1 else buffer
+                )
+        return self._treedef.unflatten(leaves[index] for index in range(len(leaves)))
