@@ -1,0 +1,135 @@
+"""Reductions over whole axes, running ones, and those over sliding windows."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fluxlike.interop.onnx.graph import BOOL, FLOAT32, INT32, INT64, Graph, Value, is_fixed
+from fluxlike.interop.onnx.translate import Step, inline, rule
+
+_REDUCTIONS = {
+    "reduce_and": "ReduceMin",
+    "reduce_max": "ReduceMax",
+    "reduce_min": "ReduceMin",
+    "reduce_or": "ReduceMax",
+    "reduce_prod": "ReduceProd",
+    "reduce_sum": "ReduceSum",
+}
+_COMBINE: dict[str, Callable[..., jax.Array]] = {
+    "logsumexp": jnp.logaddexp,
+    "max": jnp.maximum,
+    "min": jnp.minimum,
+    "prod": jnp.multiply,
+    "sum": jnp.add,
+}
+
+
+def _numeric(graph: Graph, x: Value) -> Value:
+    return graph.cast(x, INT32) if x.dtype == BOOL else x
+
+
+@rule(*_REDUCTIONS)
+def _reduce(graph: Graph, step: Step, x: Value) -> Value:
+    if step.name in ("reduce_and", "reduce_or") and x.dtype != BOOL:
+        raise NotImplementedError("on the bits of integers")
+    if not step.params["axes"]:
+        return x
+    axes = graph.sizes(step.params["axes"])
+    y = graph.op(_REDUCTIONS[step.name], _numeric(graph, x), axes, shape=step.shape, keepdims=0)
+    return graph.convert(y, step.exact_dtype)
+
+
+@rule("argmax", "argmin")
+def _position(graph: Graph, step: Step, x: Value) -> Value:
+    kind, (axis,) = "ArgMax" if step.name == "argmax" else "ArgMin", step.params["axes"]
+    found = graph.op(kind, _numeric(graph, x), dtype=INT64, axis=axis, keepdims=0)
+    return graph.cast(found, step.dtype)
+
+
+@rule("cumsum")
+def _cumulative_sum(graph: Graph, step: Step, x: Value) -> Value:
+    axis = graph.constant(step.params["axis"], INT64)
+    total = graph.op("CumSum", x, axis, reverse=step.params["reverse"])
+    return graph.convert(total, step.exact_dtype)
+
+
+@rule("cumlogsumexp", "cummax", "cummin", "cumprod")
+def _cumulative(graph: Graph, step: Step, x: Value) -> Value:
+    axis, combine = step.params["axis"], _COMBINE[step.name.removeprefix("cum")]
+    length, flipped = x.shape[axis], [axis] if step.params["reverse"] else []
+    if not is_fixed(length):
+        raise NotImplementedError("along the batch axis")
+
+    def by_doubling(x: jax.Array) -> jax.Array:
+        for shift in (1 << power for power in range(max(int(length) - 1, 0).bit_length())):
+            done, rest = jnp.split(x, [shift], axis)
+            earlier = lax.slice_in_dim(x, 0, length - shift, axis=axis)
+            x = jnp.concatenate([done, combine(earlier, rest)], axis)
+        return x
+
+    (y,) = inline(graph, by_doubling, graph.flip(x, flipped))
+    return graph.convert(graph.flip(y, flipped), step.exact_dtype)
+
+
+@rule("reduce_window_max", "reduce_window_min", "reduce_window_sum")
+def _reduce_window(graph: Graph, step: Step, x: Value) -> Value:
+    params, kind = step.params, step.name.removeprefix("reduce_window_")
+    sizes, strides, pairs = params["window_dimensions"], params["window_strides"], params["padding"]
+    if not is_fixed(*sizes, *strides):
+        raise NotImplementedError("with a window that depends on the batch size")
+    axes = list(zip(sizes, strides, map(tuple, pairs), strict=True))
+    is_pool = (
+        kind != "min"
+        and x.dtype == FLOAT32
+        and 3 <= x.ndim <= 5
+        and axes[0] == axes[-1] == (1, 1, (0, 0))
+        and all(0 <= amount < size for size, _, pair in axes for amount in pair)
+        and {*params["base_dilation"], *params["window_dilation"]} == {1}
+    )
+    if not is_pool:
+        return graph.convert(_by_slices(graph, step, x, kind), step.exact_dtype)
+    order = [0, x.ndim - 1, *range(1, x.ndim - 1)]
+    pool = functools.partial(
+        graph.op,
+        shape=[step.shape[axis] for axis in order],
+        kernel_shape=sizes[1:-1],
+        strides=strides[1:-1],
+        pads=np.transpose(pairs[1:-1]).ravel(),
+    )
+    if kind == "max":
+        y = pool("MaxPool", graph.transpose(x, order))
+    else:
+        y = pool("AveragePool", graph.transpose(x, order), count_include_pad=1)
+        y = graph.op("Mul", y, graph.constant(math.prod(sizes), y.dtype))
+    return graph.transpose(y, np.argsort(order))
+
+
+def _neutral(kind: str, dtype: np.dtype) -> Any:
+    if kind == "sum" or dtype == BOOL:
+        return kind == "min"
+    if dtype.kind == "f":
+        return np.inf if kind == "min" else -np.inf
+    return np.iinfo(dtype).max if kind == "min" else np.iinfo(dtype).min
+
+
+def _by_slices(graph: Graph, step: Step, x: Value, kind: str) -> Value:
+    """Any window, one axis after another, from a strided slice for each of its offsets."""
+    params, fill = step.params, graph.constant(_neutral(kind, x.dtype), x.dtype)
+    x = graph.spread(x, [factor - 1 for factor in params["base_dilation"]], fill)
+    axes = (params[name] for name in ("window_dimensions", "window_strides", "window_dilation"))
+
+    def reduce(x: jax.Array) -> jax.Array:
+        for axis, (size, stride, dilation) in enumerate(zip(*axes, strict=True)):
+            span = (step.shape[axis] - 1) * stride + 1
+            offsets = range(0, size * dilation, dilation)
+            taps = (lax.slice_in_dim(x, at, at + span, stride, axis) for at in offsets)
+            x = functools.reduce(_COMBINE[kind], taps)
+        return x
+
+    return inline(graph, reduce, graph.pad(x, params["padding"], fill))[0]
