@@ -120,7 +120,7 @@ def _filled(layer: Any, module: Any) -> Any:
     types = {str(tensor.dtype) for tensor in tensors.values() if tensor.is_floating_point()}
     casts: Mapping[str, Step] = {"torch.float16": f16, "torch.bfloat16": bf16, "torch.float64": f64}
     for name in types & casts.keys():
-        if casts[name] is not f64 or jax.config.jax_enable_x64:
+        if casts[name] is not f64 or jax.dtypes.canonicalize_dtype(float).itemsize == 8:
             layer = casts[name](layer)
     layer = load_torch(layer, tensors)
     trains = {name: tensor.requires_grad for name, tensor in module.named_parameters()}

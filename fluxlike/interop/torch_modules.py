@@ -76,6 +76,13 @@ def _input_layout(module: Any) -> Layout:
     return "unknown"
 
 
+def _depends_on_rounding(step: Step) -> bool:
+    if not isinstance(step, layers.Upsample) or step.mode != "nearest":
+        return False
+    # 41 is the first whole number n for which n * (1 / n) < 1 in float32.
+    return step.scale is None or not np.isin(step.scale, range(41)).all()
+
+
 def _in_ours(x: np.ndarray, layout: Layout) -> np.ndarray:
     if layout == "channels" and x.ndim > 2:
         return np.moveaxis(x, 1, -1)
@@ -147,6 +154,11 @@ class _Converter:
         else:
             steps = self._prepare(module) + self._counterpart(module, path)
             self._advance(module, kind, steps[-1])
+            if not self.inputs and _depends_on_rounding(steps[-1]):
+                raise Inexact(
+                    "PyTorch finds the nearest pixel in float32, which for some sizes gives its "
+                    "neighbour. Pass an example of the size that you will use, to have it checked"
+                )
         if not self.left and self.is_image and self.layout == "same":
             steps += self._arrange("channels")
         step = together(steps)

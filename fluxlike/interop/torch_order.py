@@ -1,6 +1,6 @@
 """Where a model holds its features in another order than its PyTorch twin.
 
-PyTorch flattens an image channel by channel and we flatten it pixel by pixel, and the two
+PyTorch flattens and unflattens an image channel by channel, and we pixel by pixel; and the two
 `PixelShuffle`s read their channels in opposite orders. The weights beside such a step must be
 permuted, so this module follows the data from layer to layer to find them.
 """
@@ -48,9 +48,10 @@ class _Flow(NamedTuple):
     sure: bool = True
     rank: int = 0
     makers: tuple[tuple[str, Any], ...] = ()  # the layers whose weights order the channels
+    probe: np.ndarray | None = None  # where the functions since those have put each feature
 
     def blurred(self) -> "_Flow":
-        return self._replace(sure=False, makers=()) if self.channels else self
+        return self._replace(sure=self.sure and not self.channels, makers=(), probe=None)
 
 
 _PLAIN = _Flow("plain")
@@ -70,6 +71,21 @@ def _own_arrays(layer: Layer) -> dict[str, Any]:
     return {name: x for name, x in split(fields(layer))[1] if not isinstance(x, Layer)}
 
 
+def _pixel_order(size: int, channels: int) -> np.ndarray:
+    """For each value of an image in our order, its place in PyTorch's."""
+    return np.arange(size).reshape(channels, -1).T.ravel()
+
+
+def _probed(f: Any, flow: _Flow) -> _Flow:
+    """Follow a `Dense` layer's outputs through a function, if that only rearranges them."""
+    features = np.arange(flow.makers[0][1].weight.shape[1])
+    try:
+        moved = np.asarray(f(jnp.asarray(features[None] if flow.probe is None else flow.probe)))
+    except Exception:  # it expects other shapes, so it is not a plain reshape of these features
+        return _PLAIN
+    return flow._replace(probe=moved) if np.array_equal(np.sort(moved, None), features) else _PLAIN
+
+
 class _Tracer:
     def __init__(self, flattened: Mapping[str, int]) -> None:
         self.flattened = flattened
@@ -77,6 +93,8 @@ class _Tracer:
         self.images: set[str] = set()
         self.doubts: dict[str, int] = {}
         self.readers: set[str] = set()
+        self.counts: list[int] = []  # the channels of each convolution so far
+        self.width = 0  # the number of outputs of the latest layer
 
     def visit(self, node: Any, path: str, flow: _Flow) -> _Flow:
         """What comes out of a layer or function when `flow` goes in."""
@@ -113,57 +131,74 @@ class _Tracer:
     def _function(self, f: Any, path: str, flow: _Flow) -> _Flow:
         if getattr(f, "func", f) is channels_first:
             return _PLAIN
-        if f is not layers.flatten:
-            return flow if _is_pointwise(f) else self._opaque(f, path, flow)
-        if flow.kind == "input":
+        if f is layers.flatten and flow.kind == "input":
             return _Flow("flat", sure=False)
-        return _Flow("flat", flow.channels, flow.sure) if flow.kind == "image" else flow
+        if f is layers.flatten and flow.kind == "image":
+            return _Flow("flat", flow.channels, flow.sure)
+        if _is_pointwise(f) or (f is layers.flatten and flow.kind == "flat"):
+            return flow
+        if flow.kind == "plain" and flow.makers and not split(f)[1]:
+            return _probed(f, flow)
+        return self._opaque(f, path, flow)
 
     def _opaque(self, node: Any, path: str, flow: _Flow) -> _Flow:
+        """Code that cannot be looked into may call its layers in any order, on anything."""
         parts = split(fields(node) if isinstance(node, Layer) else node)[1]
-        # Twice, because the order of assignment need not be the order of the calls.
-        for _ in range(2):
-            for name, part in parts:
-                if isinstance(part, Layer):
-                    flow = self.visit(part, join(path, name), flow.blurred())
-            if flow.kind not in ("image", "flat"):
-                break
-        return flow.blurred()
+        children = [(join(path, name), part) for name, part in parts if isinstance(part, Layer)]
+        flow, start = flow.blurred(), len(self.counts) - bool(flow.channels)
+        for place, child in children:
+            flow = self.visit(child, place, flow).blurred()
+            if flow.kind == "plain" and len(self.counts) > start:  # the image may go around it
+                flow = _Flow("image", (self.width,), False)
+        if flow.channels:  # the layer that reads the last image may have been assigned first
+            counts, again = self.counts, flow
+            for place, child in children:
+                self.counts = []
+                again = self.visit(child, place, again).blurred()
+            self.counts = counts
+        return flow
 
     def _branches(self, node: Any, path: str, flow: _Flow) -> _Flow:
-        skips, flow = isinstance(node, layers.SkipConnection), flow._replace(makers=())
+        skips, flow = isinstance(node, layers.SkipConnection), flow._replace(makers=(), probe=None)
         items = [("layer", node.layer)] if skips else node._items()
         ends = [self.visit(item, join(path, name), flow) for name, item in items] + [flow] * skips
         connection = getattr(node, "connection", jnp.maximum)
-        flat = [end.kind == "flat" and end.sure for end in ends]
-        known = any(connection is known for known in _JOINS)
-        if any(flat) and not (known and len({end[:3] for end in ends}) == 1):
+        known = any(connection is f for f in _JOINS)
+        flat = any(end.kind == "flat" and end.sure for end in ends)
+        if flat and not (known and len({end[:3] for end in ends}) == 1):
             raise _unreachable(path, node)
-        widest = max(ends, key=lambda end: (end.sure, end.channels))._replace(makers=())
+        joined = max(ends, key=lambda end: end.channels)._replace(makers=(), probe=None)
         if known:
-            return widest if widest.channels else max(ends, key=lambda end: end.channels).blurred()
-        counts = [count for end in ends for count in end.channels]
-        joined = _Flow("image", (sum(counts), *counts), False) if counts else widest
+            return joined if all(end.sure for end in ends) else joined.blurred()
+        if counts := [count for end in ends for count in end.channels]:
+            joined = _Flow("image", (sum(counts), *counts), False)
         return self.visit(connection, join(path, "connection"), joined)
 
     def _weighted(self, node: Any, path: str, flow: _Flow) -> _Flow:
         if isinstance(node, CONVOLUTIONS):
             *kernel, narrow, wide = node.weight.shape
-            outputs = narrow * node.groups if isinstance(node, layers.ConvTranspose) else wide
-            return _Flow("image", (outputs,), True, len(kernel), ((path, node),))
-        if not isinstance(node, _PER_FEATURE):
-            name = "weight_input" if isinstance(node, Cell) else "weight"
-            size, outputs = getattr(node, name).shape
-            flow = self._read(path, [name], size, flow)
-            if flow.kind != "image" or isinstance(node, Cell):
-                return _PLAIN
-            return flow._replace(channels=(outputs,), makers=((path, node),) * flow.sure)
+            if flow.probe is not None and flow.probe.ndim == len(kernel) + 2:
+                order = _pixel_order(flow.probe.size, flow.probe.shape[-1])
+                self._reorder_outputs(flow, order[flow.probe.argsort(None)])
+            self.width = narrow * node.groups if isinstance(node, layers.ConvTranspose) else wide
+            self.counts.append(self.width)
+            return _Flow("image", (self.width,), True, len(kernel), ((path, node),))
+        if isinstance(node, Cell):
+            self._read(path, ["weight_input"], len(node.weight_input), flow)
+            self.width = len(node.weight_hidden)
+            return _PLAIN
+        if isinstance(node, layers.Dense):
+            flow = self._read(path, ["weight"], len(node.weight), flow)
+            self.width = node.weight.shape[1]
+            if flow.kind != "image":
+                return _Flow("plain", makers=((path, node),))
+            return flow._replace(channels=(self.width,), makers=((path, node),) * flow.sure)
         shape = node.shape if isinstance(node, _NORMS) else node.weight.shape
         if len(shape) > 1:
             if flow.kind == "image" and len(shape) == flow.rank + 1:
                 self.images.add(path)
             return flow._replace(makers=())
-        if shape == (1,):
+        if shape == (1,) or (flow.probe is not None and flow.probe.ndim > 2):
             return flow
         if flow.kind == "input" and path not in self.flattened:
             return _Flow("image", shape, False) if isinstance(node, _NORMS[:3]) else flow
@@ -186,7 +221,7 @@ class _Tracer:
             flow = _Flow("flat", (count,))
         if flow.kind == "flat" and flow.sure:
             if size % flow.channels[0] == 0:  # or else the model cannot run, and will say why
-                order = np.arange(size).reshape(flow.channels[0], -1).T.ravel()
+                order = _pixel_order(size, flow.channels[0])
                 for name in names:
                     self.orders.setdefault(join(path, name), {})[0] = order
             return flow
@@ -195,7 +230,9 @@ class _Tracer:
         if not flow.channels:  # the flattened input, whose order matters if it is in colour
             if size > 3 and size == 3 * math.isqrt(size // 3) ** 2:
                 self.doubts[path] = 3
-        elif guesses := [count for count in flow.channels if count > 1 and size % count == 0]:
+        elif guesses := [
+            n for n in (*flow.channels, *self.counts[::-1]) if n > 1 and size % n == 0
+        ]:
             self.doubts[path] = guesses[0]
         elif flow.kind == "flat":
             self.doubts[path] = 1
@@ -205,7 +242,7 @@ class _Tracer:
         block = node.factor**flow.rank
         if node.factor == 1 or flow.rank == 1:  # the two orders are the same
             return flow._replace(channels=tuple(n // block for n in flow.channels), makers=())
-        count = flow.channels[0] if flow.makers else 0
+        count = flow.channels[0] if flow.makers and flow.channels else 0
         if not count or any(count // getattr(x, "groups", 1) % block for _, x in flow.makers):
             raise CheckpointError(
                 f"{path}: {header(node)} reads its channels in another order than PyTorch's, and "
@@ -213,12 +250,14 @@ class _Tracer:
                 "with its convolution, whose groups must hold whole pixels, or use from_torch"
             )
         cube = np.arange(count).reshape(-1, *[node.factor] * flow.rank)
-        order = cube.transpose(0, *range(flow.rank, 0, -1)).ravel()
+        self._reorder_outputs(flow, cube.transpose(0, *range(flow.rank, 0, -1)).ravel())
+        return _Flow("image", (count // block,), True, flow.rank)
+
+    def _reorder_outputs(self, flow: _Flow, order: np.ndarray) -> None:
         for place, maker in flow.makers:
             for name, array in _own_arrays(maker).items():
                 axis = array.ndim - 1 - (array.ndim > 1 and isinstance(maker, layers.ConvTranspose))
                 self.orders.setdefault(join(place, name), {})[axis] = order[: array.shape[axis]]
-        return _Flow("image", (count // block,), True, flow.rank)
 
 
 def _unreachable(path: str, node: Any) -> CheckpointError:

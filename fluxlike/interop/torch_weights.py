@@ -124,6 +124,7 @@ def load_torch(
     arrays of your own layers are copied as they are. Keys are matched to paths by name, without
     the `layers`, `layer` and `cell` that containers add. Numbered modules are matched in order,
     so activations need not take a number. Every key and every array must find its partner.
+    Code of your own between the layers must do what PyTorch's does.
 
     Args:
         weights: A state dict, or the path of a safetensors file, which needs no PyTorch.

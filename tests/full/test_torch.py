@@ -22,7 +22,7 @@ IMAGE, SIGNAL, VOLUME, ROWS = (2, 4, 7, 6), (2, 4, 9), (2, 4, 3, 4, 5), (5, 4)
 CASES = [
     ("nn.Linear(4, 3, bias=False)", (2, 5, 4), "--"),
     ("nn.Conv1d(4, 6, 3, stride=2, padding=2, dilation=2, groups=2)", SIGNAL, "cc"),
-    ("nn.Conv2d(4, 3, (2, 4), padding='same', dilation=(3, 1), padding_mode='reflect')", IMAGE, "cc"),
+    ("nn.Conv2d(4, 3, 2, padding='same', dilation=(3, 1), padding_mode='reflect')", IMAGE, "cc"),
     ("nn.Conv2d(4, 3, (2, 4), padding='same')", IMAGE, "cc"),
     ("nn.Conv2d(4, 3, 3, padding=(1, 2), padding_mode='circular', bias=False)", IMAGE, "cc"),
     ("nn.Conv3d(4, 2, (1, 2, 3), padding='valid', padding_mode='replicate')", VOLUME, "cc"),
@@ -44,8 +44,8 @@ CASES = [
     ("nn.PixelShuffle(2)", (2, 8, 3, 2), "cc"),
     ("nn.PixelUnshuffle(2)", (2, 3, 4, 6), "cc"),
     ("Seq(nn.ZeroPad2d((1, 2, 0, 3)), nn.ReflectionPad2d((2, 0, 1, 1)))", IMAGE, "cc"),
-    ("Seq(nn.ConstantPad1d((1, 2), 3.5), nn.ReplicationPad1d(2), nn.CircularPad1d(3))", SIGNAL, "cc"),
-    ("Seq(nn.BatchNorm2d(4, eps=0.1), nn.GroupNorm(2, 4), nn.PReLU(4), nn.Dropout2d())", IMAGE, "cc"),
+    ("Seq(nn.ConstantPad1d(1, 3.5), nn.ReplicationPad1d(2), nn.CircularPad1d(3))", SIGNAL, "cc"),
+    ("Seq(nn.BatchNorm2d(4, 0.1), nn.GroupNorm(2, 4), nn.PReLU(4), nn.Dropout2d())", IMAGE, "cc"),
     ("nn.BatchNorm1d(4, affine=False, track_running_stats=False)", SIGNAL, "cc"),
     ("nn.InstanceNorm2d(4)", IMAGE, "cc"),
     ("nn.InstanceNorm1d(4, affine=True, track_running_stats=True)", SIGNAL, "cc"),
@@ -65,7 +65,8 @@ CASES = [
     ("Seq(nn.Flatten(), nn.Linear(168, 24), nn.Unflatten(1, (2, 3, 4)), nn.Tanh())", IMAGE, "cc"),
     ("Seq(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 2), nn.LogSoftmax(1))", ROWS, "--"),
     ("Seq(nn.Upsample(scale_factor=2), nn.Linear(18, 3))", SIGNAL, "cc"),
-    ("Seq(nn.Conv2d(4, 6, 1), nn.GLU(1), nn.Softmax(-1), nn.LogSoftmax(2), nn.Softmax2d())", IMAGE, "cc"),
+    ("Seq(nn.Dropout2d(), nn.GLU(1), nn.Softmax(-1), nn.Softmax2d())", IMAGE, "cc"),
+    ("Seq(nn.Conv2d(4, 6, 1), nn.GLU(1), nn.Softmax(-1), nn.LogSoftmax(2))", IMAGE, "cc"),
     ("Seq(nn.GroupNorm(2, 4), nn.Softmax(1), nn.Softmax(-1))", IMAGE, "cc"),
     ("nn.RNN(4, 3, nonlinearity='relu', batch_first=True)", (2, 5, 4), "--"),
     ("nn.LSTM(4, 3, 2, bidirectional=True, dropout=0.5, batch_first=True)", (2, 5, 4), "--"),
@@ -150,6 +151,15 @@ def test_an_example_settles_what_the_modules_leave_open():
         fl.from_torch(nn.Softmax(1))
     image = ours(randn(*IMAGE), "c")
     assert_close(fl.from_torch(nn.Softmax(1), image)(image), fl.softmax(image))
+
+
+def test_nearest_resizing_is_checked_because_torch_rounds_some_sizes_otherwise():
+    x = torch.tensor(randn(1, 3, 2))
+    with pytest.raises(ValueError, match=r"float32.*Pass an example"):
+        fl.from_torch(nn.Upsample(size=(5,)))
+    assert fl.from_torch(nn.Upsample(size=5), x).size == (5,)
+    with pytest.raises(ValueError, match="first to differ"):
+        fl.from_torch(nn.Upsample(size=82), x)
 
 
 @pytest.mark.parametrize(
@@ -238,7 +248,8 @@ def test_a_tie_that_cannot_be_kept_gives_a_warning():
 
 
 def test_a_converted_model_trains_as_torch_does():
-    module = build("Seq(nn.Conv2d(4, 3, 3), nn.BatchNorm2d(3, momentum=0.3), nn.Flatten(), nn.Linear(60, 2))")  # fmt: skip
+    norm = nn.BatchNorm2d(3, momentum=0.3)
+    module = build(Seq(nn.Conv2d(4, 3, 3), norm, nn.Flatten(), nn.Linear(60, 2)))
     x, model = randn(*IMAGE), fl.from_torch(module)
     step = fl.in_training(lambda m: jnp.square(m(ours(x, "c"))).mean())
     (_, model), (grads,) = fl.withgradient(step, model)
@@ -306,6 +317,21 @@ TWINS = [
         "Seq(nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 2)), nn.PixelShuffle(2))",
         lambda: fl.Chain(fl.WeightNorm(fl.Conv((2, 2), 4, 4)), fl.PixelShuffle(2)),
         IMAGE, "cc",
+    ),
+    *(
+        (
+            "Seq(nn.Linear(4, 24), nn.BatchNorm1d(24), nn.Unflatten(1, (4, 2, 3)), "
+            "nn.BatchNorm2d(4), nn.ConvTranspose2d(4, 2, 2))",
+            lambda steps=steps: fl.Chain(
+                fl.Dense(4, 24), fl.BatchNorm(24), *steps, fl.BatchNorm(4),
+                fl.ConvTranspose((2, 2), 4, 2),
+            ),
+            ROWS, "-c",
+        )
+        for steps in (
+            [lambda x: x.reshape(-1, 2, 3, 4)],
+            [lambda x: x.reshape(-1, 4, 2, 3), lambda x: fl.from_layout(x, "NCHW")],
+        )
     ),
     (
         "nn.GRU(4, 3, 2, batch_first=True)",
