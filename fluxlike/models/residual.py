@@ -4,9 +4,11 @@ from typing import Any
 
 import jax
 
-from fluxlike.core.errors import public
+from fluxlike.core.edit import replace
+from fluxlike.core.errors import CheckpointError, public
 from fluxlike.core.init import kaiming_normal
 from fluxlike.core.layer import Layer
+from fluxlike.interop.torch_weights import load_torch
 from fluxlike.layers import (
     BatchNorm,
     Chain,
@@ -18,6 +20,7 @@ from fluxlike.layers import (
     identity,
     relu,
 )
+from fluxlike.models.pretrained import Source, resnet_weights
 
 STAGES = {
     18: (2, 2, 2, 2),
@@ -60,10 +63,16 @@ class ResidualBlock(Layer):
 
 
 @public
-def resnet(depth: int, *, classes: int = 1000) -> Chain:
+def resnet(depth: int, *, classes: int | None = None, pretrained: Source | None = None) -> Chain:
     """A ResNet of depth 18, 34, 50, 101 or 152, from `(N, H, W, 3)` images to logits.
 
     It is a `Chain` of `stem`, `stage1` to `stage4`, `pool` and `head`.
+
+    Args:
+        classes: The number of outputs: by default the pretrained model's, or 1000. A number that
+            differs from the pretrained model's gives a new head.
+        pretrained: A Hugging Face name such as `"timm/resnet18.a1_in1k"`, or a folder, that holds
+            a ResNet of this depth from timm or Transformers.
 
     Example:
         >>> fl.outputsize(fl.models.resnet(18, classes=10), (1, 64, 64, 3))
@@ -71,6 +80,22 @@ def resnet(depth: int, *, classes: int = 1000) -> Chain:
     """
     if depth not in STAGES:
         raise ValueError(f"depth must be one of {list(STAGES)}, got {depth!r}")
+    if pretrained is None:
+        return _untrained(depth, 1000 if classes is None else classes)
+    weights = resnet_weights(pretrained, depth, STAGES[depth])
+    own = len(weights.get("head.weight", ()))
+    if classes is None and not own:
+        raise CheckpointError(f"{pretrained} has no head; pass classes= for a new one")
+    model = _untrained(depth, own if classes is None else classes)
+    if classes in (None, own):
+        return load_torch(model, weights)
+    body = load_torch(
+        replace(model, {"layers.head": identity}), weights, rename={"head": None} if own else None
+    )
+    return replace(body, {"layers.head": model["head"]})
+
+
+def _untrained(depth: int, classes: int) -> Chain:
     bottleneck, channels = depth >= 50, 64
     layers: dict[str, Layer] = {
         "stem": Chain(*_conv_norm(7, 3, channels, 2, relu), MaxPool((3, 3), stride=2, pad=1))

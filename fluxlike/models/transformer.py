@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.core.errors import ShapeError, public
-from fluxlike.core.init import truncated_normal
+from fluxlike.core.init import Init, truncated_normal, zeros
 from fluxlike.core.layer import Layer
+from fluxlike.interop.torch_weights import load_torch
 from fluxlike.layers import Chain, Dense, Dropout, Embedding, LayerNorm, MultiHeadAttention, gelu
 from fluxlike.layers.attention import KVCache
+from fluxlike.models.pretrained import Source, gpt2_sizes, gpt2_weights
 
 _INIT = truncated_normal(std=0.02)
 
@@ -17,15 +19,15 @@ _INIT = truncated_normal(std=0.02)
 class TransformerBlock(Layer):
     """Causal attention and a two-layer network, each normalised first and added to its input."""
 
-    def __init__(self, dim: int, *, heads: int, dropout: float, eps: float) -> None:
+    def __init__(
+        self, dim: int, *, heads: int, dropout: float, eps: float, init: Init = _INIT
+    ) -> None:
         self.norm = LayerNorm(dim, eps=eps)
-        self.attention = MultiHeadAttention(
-            dim, heads=heads, bias=True, dropout=dropout, init=_INIT
-        )
+        self.attention = MultiHeadAttention(dim, heads=heads, bias=True, dropout=dropout, init=init)
         self.mlp = Chain(
             LayerNorm(dim, eps=eps),
-            Dense(dim, 4 * dim, gelu, init=_INIT),
-            Dense(4 * dim, dim, init=_INIT),
+            Dense(dim, 4 * dim, gelu, init=init),
+            Dense(4 * dim, dim, init=init),
         )
         self.dropout = Dropout(dropout)
 
@@ -52,12 +54,16 @@ class GPT2(Layer):
         heads: int,
         dropout: float,
         eps: float = 1e-5,
+        init: Init = _INIT,
     ) -> None:
-        self.tokens = Embedding(vocab, dim, init=_INIT)
-        self.positions = Embedding(context, dim, init=_INIT)
+        self.tokens = Embedding(vocab, dim, init=init)
+        self.positions = Embedding(context, dim, init=init)
         self.dropout = Dropout(dropout)
         self.blocks = Chain(
-            *(TransformerBlock(dim, heads=heads, dropout=dropout, eps=eps) for _ in range(depth))
+            *(
+                TransformerBlock(dim, heads=heads, dropout=dropout, eps=eps, init=init)
+                for _ in range(depth)
+            )
         )
         self.norm = LayerNorm(dim, eps=eps)
 
@@ -94,18 +100,30 @@ class GPT2(Layer):
 @public
 def gpt2(
     *,
-    vocab: int = 50257,
-    context: int = 1024,
-    dim: int = 768,
-    depth: int = 12,
-    heads: int = 12,
+    vocab: int | None = None,
+    context: int | None = None,
+    dim: int | None = None,
+    depth: int | None = None,
+    heads: int | None = None,
     dropout: float = 0.0,
+    pretrained: Source | None = None,
 ) -> GPT2:
-    """GPT-2, by default the small one. `cache` and `decode` run it one token at a time.
+    """GPT-2. Its `cache` and `decode` run it one token at a time.
+
+    The sizes default to the small model's: `vocab=50257`, `context=1024`, `dim=768`, `depth=12`
+    and `heads=12`.
+
+    Args:
+        pretrained: A Hugging Face name such as `"openai-community/gpt2"`, or a folder. Its config
+            sets the sizes, but not `dropout`.
 
     Example:
         >>> model = fl.models.gpt2(vocab=50, context=8, dim=16, depth=1, heads=2)
         >>> model([[1, 2, 3]]).shape
         (1, 3, 50)
     """
-    return GPT2(vocab=vocab, context=context, dim=dim, depth=depth, heads=heads, dropout=dropout)
+    given = {"vocab": vocab, "context": context, "dim": dim, "depth": depth, "heads": heads}
+    sizes = gpt2_sizes(pretrained, given)
+    if pretrained is None:
+        return GPT2(**sizes, dropout=dropout)
+    return load_torch(GPT2(**sizes, dropout=dropout, init=zeros), gpt2_weights(pretrained))
