@@ -21,6 +21,15 @@ TOKENS = np.array([[1, 0, 6, 2, 2], [3, 5, 0, 4, 1], [6, 6, 2, 0, 3]], np.int32)
 MASK = np.array([[1, 1, 1, 0, 0], [0, 1, 0, 1, 1], [1, 1, 1, 1, 1]], bool)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _quick_compiles():
+    """Each program here runs once, so XLA's optimisations would only cost time."""
+    before = jax.config.jax_optimization_level
+    jax.config.update("jax_optimization_level", "O0")
+    yield
+    jax.config.update("jax_optimization_level", before)
+
+
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.onnx"
@@ -413,6 +422,29 @@ def test_several_inputs(path):
     round_trip(path, fl.LSTM(4, 6, return_state=True), SEQUENCES, (ROWS, -ROWS))
 
 
+def test_decoding_with_a_cache(path):
+    class Step(fl.Layer):
+        def __init__(self):
+            self.gpt = worn(gpt2(vocab=7, context=8, dim=4, depth=1, heads=2))
+
+        def __call__(self, tokens, caches):
+            return self.gpt.decode(tokens, caches)
+
+    step = Step()
+    caches = step.gpt.cache(3, 6)
+    export_onnx(path, step, (TOKENS[:, :1], caches))
+    state = jax.tree.leaves(caches)
+    for position in range(5):
+        logits, *state = run(path, TOKENS[:, position, None], *state)
+    assert_close(logits[:, 0], jax.jit(lambda m: m(TOKENS))(step.gpt)[:, -1], 1e-4)
+
+
+def test_64_bit_mode(path):
+    with jax.enable_x64(True):
+        model = fl.f64(fl.Chain(fl.Embedding(7, 3), fl.Dense(3, 2, fl.softplus)))
+        round_trip(path, model, TOKENS.astype(np.int64), tol=1e-12)
+
+
 def test_one_array_given_twice_is_two_inputs(path):
     export_onnx(path, jnp.subtract, (ROWS, ROWS))
     assert_close(run(path, ROWS, -ROWS), 2 * ROWS)
@@ -476,9 +508,9 @@ def in_a_loop(x):
         (lambda x: lax.cummax(x, 0), ROWS, ValueError, "`cummax` along the batch axis"),
         (lambda x: x.reshape(len(x), 2, 3), ROWS, ValueError, r"x.shape\[0\] for len\(x\)"),
         (lambda x: x.reshape(3, 6), ROWS, ValueError, "needs a fixed batch size"),
-        (lambda: fl.Dense(6, 2), ROWS[0], ValueError, "Give the example a batch axis"),
-        (lambda: fl.Dense(5, 2), ROWS, fl.ShapeError, r"expected 5 features.*\(3, 6\)"),
-        (lambda: fl.Embedding(3, 2), TOKENS, ValueError, "only NaN"),
+        (fl.Dense(6, 2), ROWS[0], ValueError, "Give the example a batch axis"),
+        (fl.Dense(5, 2), ROWS, fl.ShapeError, r"expected 5 features.*\(3, 6\)"),
+        (fl.Embedding(3, 2), TOKENS, ValueError, "only NaN"),
         (lambda x: None, ROWS, ValueError, "returns no arrays"),
         (jnp.sin, (1, 6), TypeError, r"np.zeros\(shape\)"),
         (jnp.sin, ROWS[:0], fl.ShapeError, "empty batch"),
@@ -487,8 +519,6 @@ def in_a_loop(x):
     ],
 )
 def test_a_refusal_says_why_and_keeps_the_earlier_file(path, model, example, error, words):
-    if getattr(getattr(model, "__code__", None), "co_argcount", None) == 0:
-        model = model()
     path.write_bytes(b"earlier")
     with pytest.raises(error, match=words):
         export_onnx(path, model, example)
