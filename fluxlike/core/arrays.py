@@ -97,20 +97,25 @@ def mover_name(device: jax.Device) -> str:
     return f"fl.{kind}_device({index})" if index else f"fl.{kind}"
 
 
-def device_clash(error: Exception, **trees: Any) -> DeviceError | None:
-    """A better error, if JAX raised this one because two named trees are on different devices."""
-    if not any(sign in str(error) for sign in ("incompatible devices", "Sharding passed to")):
-        return None
+def different_devices(**trees: Any) -> DeviceError | None:
+    """The error to raise if two named trees are bound to different devices."""
     (first, here), (second, there) = ((k, committed_devices(x)) for k, x in trees.items())
-    if len(here | there) < 2 or (here == there and len(here) == 1):
+    if len(here | there) < 2:
         return None
-    target = min(here or there, key=lambda device: device.id)
+    target = min(
+        here or there, key=lambda device: (device.process_index != jax.process_index(), device.id)
+    )
     places = [" and ".join(sorted(map(str, side))) or "the host" for side in (here, there)]
     clash = DeviceError(
         f"the {first} is on {places[0]} but the {second} is on {places[1]}. "
         f"Put both on one device with its mover, for example `x | {mover_name(target)}`"
     )
     return claim(clash)
+
+
+def device_clash(error: Exception, **trees: Any) -> DeviceError | None:
+    """A better error, if JAX raised this one because two named trees are on different devices."""
+    return different_devices(**trees) if "incompatible devices" in str(error) else None
 
 
 def lists_to_arrays(tree: Any, *, floats: bool = False) -> Any:

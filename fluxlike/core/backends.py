@@ -69,7 +69,7 @@ def _cudnn_runs(device: jax.Device) -> bool:
     if "cuda" not in device.client.platform_version.lower():
         return False
     x = jax.ShapeDtypeStruct(
-        (1, 8, 8, 8), jnp.float32, sharding=jax.sharding.SingleDeviceSharding(device)
+        (1, 8, 8, 8), jnp.float32, sharding=jax.sharding.make_single_device_sharding(device)
     )
     try:
         with jax.core.eval_context():

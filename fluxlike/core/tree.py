@@ -248,7 +248,11 @@ def fill(skeleton: Skeleton, parts: Iterator[Any], *, frozen: bool = False) -> A
 def statics(skeleton: Skeleton, path: str = "") -> Iterator[tuple[str, Any]]:
     """Every static value in a skeleton, with its path."""
     if isinstance(skeleton, Static):
-        yield path, skeleton.value
+        opened = branch(skeleton.value)
+        if opened is None:
+            yield path, skeleton.value
+        else:
+            yield from statics(opened._replace(items=tuple(map(Static, opened.items))), path)
     elif skeleton is not None:
         if skeleton.kind == "pytree":
             yield path, skeleton.detail.node_data()[1]

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.arrays import device_clash, is_key
+from fluxlike.core.arrays import different_devices, is_key
 from fluxlike.core.errors import TrainingError
 from fluxlike.training import tuning
 from fluxlike.training.diagnose import diagnose
@@ -157,19 +157,24 @@ class Engine:
         else:
             if self.placement.chosen:
                 data = data._replace(arguments=self.placement.put_batch(data.arguments))
+            else:
+                self._check_device(data.arguments)
             count, program, rest = 1, self._one, (data.arguments,)
-        buffers = self._latest[0][0]
-        try:
-            # The call and the store are one step of the interpreter, so Ctrl-C cannot fall
-            # between them and leave only the donated buffers.
-            self._latest.extend(itertools.starmap(program, [(buffers, *rest)]))
-        except ValueError as error:
-            raise device_clash(error, model=buffers, batch=rest[0]) or error from error.__cause__
+        # The call and the store are one step of the interpreter, so Ctrl-C cannot fall between
+        # them and leave only the donated buffers.
+        self._latest.extend(itertools.starmap(program, [(self._latest[0][0], *rest)]))
         _, losses, metrics = self._latest[0]
         if tally is not None or not self.step.skip:
             self._sent.append(_Sent(self.steps, data, losses, metrics, tally))
         self.steps += count
         return losses
+
+    def _check_device(self, batch: tuple) -> None:
+        home = self.placement.replicated
+        for x in jax.tree.leaves(batch):
+            elsewhere = getattr(x, "committed", False) and x.sharding != home
+            if elsewhere and (error := different_devices(model=self._latest[0][0], batch=x)):
+                raise error
 
     def poll(self, *, throttle: bool = False) -> None:
         """Now and then, read the results that are ready. With `throttle`, bound the batches in flight."""

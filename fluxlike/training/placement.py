@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from fluxlike.core.arrays import is_key
 from fluxlike.core.errors import DeviceError
@@ -75,7 +75,7 @@ class Placement:
 
     def _split(self, axis: int | None) -> Sharding:
         if len(self.devices) == 1:
-            return SingleDeviceSharding(self.local)
+            return make_single_device_sharding(self.local)
         return NamedSharding(
             self._mesh, PartitionSpec(*([] if axis is None else [*[None] * axis, "devices"]))
         )

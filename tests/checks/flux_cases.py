@@ -40,13 +40,17 @@ def test_agrees_with_flux(case, move):
     def objective(model, args):
         return (jax.tree.leaves(forward(model, args)[0])[0] * case["cotangent"]).sum()
 
-    output, after = forward(model, args)
+    @jax.jit
+    def everything(model, args):
+        return forward(model, args), "cotangent" in case and fl.gradient(objective, model, args)
+
+    (output, after), grads = everything(model, args)
     assert_on(output, move)
     assert_close(output, case["output"], 1e-4)
     for path, expected in case.get("state_after", {}).items():
         assert_close(fl.state(after)[path], expected, 1e-4)
     if "cotangent" in case:
-        by_model, by_args = fl.gradient(objective, model, args)
+        by_model, by_args = grads
         for path, expected in case.get("grad_params", {}).items():
             assert_close(fl.state(by_model)[path], expected, 1e-3)
         for index, expected in case.get("grad_args", {}).items():

@@ -7,10 +7,14 @@ import fluxlike as fl
 @pytest.fixture(autouse=True)
 def _default_to_the_cpu():
     """These tests mean the same on a machine that has a GPU."""
-    before = jax.config.jax_default_device
-    jax.config.update("jax_default_device", fl.cpu.device)
+    # Programs here are tiny and run once, so optimising them would be most of the suite's time.
+    settings = {"jax_default_device": fl.cpu.device, "jax_disable_most_optimizations": True}
+    before = {name: jax.config.values[name] for name in settings}
+    for name, value in settings.items():
+        jax.config.update(name, value)
     yield
-    jax.config.update("jax_default_device", before)
+    for name, value in before.items():
+        jax.config.update(name, value)
 
 
 @pytest.fixture

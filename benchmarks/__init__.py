@@ -1,0 +1,1 @@
+"""fluxlike beside its peers, on one machine. Run `python -m benchmarks --help`."""

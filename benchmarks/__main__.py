@@ -1,0 +1,111 @@
+"""Time fluxlike beside PyTorch, Keras, Flax and Equinox, on the GPU if there is one."""
+
+import argparse
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+OURS, TORCH, PEERS = (f"benchmarks.with_{name}:" for name in ("fluxlike", "torch", "jax_peers"))
+STEP, FIT = {"fluxlike step": OURS + "step"}, {"fluxlike fit": OURS + "fit"}
+EAGER, COMPILED = {"PyTorch eager": TORCH + "eager"}, {"PyTorch compiled": TORCH + "compiled"}
+GRAPH = {"PyTorch CUDA graph": TORCH + "graph"}
+SMALL = {
+    **FIT, **STEP, **EAGER, **COMPILED,
+    "Keras, 50 steps a call": PEERS + "keras", "Flax NNX": PEERS + "flax", "Equinox": PEERS + "equinox",
+}  # fmt: skip
+PREDICT = {"fluxlike": OURS + "predict", "PyTorch eager": TORCH + "predict"}
+# The rows of one group are in memory at the same time.
+GROUPS = {
+    "cpu": [{"mlp": SMALL}, {"cnn": SMALL}, {"predict": PREDICT}],
+    "gpu": [
+        {
+            "mlp": SMALL | GRAPH,
+            "cnn": SMALL | GRAPH,
+            "lstm": STEP | EAGER | GRAPH,
+            "predict": PREDICT | {"PyTorch CUDA graph": TORCH + "predict_graph"},
+            "upload": {"fluxlike": OURS + "upload", "PyTorch": TORCH + "upload"},
+            "read": {
+                "fluxlike": OURS + "read",
+                "PyTorch": TORCH + "read",
+                "jax.device_get": OURS + "device_get",
+            },
+        },
+        {
+            "resnet": STEP
+            | {"fluxlike fit, data on the host": OURS + "fit_from_the_host"}
+            | COMPILED
+            | EAGER
+        },
+        {"gpt2": STEP | COMPILED | EAGER},
+    ],
+}
+
+
+def gpu_name():
+    try:
+        found = subprocess.run(
+            ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"],
+            capture_output=True,
+            text=True,
+        )
+    except FileNotFoundError:
+        return None
+    return found.stdout.splitlines()[0] if found.returncode == 0 else None
+
+
+def versions():
+    wanted = ("jax", "optax", "torch", "keras", "flax", "equinox")
+    found = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
+    return ", ".join(f"{name} {found.get(name, 'missing')}" for name in wanted)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "rows", nargs="*", help="mlp cnn predict; on a GPU also lstm upload read resnet gpt2"
+    )
+    parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="contenders that compile at once; timings never overlap"
+    )
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument(
+        "--profile", action="store_true", help="show where fluxlike's time on the GPU goes"
+    )
+    parser.add_argument("--json", type=Path, help="also write every figure to this file")
+    options = parser.parse_args()
+    gpu = None if options.cpu else gpu_name()
+    platform = "gpu" if gpu else "cpu"
+    if unknown := set(options.rows).difference(*GROUPS[platform]):
+        parser.error(f"there is no row {sorted(unknown)} on the {platform.upper()}")
+    os.environ["JAX_PLATFORMS"] = "cpu"  # this process only makes the weights
+    from benchmarks import measure, report
+
+    print(f"{gpu or 'No GPU'}, {os.cpu_count()} CPU cores; {versions()}\n", flush=True)
+    results = []
+    with tempfile.TemporaryDirectory() as folder:
+        for group in GROUPS[platform]:
+            rows = {row: names for row, names in group.items() if row in (options.rows or group)}
+            profiled = STEP if options.profile and gpu else ()
+            results += measure.measure(
+                rows,
+                Path(folder),
+                platform,
+                jobs=options.jobs,
+                repeats=options.repeats,
+                profile=profiled,
+            )
+            if options.json:
+                options.json.write_text(json.dumps(results))
+    print(report.table(results), end="\n\n")
+    for result in results:
+        if result.get("kernels"):
+            print(report.profile(result))
+    sys.exit("\n".join(measure.disagreements(results)) or None)
+
+
+main()

@@ -1,0 +1,83 @@
+"""Running a row's contenders side by side, and checking that they compute the same thing."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from benchmarks import with_fluxlike
+from benchmarks.tasks import BATCH
+
+
+class Worker:
+    def __init__(self, row, name, entry, folder, platform):
+        self.row, self.name, self.entry = row, name, entry
+        self.log = folder / f"{row} {name}.log"
+        env = os.environ | {
+            "JAX_PLATFORMS": "cuda,cpu" if platform == "gpu" else "cpu",
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            # Every library compiles from nothing.
+            "TORCHINDUCTOR_CACHE_DIR": str(folder / f"inductor-{row}"),
+            "TRITON_CACHE_DIR": str(folder / f"triton-{row}"),
+        }
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "benchmarks.worker", entry, row, str(folder), platform],
+                stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, bufsize=1, env=env,
+            )  # fmt: skip
+        self.result = {"row": row, "name": name, "times": []}
+        self.result |= self.ask(None) or {}
+
+    def ask(self, command):
+        if "error" in self.result:
+            return None
+        if command:
+            print(command, file=self.process.stdin)
+        if line := self.process.stdout.readline():
+            return json.loads(line)
+        self.result["error"] = self.log.read_text()[-1500:]
+        return None
+
+
+def measure(rows, folder, platform, *, jobs=1, repeats=7, profile=()):
+    """Results for `{row: {name: entry}}`. Timings take turns, so only one contender runs at a time."""
+    for row in rows:
+        np.savez(folder / f"{row}.npz", **with_fluxlike.weights(row))
+    entries = [(row, *pair) for row, contenders in rows.items() for pair in contenders.items()]
+    with ThreadPoolExecutor(jobs) as pool:
+        workers = list(pool.map(lambda entry: Worker(*entry, folder, platform), entries))
+    for worker in workers:
+        worker.ask("calibrate")
+    for _ in range(repeats):
+        for worker in workers:
+            worker.result["times"].append(worker.ask("time"))
+    for worker in workers:
+        worker.result |= worker.ask("finish") or {}
+        if worker.name in profile:
+            worker.result["kernels"] = worker.ask("profile")
+        worker.process.kill()
+        worker.process.communicate()
+    return [worker.result for worker in workers]
+
+
+def disagreements(results):
+    """Why a row's comparison cannot be trusted, if it cannot."""
+    for result in results:
+        ours = next(other for other in results if other["row"] == result["row"])
+        label = f"{result['row']}, {result['name']}"
+        if "error" in result:
+            yield f"{label} failed:\n{result['error']}"
+        elif "error" in ours:
+            continue
+        elif result["parameters"] != ours["parameters"]:
+            yield f"{label} has {result['parameters']} parameters, not {ours['parameters']}"
+        elif not math.isclose(
+            result["first"], ours["first"], rel_tol=1e-2 if result["row"] == "resnet" else 2e-3
+        ):
+            yield f"{label} starts at {result['first']}, not {ours['first']}"
+        elif result["row"] in BATCH and not result["last"] < result["first"]:
+            yield f"{label} did not learn: its loss went from {result['first']} to {result['last']}"

@@ -1,0 +1,61 @@
+"""The work of each row: the same data and first weights for every library."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+LEARNING_RATE = 3e-4
+BATCH = {"mlp": 128, "cnn": 128, "lstm": 64, "resnet": 256, "gpt2": 16}
+
+
+@dataclasses.dataclass
+class Contender:
+    """One library's way of doing a row's work."""
+
+    parameters: int
+    probe: Callable[[], float]  # a training step on the first batch, or a check value; it waits
+    run: Callable[[int], float | None]  # that many units of work; it waits, and may time itself
+    granule: int = 1  # `run` takes multiples of this
+    fewest: int = 1
+    peak_bytes: Callable[[], int] = lambda: 0
+
+
+@dataclasses.dataclass
+class Task:
+    row: str
+    folder: Path
+    on_gpu: bool
+
+    @property
+    def batch(self):
+        return BATCH[self.row]
+
+    def weights(self):
+        """The first weights by fluxlike's paths and in its layout, in the order of its layers."""
+        with np.load(self.folder / f"{self.row}.npz") as file:
+            return dict(file)
+
+    def data(self, batches=2):
+        """Inputs and targets. The large rows have `batches` of them, and the small ones many."""
+        rng = np.random.default_rng(0)
+        if self.row == "lstm":
+            x = rng.standard_normal((batches * self.batch, 256, 512), np.float32)
+            return x, np.tanh(x)
+        if self.row == "gpt2":
+            tokens = rng.integers(50257, size=(batches * self.batch, 1025), dtype=np.int32)
+            return tokens[:, :-1].copy(), tokens[:, 1:].copy()
+        if self.row == "resnet":
+            images = rng.integers(256, size=(batches * self.batch, 224, 224, 3), dtype=np.uint8)
+            return images, rng.integers(10, size=len(images), dtype=np.int32)
+        count = self.batch * (500 if self.on_gpu else 50 if self.row == "mlp" else 10)
+        x = rng.standard_normal(
+            (count, 784) if self.row == "mlp" else (count, 28, 28, 1), np.float32
+        )
+        return x, x.reshape(count, -1)[:, 400:410].argmax(1).astype(np.int32)
+
+    def batches(self, x, y):
+        return [
+            (x[i : i + self.batch], y[i : i + self.batch]) for i in range(0, len(x), self.batch)
+        ]

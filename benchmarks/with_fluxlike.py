@@ -1,0 +1,127 @@
+"""Each row through fluxlike's public API, with its checks on and no flags."""
+
+import itertools
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import fluxlike as fl
+from benchmarks.tasks import LEARNING_RATE, Contender
+
+
+def build(row):
+    fl.seed(0)
+    if row in ("mlp", "predict"):
+        return fl.Chain(fl.Dense(784, 256, fl.relu), fl.Dense(256, 256, fl.relu), fl.Dense(256, 10))
+    if row == "cnn":
+        return fl.Chain(
+            fl.CrossCor((3, 3), 1, 32, fl.relu, pad=1), fl.MaxPool((2, 2)),
+            fl.CrossCor((3, 3), 32, 64, fl.relu, pad=1), fl.MaxPool((2, 2)),
+            fl.flatten, fl.Dense(7 * 7 * 64, 128, fl.relu), fl.Dense(128, 10),
+        )  # fmt: skip
+    if row == "lstm":
+        return fl.Chain(fl.LSTM(512, 512), fl.LSTM(512, 512))
+    return fl.models.gpt2() if row == "gpt2" else fl.models.resnet(50)
+
+
+def weights(row):
+    """Every trainable array by its path."""
+    return {path: x for path, x in fl.read(fl.state(build(row))).items() if "running" not in path}
+
+
+def _mover(task):
+    return fl.gpu_device(force=True) if task.on_gpu else fl.cpu
+
+
+def _count(model):
+    return sum(array.size for array in fl.params(model))
+
+
+def _trainer(task):
+    def loss(model, x, y):
+        output = model(x / 255 if task.row == "resnet" else x)
+        return fl.mse(output, y) if task.row == "lstm" else fl.logitcrossentropy(output, y)
+
+    model = build(task.row) | _mover(task)
+    half = jnp.bfloat16 if task.row in ("resnet", "gpt2") else None
+    return fl.Trainer(loss, model, optax.adam(LEARNING_RATE), compute_dtype=half), _count(model)
+
+
+def _peak():
+    return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
+
+
+def step(task):
+    trainer, count = _trainer(task)
+    batches = _mover(task)(task.batches(*task.data()))
+
+    def run(steps):
+        for batch in itertools.islice(itertools.cycle(batches), steps):
+            trainer.step(*batch)
+        trainer.sync()
+
+    return Contender(
+        count, lambda: float(trainer.step(*batches[0])), run, fewest=8, peak_bytes=_peak
+    )
+
+
+def fit(task, *, streamed=False):
+    trainer, count = _trainer(task)
+    data = task.data(batches=32)
+    first = task.batches(*data)[0]
+    loader = fl.DataLoader(data if streamed else _mover(task)(data), task.batch)
+
+    def run(steps):
+        trainer.fit(loader, steps // len(loader), progress=False)
+
+    return Contender(count, lambda: float(trainer.step(*first)), run, granule=len(loader))
+
+
+def fit_from_the_host(task):
+    return fit(task, streamed=True)
+
+
+def predict(task):
+    model, x = build(task.row) | _mover(task), np.ones((1, 784), np.float32)
+
+    def run(count):
+        for _ in range(count):
+            np.asarray(fl.predict(model, x))
+
+    return Contender(_count(model), lambda: float(np.abs(fl.predict(model, x)).sum()), run)
+
+
+def _total(arrays):
+    return float(sum(np.abs(array).sum(dtype=np.float64) for array in arrays))
+
+
+def upload(task):
+    arrays = list(task.weights().values())
+
+    def run(count):
+        for _ in range(count):
+            jax.block_until_ready(fl.gpu(arrays))
+
+    return Contender(sum(x.size for x in arrays), lambda: _total(fl.read(fl.gpu(arrays))), run)
+
+
+def read(task, reader=fl.read):
+    arrays = fl.gpu(list(task.weights().values()))
+    copies = jax.jit(lambda xs: [jnp.copy(x) for x in xs])
+
+    def run(count):
+        # JAX remembers what it has fetched, so each read needs new arrays. They are not timed.
+        fresh = jax.block_until_ready([copies(arrays) for _ in range(count)])
+        start = time.perf_counter()
+        for each in fresh:
+            reader(each)
+        return time.perf_counter() - start
+
+    return Contender(sum(x.size for x in arrays), lambda: _total(reader(copies(arrays))), run)
+
+
+def device_get(task):
+    return read(task, jax.device_get)

@@ -1,0 +1,1 @@
+from tests.checks.moved_layers import *

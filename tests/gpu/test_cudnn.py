@@ -1,0 +1,67 @@
+"""cuDNN's fused attention: that it is used, and that it is right."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fluxlike as fl
+from fluxlike.kernels import attention
+from tests.checks.kernels import derivatives
+from tests.helpers import assert_close, assert_on, host, randn
+
+pytestmark = pytest.mark.usefixtures("cudnn")
+PADDED = np.arange(16) < np.array([[16], [5], [0]])
+
+
+def is_fused(f, *args):
+    return "cudnn$fmha" in jax.jit(f).lower(*args).as_text()
+
+
+def assert_near(actual, expected):
+    """Close as a whole, as far as bfloat16 allows."""
+    for a, b in zip(host(actual), host(expected), strict=True):
+        assert np.linalg.norm(a.astype(np.float32) - b) <= 0.04 * np.linalg.norm(b)
+
+
+@pytest.mark.parametrize(
+    ("queries", "kv_heads", "mask", "causal"),
+    [
+        (16, 4, None, False),
+        (16, 2, None, True),
+        (15, 4, None, False),
+        (8, 4, None, True),
+        (16, 4, PADDED[:, None, None], True),
+        (16, 1, randn(1, 4, 16, 16) > 0, False),
+        (16, 4, randn(1, 1, 16, 16) > 0, False),
+    ],
+)
+def test_the_fused_kernel_agrees_with_the_plain_form(queries, kv_heads, mask, causal, move):
+    shapes = [(3, queries, 4, 16), (3, 16, kv_heads, 16), (3, 16, kv_heads, 16)]
+    args = move(fl.bf16([randn(*shape, seed=i) for i, shape in enumerate(shapes)]))
+    tuned, plain = (
+        functools.partial(f, mask=mask, causal=causal) for f in (attention.attend, attention.plain)
+    )
+    assert is_fused(tuned, *args)
+    assert_near(derivatives(tuned, *args), derivatives(plain, *fl.f32(args)))
+
+
+def test_a_layer_is_fused_with_no_flag_in_its_gradient_too(move):
+    layer, x = move(fl.bf16((fl.MultiHeadAttention(32, heads=2), randn(3, 16, 32))))
+
+    def gradient(layer, x):
+        return fl.gradient(lambda m: m(x, causal=True).astype(jnp.float32).sum(), layer)
+
+    assert "cudnn$fmhaSoftmaxBackward" in jax.jit(gradient).lower(layer, x).as_text()
+    assert not is_fused(gradient, *fl.f32((layer, x)))
+    assert_near(gradient(layer, x), gradient(*fl.f32((layer, x))))
+    assert_near(jax.vmap(layer)(x[:, None]), fl.f32(layer)(x)[:, None])
+    assert_close(layer(x, mask=PADDED)[2], np.zeros((16, 32)), 0)
+
+
+def test_what_cudnn_cannot_take_still_runs(move):
+    layer, x = move(fl.bf16((fl.MultiHeadAttention(32, heads=2), randn(3, 15, 32))))
+    assert_near(layer(x, mask=PADDED[:, :15]), fl.f32(layer)(x, mask=PADDED[:, :15]))
+    assert_on(fl.cpu(layer)(fl.cpu(x)), fl.cpu)
