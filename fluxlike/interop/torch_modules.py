@@ -113,7 +113,6 @@ class _Converter:
         self.ndim: int | None = None
         self.is_image = self.layout == "channels"  # whether the output should be channels last
         self.is_pooled = False  # whether all spatial axes have size 1
-        self.may_be_flat = True  # whether an unknown number of axes may be two
         self.left = len(list(_leaves(module)))
         self.made: dict[int, list[Step]] = {}
         self.owners: dict[int, str] = {}
@@ -207,9 +206,6 @@ class _Converter:
         if self.layout == "time" and kind in _PER_POSITION and width == 1:
             return []
         self.ndim = ndim or self.ndim
-        self.may_be_flat &= width == 1 and kind not in _SPATIAL
-        if self.ndim is None and self.may_be_flat and {layout, self.layout} == {"channels", "same"}:
-            self.ndim = 2  # as in Linear, then BatchNorm1d
         if ndim or kind in _SPATIAL:
             self.is_image = layout == "channels"
         self.is_image |= width > 2 and self.layout == "unknown"
@@ -217,7 +213,7 @@ class _Converter:
 
     def _advance(self, module: Any, kind: str, step: Step) -> None:
         if kind == "Embedding":
-            self.ndim, self.may_be_flat = self.ndim and self.ndim + 1, False
+            self.ndim = self.ndim and self.ndim + 1
         if isinstance(step, layers.GlobalMeanPool | layers.GlobalMaxPool):
             self.is_pooled = True
         elif _needs(module)[0] and kind not in ("BatchNorm", "Dropout", "PReLU"):
@@ -250,7 +246,7 @@ class _Converter:
             steps = self._arrange("same")
             self.ndim, self.is_image = 2, False
             return [*([] if pooled else steps), layers.flatten]
-        steps, self.may_be_flat = self._arrange("same"), False
+        steps = self._arrange("same")
         self.is_image = len(shape) > 2 if first == 1 else self.is_image and first > 1
         if ndim:
             self.ndim = ndim + len(shape) - (last % ndim - first + 1)
@@ -307,8 +303,8 @@ def from_torch(module: Any, example: Any = None) -> Any:
 
     Args:
         example: A batch on which each layer is compared with PyTorch's: a tensor in PyTorch's
-            layout, or another array in ours. Without one, a `Linear` beside a `BatchNorm1d` is
-            taken to work on `(N, features)`.
+            layout, or another array in ours. It also shows the number of axes, which saves steps
+            that would move the channels just in case.
 
     Raises:
         ValueError: Names the first module that cannot be converted exactly, or that differs.

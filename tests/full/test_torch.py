@@ -64,6 +64,7 @@ CASES = [
     ("Seq(nn.Linear(4, 9), nn.Unflatten(1, (3, 3)), nn.BatchNorm1d(3))", ROWS, "-c"),
     ("Seq(nn.Flatten(), nn.Linear(168, 24), nn.Unflatten(1, (2, 3, 4)), nn.Tanh())", IMAGE, "cc"),
     ("Seq(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 2), nn.LogSoftmax(1))", ROWS, "--"),
+    ("Seq(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 2))", (2, 3, 4), "--"),
     ("Seq(nn.Upsample(scale_factor=2), nn.Linear(18, 3))", SIGNAL, "cc"),
     ("Seq(nn.Dropout2d(), nn.GLU(1), nn.Softmax(-1), nn.Softmax2d())", IMAGE, "cc"),
     ("Seq(nn.Conv2d(4, 6, 1), nn.GLU(1), nn.Softmax(-1), nn.LogSoftmax(2))", IMAGE, "cc"),
@@ -145,8 +146,8 @@ def test_modules_that_take_indices_or_several_inputs_convert():
 
 
 def test_an_example_settles_what_the_modules_leave_open():
-    module, x = build("Seq(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 2))"), randn(2, 3, 4)
-    assert_close(fl.from_torch(module, x)(x), run(module, x))
+    module = build("Seq(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 2))")
+    assert list(map(type, fl.from_torch(module, randn(2, 4)))) == [fl.Dense, fl.BatchNorm, fl.Dense]
     with pytest.raises(ValueError, match="Pass an example"):
         fl.from_torch(nn.Softmax(1))
     image = ours(randn(*IMAGE), "c")
