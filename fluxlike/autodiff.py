@@ -1,5 +1,6 @@
 """Gradients of functions of models and other structures."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -57,6 +58,7 @@ class _Argument:
         )
 
 
+@functools.partial(jax.jit, keep_unused=True)  # so that it is made where the array is
 def _zero(array: Any) -> jax.Array:
     return array if is_key(array) else jnp.zeros_like(array)
 

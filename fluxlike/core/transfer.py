@@ -1,6 +1,8 @@
 """Copying many arrays between the host and devices at the speed of the link."""
 
+import functools
 import itertools
+import math
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -14,6 +16,7 @@ from fluxlike.core.arrays import is_key
 
 STAGE_BYTES = 256 << 20  # the most that one packed read holds on the device
 PINNED_BYTES = 1 << 30  # the most page-locked memory that results may keep alive
+_SMALL_BYTES = 1 << 19
 _FEWEST_PACKED = 4  # fewer arrays do not repay the compilation of their packing
 _pinned: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 _pinned_lock = threading.Lock()
@@ -94,6 +97,40 @@ def fetch(arrays: Sequence[Any], cancelled: threading.Event | None = None) -> li
     return found
 
 
+@functools.partial(jax.jit, static_argnums=1)
+def _pieces(flat: jax.Array, shapes: tuple[tuple[int, ...], ...]) -> list[jax.Array]:
+    parts = jax.lax.split(flat, [math.prod(shape) for shape in shapes])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+@functools.lru_cache(maxsize=64)
+def _uses(shapes: tuple[tuple[int, ...], ...]) -> Iterator[int]:
+    return itertools.count()
+
+
+def _put(arrays: list[Any], device: jax.Device) -> list[jax.Array]:
+    """Each copy has a fixed cost, so small arrays that are sent again and again go as one.
+
+    Splitting them on the device needs a compilation, which a single move would not repay.
+    """
+    small = [
+        index
+        for index, x in enumerate(arrays)
+        if isinstance(x, np.ndarray) and x.dtype == np.float32 and x.nbytes <= _SMALL_BYTES
+    ]
+    shapes = tuple(arrays[index].shape for index in small)
+    fits = sum(arrays[index].nbytes for index in small) <= STAGE_BYTES
+    if not (packs(device) and len(small) >= 16 and fits and next(_uses(shapes)) >= 2):
+        return jax.device_put(arrays, device)
+    large = sorted(set(range(len(arrays))) - set(small))
+    moved = dict(
+        zip(large, jax.device_put([arrays[index] for index in large], device), strict=True)
+    )
+    flat = jax.device_put(np.concatenate([arrays[index] for index in small], axis=None), device)
+    moved |= zip(small, _pieces(flat, shapes), strict=True)
+    return [moved[index] for index in range(len(arrays))]
+
+
 def send(arrays: Sequence[Any], device: jax.Device) -> list[jax.Array]:
     """Arrays committed to a device, in one batch. What is there already is not copied."""
     sources = list(arrays)
@@ -113,7 +150,7 @@ def send(arrays: Sequence[Any], device: jax.Device) -> list[jax.Array]:
             x.copy() if isinstance(given, np.ndarray) else x
             for x, given in zip(sources, arrays, strict=True)
         ]
-    moved = jax.device_put(sources, device)
+    moved = _put(sources, device)
     # Waiting here reports a full device at the move, and frees the caller to reuse its memory.
     jax.block_until_ready([y for x, y in zip(arrays, moved, strict=True) if _travels(x, device)])
     return moved

@@ -50,6 +50,10 @@ def plain(
     return mix(scores(q, k, mask, causal), v)
 
 
+def _even(x: jax.Array, axis: int) -> jax.Array:
+    return jnp.pad(x, [(0, size % 2 if i == axis else 0) for i, size in enumerate(x.shape)])
+
+
 def fused(
     q: jax.Array,
     k: jax.Array,
@@ -61,6 +65,15 @@ def fused(
     """cuDNN's kernel, which never stores the scores."""
     if mask is not None or q.shape[1] != k.shape[1]:
         mask, causal = _allowed(q, k, mask, causal), False
+    queries, keys = q.shape[1], k.shape[1]
+    if queries % 2 or keys % 2:
+        # Its gradient takes only even lengths. A causal query never sees a key added at the end.
+        if mask is not None or (keys % 2 and not causal):
+            mask = jnp.ones((1, 1, 1, 1), bool) if mask is None else mask
+            mask = _even(_even(jnp.broadcast_to(mask, (*mask.shape[:2], queries, keys)), 2), 3)
+        return fused(_even(q, 1), _even(k, 1), _even(v, 1), mask, causal, implementation)[
+            :, :queries
+        ]
 
     def kernel(inputs: list, masks: list) -> jax.Array:
         return jax.nn.dot_product_attention(
@@ -79,13 +92,12 @@ def fused(
     return jnp.where(some.transpose(0, 2, 1, 3), attend([q, k, v], [mask | ~some]), 0)
 
 
-def fusable(q: jax.Array, k: jax.Array, mask: jax.Array | None, causal: bool) -> bool:
+def fusable(q: jax.Array, k: jax.Array) -> bool:
     """Whether cuDNN takes this type and shape, on a GPU that this process has."""
     queries, keys, width = q.shape[1], k.shape[1], q.shape[-1]
-    has_bias = mask is not None or (causal and queries != keys)
     if q.dtype not in (jnp.float16, jnp.bfloat16) or width % 8 or min(queries, keys) < 2:
         return False
-    if (has_bias and (queries % 2 or keys % 2)) or not cudnn_works():
+    if not cudnn_works():
         return False
     generation = float(backend("gpu").devices[0].compute_capability)
     return generation >= 8 and width <= (256 if int(generation) == 9 else 128)
@@ -96,7 +108,7 @@ def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None, causal: bool
 ) -> jax.Array:
     """The fused kernel wherever it applies, and the plain form elsewhere."""
-    if not fusable(q, k, mask, causal):
+    if not fusable(q, k):
         return plain(q, k, v, mask, causal)
     cuda, default = (functools.partial(form, causal=causal) for form in (fused, plain))
     return jax.lax.platform_dependent(q, k, v, mask, cuda=cuda, default=default)

@@ -65,6 +65,10 @@ def correlate(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
     """The faster of the two forms on the platform."""
     if jax.export.is_symbolic_dim(x.size):  # being exported: there is no size to choose by
         return plain(x, weight, geometry)
+    if geometry.spread and geometry.groups > 1:
+        # XLA gives cuDNN a wrong gradient problem for this pair, so the zeros are written out.
+        gaps = [(0, 0, 0), *((0, 0, step - 1) for step in geometry.spread), (0, 0, 0)]
+        x, geometry = lax.pad(x, jnp.zeros((), x.dtype), gaps), geometry._replace(spread=None)
     count = math.prod(weight.shape[:-2])
     too_large = count > _MOST_TAPS or x.size * count > _MOST_PATCH_VALUES * math.prod(
         geometry.stride

@@ -22,7 +22,7 @@ from fluxlike.training.objective import batch_size
 from fluxlike.training.placement import Placement
 from fluxlike.training.step import State, Status, Step
 
-_POLL_STEPS, _POLL_SECONDS = 64, 0.05
+_POLL_STEPS, _POLL_SECONDS = 16, 0.02
 _WAITING_BYTES = 256 << 20  # of batches that `fit` has sent ahead of the device
 
 
@@ -31,9 +31,8 @@ class _Sent(NamedTuple):
 
     first: int
     data: Batch | Span
-    losses: jax.Array
-    metrics: dict[str, jax.Array]
     tally: Tally | None
+    results: tuple | None  # the losses and the metrics
 
 
 def _one(step: Step, packing: tuning.Packing, buffers: list, batch: tuple) -> tuple:
@@ -75,7 +74,9 @@ class Engine:
 
     def __init__(self, step: Step, state: State, placement: Placement) -> None:
         self.step, self.placement = step, placement
-        self.tuning = tuned = tuning.tuning_for(placement.devices)
+        types = [step.objective.compute_dtype, *(x.dtype for x in state.arrays)]
+        half = any(dtype in (jnp.bfloat16, jnp.float16) for dtype in types)
+        self.tuning = tuned = tuning.tuning_for(placement.devices, half)
         packing = tuning.Packing(state, tuned.packed_size)
         everywhere = placement.replicated
         layout = jax.tree.map(lambda x: placement.for_state(x.shape), state)._replace(
@@ -92,7 +93,9 @@ class Engine:
         inputs = {"in_shardings": everywhere} if len(placement.devices) == 1 else {}
         self._one = compiled(functools.partial(_one, step, packing), **inputs)
         self._many = compiled(
-            functools.partial(_many, step, packing, tuned.unroll), static_argnums=(2, 3)
+            functools.partial(_many, step, packing, tuned.unroll),
+            static_argnums=(2, 3),
+            compiler_options=tuning.known_options(tuned.options + tuned.loop_options),
         )
         self._pack = jax.jit(
             lambda s: packing.pack(jax.tree.map(_strong_copy, s)), out_shardings=packed
@@ -163,16 +166,18 @@ class Engine:
         # The call and the store are one step of the interpreter, so Ctrl-C cannot fall between
         # them and leave only the donated buffers.
         self._latest.extend(itertools.starmap(program, [(self._latest[0][0], *rest)]))
-        _, losses, metrics = self._latest[0]
+        results = self._latest[0][1:]
         if tally is not None or not self.step.skip:
-            self._sent.append(_Sent(self.steps, data, losses, metrics, tally))
+            # Holding every loss would move the program's buffers about, and make XLA record its
+            # CUDA graph again for each step.
+            self._sent.append(_Sent(self.steps, data, tally, tally and results))
         self.steps += count
-        return losses
+        return results[0]
 
     def _check_device(self, batch: tuple) -> None:
         home = self.placement.replicated
         for x in jax.tree.leaves(batch):
-            elsewhere = getattr(x, "committed", False) and x.sharding != home
+            elsewhere = getattr(x, "sharding", home) != home and x.committed
             if elsewhere and (error := different_devices(model=self._latest[0][0], batch=x)):
                 raise error
 
@@ -184,14 +189,20 @@ class Engine:
             count = len(sent) - 2 if size * len(sent) > _WAITING_BYTES else 0
         if self.placement.spans_processes:
             # All processes must notice a failure at the same step, or the others would hang.
-            count = len(sent) - 2 if len(sent) >= 16 else count
-        elif not count and (
-            len(sent) >= _POLL_STEPS or time.monotonic() - self._polled > _POLL_SECONDS
-        ):
+            count = len(sent) if len(sent) >= _POLL_STEPS else count
+        elif not count and time.monotonic() - self._polled > _POLL_SECONDS:
             self._polled = time.monotonic()
-            count = next((n for n in range(len(sent), 0, -1) if sent[n - 1].losses.is_ready()), 0)
+            self._keep_last_results()
+            ready = (
+                n for n in range(len(sent), 0, -1) if (x := sent[n - 1].results) and x[0].is_ready()
+            )
+            count = next(ready, 0)
         if count:
             self._read(count)
+
+    def _keep_last_results(self) -> None:
+        if self._sent and self._sent[-1].results is None:
+            self._sent[-1] = self._sent[-1]._replace(results=self._latest[0][1:])
 
     def sync(self) -> None:
         """Wait for every step, and raise if one failed."""
@@ -199,10 +210,11 @@ class Engine:
         self._read(len(self._sent))
 
     def _read(self, count: int) -> None:
+        self._keep_last_results()
         records = list(itertools.islice(self._sent, count))
         # A failure halts every later step, so the last loss speaks for all before it.
         wanted = [r for r in records if r.tally is not None or r is records[-1]]
-        results = jax.device_get([(r.losses, r.metrics) for r in wanted])
+        results = jax.device_get([record.results for record in wanted])
         failed = bool(results) and not self.step.skip and np.isnan(results[-1][0]).any()
         with uninterrupted():
             for record, (losses, metrics) in zip(wanted, results, strict=True):

@@ -98,7 +98,8 @@ def setup(optimizer: optax.GradientTransformation, model: Any) -> OptimiserState
     paths: dict[int, list[str]] = {}
     for use in form.uses:
         paths.setdefault(use.value.index, []).extend({use.path} & separate)
-    state = optimizer.init(view.treedef.unflatten(map(as_array, view.pick(arrays))))
+    init = jax.jit(optimizer.init, keep_unused=True)  # so that the state is where the model is
+    state = init(view.treedef.unflatten(map(as_array, view.pick(arrays))))
     return OptimiserState(
         state, optimizer, view.treedef, tuple(tuple(paths[i]) for i in view.indices)
     )

@@ -1,7 +1,6 @@
 """One training step as a pure function, with its guard against values that are not finite."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.arrays import at_least_f32, is_inexact
+from fluxlike.core.arrays import is_inexact
 from fluxlike.core.paths import substitute
 from fluxlike.core.seeding import checked_key
 from fluxlike.training.objective import Metrics, Objective
@@ -17,6 +16,7 @@ from fluxlike.training.optimise import descend
 
 _FIRST_SCALE, _LARGEST_SCALE = 15, 24  # powers of two
 _STEPS_BEFORE_GROWTH = 1000
+_SMALL = 1 << 18
 
 
 class Status(NamedTuple):
@@ -48,9 +48,20 @@ class State(NamedTuple):
 
 
 def all_finite(arrays: Sequence[jax.Array]) -> jax.Array:
-    """One sum for each array: any NaN or infinity makes the total NaN, and nothing else can."""
-    sums = [at_least_f32(array * 0).sum() for array in arrays if is_inexact(array)]
-    return jnp.isfinite(functools.reduce(jnp.add, sums, jnp.zeros(())))
+    """Whether no array holds a NaN or an infinity."""
+
+    def apart(*arrays: jax.Array) -> jax.Array:
+        return jnp.stack([jnp.array(True), *(jnp.isfinite(x).all() for x in arrays)]).all()
+
+    def together(*arrays: jax.Array) -> jax.Array:
+        # On a GPU each reduction is a launch, so the small arrays share one.
+        small = [jnp.isfinite(x).ravel() for x in arrays if x.size <= _SMALL]
+        return (
+            apart(*(x for x in arrays if x.size > _SMALL))
+            & jnp.concatenate([jnp.ones(0, bool), *small]).all()
+        )
+
+    return jax.lax.platform_dependent(*filter(is_inexact, arrays), cpu=apart, default=together)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,10 +89,14 @@ class Step:
             return objective.run(substitute(state.arrays, view.indices, params), batch, key)[0]
 
         running = status.halted == 0
-        sound = jnp.isfinite(outcome.loss) & all_finite(outcome.buffers)
-        taken = running & sound & all_finite(outcome.grads)
+        forward = [outcome.loss, *outcome.buffers]
+        taken = running & all_finite([*outcome.grads, *forward])
         # A gradient that overflows under loss scaling is expected, and calls for a smaller scale.
-        overflow = running & sound & ~taken & (status.scale > 0) if self.scales_loss else False
+        overflow = (
+            running & all_finite(forward) & ~taken & (status.scale > 0)
+            if self.scales_loss
+            else False
+        )
         failed = running & ~(taken | overflow)
 
         params = view.pick(state.arrays)

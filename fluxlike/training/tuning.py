@@ -12,31 +12,39 @@ from jax.extend.core import jaxprs_in_params
 
 from fluxlike.core.arrays import is_key
 
+Options = tuple[tuple[str, Any], ...]
+
 
 class Tuning(NamedTuple):
     packed_size: int = 0  # arrays up to this many values share one buffer of their type
     steps_a_dispatch: int = 1
     unroll: int = 1
     steps_to_repay: int = 0  # a shorter run would not repay the compilation of a loop
-    options: tuple[tuple[str, Any], ...] = ()
+    options: Options = ()  # for the compiler
+    loop_options: Options = ()  # in addition, for many steps a dispatch
 
 
 # On a GPU each buffer of a call costs microseconds, and so does each call. On the CPU packing is
 # slower, a convolution's gradient inside a loop is many times slower, and one program for every
 # step is what makes a resumed run equal bit for bit.
-GPU = Tuning(1 << 18, 256, 4, 1000, (("xla_gpu_enable_triton_gemm", False),))
+GPU = Tuning(1 << 18, 256, 4, 1000, (), (("xla_gpu_command_buffer_scheduling_mode", "CONCURRENT"),))
+# XLA's own matrix kernels are twice as fast as cuBLAS on small float32 products, and slower on
+# the large half-precision ones.
+_HALF_OPTIONS = (("xla_gpu_enable_triton_gemm", False),)
 CPU = Tuning()
 _LIGHT_VALUES = 500_000_000
 _LIGHT_OPERATIONS = 4000
 
 
-def tuning_for(devices: Sequence[jax.Device]) -> Tuning:
-    tuning = GPU if devices[0].platform == "gpu" else CPU
+def tuning_for(devices: Sequence[jax.Device], half: bool) -> Tuning:
+    if devices[0].platform != "gpu":
+        return CPU
+    tuning = GPU._replace(options=GPU.options + _HALF_OPTIONS) if half else GPU
     return tuning if len(devices) == 1 else Tuning(options=tuning.options)
 
 
 @functools.cache
-def known_options(options: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
+def known_options(options: Options) -> dict[str, Any]:
     """The compiler options that this version of XLA accepts."""
 
     def accepted(name: str, value: Any) -> bool:

@@ -29,8 +29,9 @@ def decode(value):
 def test_agrees_with_flux(case, move):
     case = {name: decode(value) for name, value in case.items()}
     model = eval(case["make"], {**vars(fl), "np": np, "jnp": jnp})
-    model = fl.replace(model, case.get("params", {}))
-    model, args, kwargs = move((model, case["args"], case.get("kwargs", {})))
+    model = fl.replace(model, case["params"]) if "params" in case else model
+    model, args = move((model if isinstance(model, fl.Layer) else fl.Chain(model), case["args"]))
+    kwargs = case.get("kwargs", {})
 
     def forward(model, args):
         if case.get("train"):

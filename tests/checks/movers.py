@@ -73,6 +73,19 @@ def test_every_type_survives_a_move_and_a_read(move, packed):
     assert_equal(fl.cpu(moved), arrays)
 
 
+def test_many_small_arrays_that_move_again_and_again_arrive_whole(move, packed):
+    before = transfer._pieces._cache_size()
+    for turn in range(4):
+        arrays = [randn(2, n, seed=turn) for n in range(20)] + [
+            np.arange(3, dtype=np.int32),
+            randn(400, 400),
+        ]
+        moved = move(arrays)
+        assert all(x.committed and x.devices() == {move.device} for x in moved)
+        assert_equal(moved, arrays)
+    assert transfer._pieces._cache_size() > before
+
+
 def test_random_keys_move_and_read_as_their_words(move):
     key = fl.cpu(move(jax.random.key(5)))
     assert move(key).devices() == {move.device}

@@ -29,7 +29,7 @@ def network():
 def many_steps(monkeypatch):
     """The GPU's path on any device: packed buffers, and five steps a dispatch from the start."""
     monkeypatch.setattr(
-        tuning, "tuning_for", lambda _: tuning.GPU._replace(steps_a_dispatch=5, steps_to_repay=0)
+        tuning, "tuning_for", lambda *_: tuning.GPU._replace(steps_a_dispatch=5, steps_to_repay=0)
     )
 
 

@@ -61,7 +61,10 @@ def test_a_layer_is_fused_with_no_flag_in_its_gradient_too(move):
     assert_close(layer(x, mask=PADDED)[2], np.zeros((16, 32)), 0)
 
 
-def test_what_cudnn_cannot_take_still_runs(move):
-    layer, x = move(fl.bf16((fl.MultiHeadAttention(32, heads=2), randn(3, 15, 32))))
+@pytest.mark.parametrize("heads", [2, 8])
+def test_odd_lengths_narrow_heads_and_the_cpu_all_work(heads, move):
+    layer, x = move(fl.bf16((fl.MultiHeadAttention(32, heads=heads), randn(3, 15, 32))))
+    assert is_fused(lambda layer, x: layer(x), layer, x) == (heads == 2)
+    assert_near(layer(x, causal=True), fl.f32(layer)(x, causal=True))
     assert_near(layer(x, mask=PADDED[:, :15]), fl.f32(layer)(x, mask=PADDED[:, :15]))
     assert_on(fl.cpu(layer)(fl.cpu(x)), fl.cpu)
