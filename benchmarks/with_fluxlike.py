@@ -64,7 +64,7 @@ def step(task):
         trainer.sync()
 
     return Contender(
-        count, lambda: float(trainer.step(*batches[0])), run, fewest=8, peak_bytes=_peak
+        count, lambda: float(trainer.step(*batches[0])), run, fewest=16, peak_bytes=_peak
     )
 
 

@@ -169,7 +169,7 @@ def _training(task, *, compiled=False, graph=False):
 
     peak = torch.cuda.max_memory_allocated if task.on_gpu else lambda: 0
     count = sum(p.numel() for p in trained)
-    return Contender(count, lambda: step(*batches[0]).item(), run, fewest=8, peak_bytes=peak)
+    return Contender(count, lambda: step(*batches[0]).item(), run, fewest=16, peak_bytes=peak)
 
 
 def _captured(function, example):

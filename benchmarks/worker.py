@@ -45,7 +45,10 @@ def main(entry, row, folder, platform):
     )
 
     def rounded(count):
-        return math.ceil(max(count, contender.fewest) / contender.granule) * contender.granule
+        return (
+            math.ceil(max(count, contender.fewest if platform == "gpu" else 4) / contender.granule)
+            * contender.granule
+        )
 
     start = time.perf_counter()
     reply = {"first": contender.probe(), "startup": time.perf_counter() - start}

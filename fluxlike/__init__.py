@@ -43,6 +43,7 @@ from fluxlike.device import (
     to_gpu,
 )
 from fluxlike.flat import destructure, restructure
+from fluxlike.interop.onnx import export_onnx
 from fluxlike.interop.torch_modules import from_torch
 from fluxlike.interop.torch_weights import load_torch
 from fluxlike.layers import (
@@ -171,19 +172,19 @@ __all__ = [
     "Scale", "ShapeError", "SkipConnection", "SpectralNorm", "Trainer", "TrainingError",
     "Upsample", "WeightNorm", "accuracy", "activations", "allowscalar", "autosize", "backends",
     "bf16", "binary_focal_loss", "binarycrossentropy", "celu", "cpu", "cpu_device",
-    "crossentropy", "destructure", "dice_coeff_loss", "elu", "evaluate", "f16", "f32", "f64",
-    "flatten", "fmap", "focal_loss", "freeze", "from_layout", "gelu", "gelu_erf", "get_device",
-    "glorot_normal", "glorot_uniform", "glu", "gpu", "gpu_device", "gradient", "hardsigmoid",
-    "hardswish", "hardtanh", "has_cudnn", "has_gpu", "hinge_loss", "huber_loss", "identity",
-    "identity_init", "in_training", "kaiming_normal", "kaiming_uniform", "kldivergence",
-    "label_smoothing", "leakyrelu", "lecun_normal", "lisht", "load", "logcosh",
-    "logitbinarycrossentropy", "logitcrossentropy", "logsigmoid", "logsoftmax", "logsumexp",
-    "mae", "memory", "mish", "mse", "msle", "normalise", "onecold", "onehot", "onehotbatch",
-    "ones", "orthogonal", "outputsize", "param", "params", "poisson_loss", "predict", "read",
-    "read_async", "ready", "relu", "relu6", "replace", "restructure", "save", "seed", "selu",
-    "setup", "siamese_contrastive_loss", "sigmoid", "softmax", "softplus", "softshrink",
-    "softsign", "sparse_init", "splitobs", "squared_hinge_loss", "state", "summary", "swish",
-    "tanh", "tanhshrink", "testmode", "thaw", "to_cpu", "to_gpu", "train", "trelu",
-    "truncated_normal", "tversky_loss", "update", "withgradient", "zeros",
-    "from_torch", "load_torch",
+    "crossentropy", "destructure", "dice_coeff_loss", "elu", "evaluate", "export_onnx", "f16",
+    "f32", "f64", "flatten", "fmap", "focal_loss", "freeze", "from_layout", "from_torch",
+    "gelu", "gelu_erf", "get_device", "glorot_normal", "glorot_uniform", "glu", "gpu",
+    "gpu_device", "gradient", "hardsigmoid", "hardswish", "hardtanh", "has_cudnn", "has_gpu",
+    "hinge_loss", "huber_loss", "identity", "identity_init", "in_training", "kaiming_normal",
+    "kaiming_uniform", "kldivergence", "label_smoothing", "leakyrelu", "lecun_normal", "lisht",
+    "load", "load_torch", "logcosh", "logitbinarycrossentropy", "logitcrossentropy",
+    "logsigmoid", "logsoftmax", "logsumexp", "mae", "memory", "mish", "mse", "msle",
+    "normalise", "onecold", "onehot", "onehotbatch", "ones", "orthogonal", "outputsize",
+    "param", "params", "poisson_loss", "predict", "read", "read_async", "ready", "relu",
+    "relu6", "replace", "restructure", "save", "seed", "selu", "setup",
+    "siamese_contrastive_loss", "sigmoid", "softmax", "softplus", "softshrink", "softsign",
+    "sparse_init", "splitobs", "squared_hinge_loss", "state", "summary", "swish", "tanh",
+    "tanhshrink", "testmode", "thaw", "to_cpu", "to_gpu", "train", "trelu", "truncated_normal",
+    "tversky_loss", "update", "withgradient", "zeros",
 ]  # fmt: skip

@@ -1,6 +1,6 @@
 """Making a kernel that has only a first reverse derivative work under every transform.
 
-cuDNN's attention has a `custom_vjp`, so `jax.jvp` and second derivatives fail on it. Here it gives
+`jax.jvp` and second derivatives fail on a `custom_vjp`, such as cuDNN's attention. Here it gives
 values and ordinary gradients, and its plain form gives everything else. The link is a primitive
 for the tangent, which evaluates as the plain form's and transposes to the kernel's gradient.
 """
@@ -28,7 +28,10 @@ def _transpose(
     cotangent: Any, *operands: Any, backward: Callable[..., Any], count: int, **_: Any
 ) -> list:
     known = operands[:-count]
-    return [*(None for _ in known), *backward(known, ad.instantiate_zeros(cotangent))]
+    gradients = [*(None for _ in known), *backward(known, ad.instantiate_zeros(cotangent))]
+    return [
+        g if ad.is_undefined_primal(x) else None for g, x in zip(gradients, operands, strict=True)
+    ]
 
 
 def _batch(operands: Any, axes: Any, *, forward: Callable[..., Any], **_: Any) -> tuple:

@@ -15,7 +15,8 @@ from fluxlike.core.mode import training_or_warn
 from fluxlike.core.names import named
 from fluxlike.core.seeding import split_key
 from fluxlike.kernels import attention
-from fluxlike.layers.basic import Dense
+from fluxlike.layers.basic import Dense, finish
+from fluxlike.layers.functions import identity
 
 
 @named
@@ -167,7 +168,7 @@ class MultiHeadAttention(Layer):
             mask = self._mask(mask, *q.shape[:2], k.shape[1])
             used = mask.any((1, 2))[..., None]  # padding may hold anything, even NaN
             k, v = jnp.where(used, k, 0), jnp.where(used, v, 0)
-        projected = self.q_proj(q), self.k_proj(k), self.v_proj(v)
+        projected = self._project(q, k, v)
         counts = self.heads, self.kv_heads, self.kv_heads
         q, k, v = (
             x.reshape(*x.shape[:2], n, x.shape[-1] // n)
@@ -177,6 +178,21 @@ class MultiHeadAttention(Layer):
             q = _rotated(q, start + k.shape[1] - q.shape[1], self.rotary_base)
             k = _rotated(k, start, self.rotary_base)
         return [q, k, v], mask
+
+    def _project(self, q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
+        layers = self.q_proj, self.k_proj, self.v_proj
+        plain = all(type(x) is Dense and x.activation is identity for x in layers)
+        if not (
+            self.training and q is k is v and plain and len({x.bias is None for x in layers}) == 1
+        ):
+            return [layer(x) for layer, x in zip(layers, (q, k, v), strict=True)]
+        # A training batch repays joining the weights, for one product each way instead of three.
+        checks.features(q, self.q_proj.weight.shape[:1])
+        weight = jnp.concatenate([x.weight for x in layers], -1)
+        bias = None if self.q_proj.bias is None else jnp.concatenate([x.bias for x in layers])
+        return jnp.split(
+            finish(q @ weight, bias), np.cumsum([x.weight.shape[1] for x in layers[:2]]), -1
+        )
 
     def _attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, causal: bool

@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core.arrays import as_float
+from fluxlike.core.arrays import as_float, at_least_f32
 from fluxlike.core.names import named
 from fluxlike.core.provenance import note_output
 
@@ -125,6 +125,12 @@ def selu(x: jax.Array) -> jax.Array:
     return jax.nn.selu(x)
 
 
+@jax.jit
+@jax.checkpoint  # a transformer's widest arrays pass through here; only the input is kept
+def _gelu(x: jax.Array) -> jax.Array:
+    return jax.nn.gelu(at_least_f32(x), approximate=True).astype(x.dtype)
+
+
 @_activation
 def gelu(x: jax.Array) -> jax.Array:
     """`x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))`; see also `gelu_erf`.
@@ -133,7 +139,7 @@ def gelu(x: jax.Array) -> jax.Array:
         >>> round(float(fl.gelu(1.0)), 3)
         0.841
     """
-    return jax.nn.gelu(x, approximate=True)
+    return _gelu(x)
 
 
 @_activation

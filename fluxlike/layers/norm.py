@@ -14,7 +14,9 @@ from fluxlike.core.errors import ShapeError, TooFewValues, public
 from fluxlike.core.init import ones, param, zeros
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.mode import training_or_warn
-from fluxlike.core.names import named
+from fluxlike.core.names import name_of, named
+from fluxlike.core.provenance import note_output
+from fluxlike.kernels.norm import standardise
 from fluxlike.kernels.reduce import masked, moments, plain_moments
 from fluxlike.layers.basic import finish
 from fluxlike.layers.functions import Activation, identity
@@ -125,7 +127,15 @@ class _RunningNorm(_Norm):
                 f"needs more than one value for each channel to take a variance, got shape {x.shape}. "
                 + ("Use larger batches" if self._over_batch else "Use a larger input")
             )
-        mean, variance = moments(wide, axes) if mask is None else plain_moments(wide, axes, mask)
+        if mask is None and name_of(self.activation):  # other functions may hold arrays or layers
+            weight = jnp.ones(self.shape) if self.weight is None else self.weight
+            bias = jnp.zeros(self.shape) if self.bias is None else self.bias
+            scales = (jnp.expand_dims(a, range(x.ndim - 1)) for a in (weight, bias))
+            y, mean, variance = standardise(x, *scales, axes, self.eps, self.activation)
+            y = note_output(self.activation, y)
+        else:
+            mean, variance = plain_moments(wide, axes, mask)
+            y = self._output(_standardised(wide, mean, variance, self.eps), x.dtype)
         if mask is not None:
             count = jnp.broadcast_to(mask, x.shape).sum(axes, keepdims=True)
         if running_mean is not None and running_var is not None:
@@ -134,7 +144,7 @@ class _RunningNorm(_Norm):
                 running_mean=self._blend(running_mean, mean, count > 1),
                 running_var=self._blend(running_var, unbiased, count > 1),
             )
-        return self._output(_standardised(wide, mean, variance, self.eps), x.dtype)
+        return y
 
     def _blend(self, old: jax.Array, new: jax.Array, valid: Any) -> jax.Array:
         """Move a running value toward the mean of the samples' values, where they have one."""
@@ -254,8 +264,9 @@ class LayerNorm(_Norm):
 
     def __call__(self, x: Any) -> jax.Array:
         x = self._input(x)
-        axes = range(-len(self.shape), 0)
-        return self._output(normalise(at_least_f32(x), axis=axes, eps=self.eps), x.dtype)
+        wide = at_least_f32(x)
+        mean, variance = moments(wide, tuple(range(x.ndim - len(self.shape), x.ndim)))
+        return self._output(_standardised(wide, mean, variance, self.eps), x.dtype)
 
 
 class RMSNorm(_Norm):

@@ -31,7 +31,9 @@ GPU = Tuning(1 << 18, 256, 4, 1000, (), (("xla_gpu_command_buffer_scheduling_mod
 # XLA's own matrix kernels are twice as fast as cuBLAS on small float32 products, and slower on
 # the large half-precision ones.
 _HALF_OPTIONS = (("xla_gpu_enable_triton_gemm", False),)
-CPU = Tuning()
+# One large block of scratch memory would be mapped afresh, page by page, in every step. The C
+# allocator keeps and reuses smaller ones.
+CPU = Tuning(options=(("xla_multiheap_size_constraint_per_heap", 16 << 20),))
 _LIGHT_VALUES = 500_000_000
 _LIGHT_OPERATIONS = 4000
 

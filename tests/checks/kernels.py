@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fluxlike.kernels import conv, entropy, pool, recurrence, reduce
+from fluxlike.kernels import conv, entropy, norm, pool, recurrence, reduce
 from fluxlike.layers import cells
 from tests.helpers import assert_close, randn
 
@@ -38,16 +38,27 @@ def assert_agree(tuned, plain, args, tol=2e-4):
 
 
 @pytest.mark.parametrize(
-    ("channels", "geometry"),
+    ("form", "geometry"),
     [
-        (1, conv.Geometry((1, 1), ((1, 1), (1, 0)), (1, 1))),
-        (8, conv.Geometry((1, 1), ((1, 1), (3, 0)), (1, 2))),
-        (3, conv.Geometry((2, 1), ((0, 2), (0, 0)), (1, 2))),
+        (conv.by_patches, conv.Geometry((2, 1), ((1, 1), (1, 0)), (1, 2))),
+        (conv.with_own_gradient, conv.Geometry((1, 1), ((1, 1), (3, 0)), (1, 2))),
+        (conv.with_own_gradient, conv.Geometry((2, 3), ((0, 2), (0, 0)), (2, 1))),
+        (conv.by_folding, conv.Geometry((2, 2), ((1, 1), (0, 2)), (1, 1))),
+        (conv.by_folding, conv.Geometry((2, 3), ((0, 0), (0, 0)), (1, 1))),
     ],
 )
-def test_convolution(channels, geometry, move):
-    forms = (functools.partial(f, geometry=geometry) for f in (conv.correlate, conv.plain))
-    assert_agree(*forms, move((randn(2, 6, 5, channels), randn(3, 2, channels, 4) / 4)))
+def test_convolution(form, geometry, move, monkeypatch):
+    monkeypatch.setattr(conv, "_CACHED_VALUES", 1)  # one image at a time
+    forms = (functools.partial(f, geometry=geometry) for f in (form, conv.plain))
+    assert_agree(*forms, move((randn(2, 6, 6, 3), randn(3, 2, 3, 4) / 4)))
+
+
+@pytest.mark.parametrize(("axes", "activation"), [((0, 1), jax.nn.relu), ((1,), jnp.tanh)])
+def test_standardising(axes, activation, move):
+    forms = (
+        lambda *xs, f=f: f(*xs, axes, 1e-3, activation)[0] for f in (norm.standardise, norm.plain)
+    )
+    assert_agree(*forms, move((randn(4, 5, 3) + 2, randn(1, 1, 3), randn(1, 1, 3, seed=1))))
 
 
 @pytest.mark.parametrize(
