@@ -272,7 +272,7 @@ async def read_async(x: T) -> T:
 def allowscalar(allowed: bool) -> contextlib.AbstractContextManager[None]:
     """Allow or forbid implicit reads from a GPU, such as `float(x)` and `np.asarray(x)`.
 
-    It applies from now on, or, used in a `with`, until the block ends. `read` and `cpu` always work.
+    It applies from now on, or in a `with` until the block ends. `read` and `cpu` always work.
 
     Example:
         >>> with fl.allowscalar(False):

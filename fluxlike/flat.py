@@ -18,7 +18,7 @@ T = TypeVar("T")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Restructure(Generic[T]):
-    """Builds a model from a flat vector. It is a pytree of the arrays that are not in the vector."""
+    """Builds a model from a flat vector. It is a pytree of the model's other arrays."""
 
     _kept: list[Any]
     _form: Form = dataclasses.field(metadata={"static": True})

@@ -22,6 +22,7 @@ from fluxlike.core.arrays import (
     device_clash,
     host_or_jax,
     is_inexact,
+    is_traced,
 )
 from fluxlike.core.errors import ShapeError, is_ours
 from fluxlike.core.place import place_of, set_place
@@ -147,7 +148,12 @@ def _classes(prediction: Any, target: Any, mask: Any, axis: int) -> _Items:
         good = checks.in_range(target, count, "class", mask)
         target = jnp.asarray(target, jnp.int32)
     else:
-        target = jnp.moveaxis(jnp.asarray(target), axis, -1).astype(at_least_f32(scores).dtype)
+        target = jnp.moveaxis(jnp.asarray(target), axis, -1)
+        if jnp.issubdtype(target.dtype, jnp.integer):
+            good = checks.in_range(
+                target, 2, "one-hot value", None if mask is None else mask[..., None]
+            )
+        target = target.astype(jnp.promote_types(scores.dtype, jnp.float32))
     if mask is not None:
         scores = jnp.where(mask[..., None], scores, 0.5)
         target = jnp.where(mask[..., None], target, 0.5) if is_inexact(target) else target * mask
@@ -234,7 +240,8 @@ def label_smoothing(target: Any, alpha: float, *, axis: int | None = -1) -> jax.
         [[0.75, 0.25]]
     """
     array, alpha = as_array(target), checks.real("alpha", alpha, 0, 1)
-    if axis is not None and array.ndim < 2 and jnp.issubdtype(array.dtype, jnp.integer):
+    integers = jnp.issubdtype(array.dtype, jnp.integer)
+    if integers and not is_traced(array) and jax.device_get(((array < 0) | (array > 1)).any()):
         raise TypeError("expected one-hot targets, got integer classes; use onehotbatch first")
     return as_float(array) * (1 - alpha) + alpha / (2 if axis is None else array.shape[axis])
 
@@ -443,7 +450,7 @@ def _overlap_loss(
 def dice_coeff_loss(
     prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None, smooth: float = 1.0
 ) -> jax.Array:
-    """`1 - (2 * sum(p * t) + smooth) / (sum(p**2 + t**2) + smooth)`, one number for the whole batch.
+    """`1 - (2 * sum(p * t) + smooth) / (sum(p**2 + t**2) + smooth)`, over the whole batch.
 
     Example:
         >>> float(fl.dice_coeff_loss([1.0, 0.0], [1.0, 0.0]))

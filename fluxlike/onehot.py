@@ -113,13 +113,14 @@ class OneHotArray:
         items = tuple(np.asarray(x) if isinstance(x, list) else x for x in items)
         if not is_traced(*items):  # JAX would clamp an index that is out of range
             np.broadcast_to(0, self.shape)[jax.device_get(items)]
+        items = items[:-1] if items and items[-1] is ... else items
         used = sum(
             x.ndim if getattr(x, "dtype", None) == np.bool_ else x is not None for x in items
         )
         reaches_end = used >= self.ndim or any(x is ... for x in items)
         if reaches_end and isinstance(items[-1], slice) and items[-1] == slice(None):
             items = items[:-1]
-        elif reaches_end and items[-1] is not ...:
+        elif reaches_end:
             return self.dense()[items]
         return self.tree_unflatten(self.count, [self.indices[items]])
 
@@ -170,7 +171,7 @@ class _Labels:
                 f"labels must be a count or an ordered, non-empty sequence; got {labels!r:.60}"
             )
         arrayed = isinstance(labels, jax.Array | np.ndarray)
-        self.items: list[Any] = jax.device_get(labels).tolist() if arrayed else list(labels)
+        self.items: list[Any] = jax.device_get(labels).tolist() if arrayed else list(labels)  # type: ignore[arg-type]
         self.numeric = all(isinstance(item, numbers.Real) for item in self.items)
         self._positions: dict[Any, int] | None
         try:

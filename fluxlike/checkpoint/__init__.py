@@ -13,7 +13,7 @@ from fluxlike.checkpoint.tensors import from_tensor, to_tensors, type_name
 from fluxlike.core.edit import rewrite, with_arrays
 from fluxlike.core.errors import CheckpointError, claim, public
 from fluxlike.core.paths import concrete, flatten
-from fluxlike.core.tree import Slot, join
+from fluxlike.core.tree import Slot, join, map_items
 
 __all__ = ["load", "save"]
 
@@ -43,6 +43,12 @@ def reading(path: Path) -> Iterator[None]:
             f"cannot load {os.fspath(path)}: it is corrupt, or nested too deeply; its structure is "
             f"not valid ({error!r:.200})"
         ) from None
+
+
+def _with_values(node: Any, values: dict[tuple, Any], keys: tuple = ()) -> Any:
+    if keys in values:
+        return values[keys]
+    return map_items(lambda key, item: _with_values(item, values, (*keys, key)), node)
 
 
 class Checkpoint:
@@ -81,8 +87,10 @@ class Checkpoint:
                 for i, row in rows.items()
             }
             flags = {join(*keys): marks(x.node) for keys, x in saved.items() if x.role == "layer"}
-            values = {join(*keys): decode(x.node) for keys, x in saved.items() if x.role == "value"}
-            return with_arrays(rewrite(form.slots(), lambda path, _: flags[path], values), found)
+            values = {keys: decode(x.node) for keys, x in saved.items() if x.role == "value"}
+            return with_arrays(
+                rewrite(_with_values(form.slots(), values), lambda path, _: flags[path], {}), found
+            )
 
 
 def write(path: Path, x: Any, kind: str) -> None:
@@ -90,6 +98,12 @@ def write(path: Path, x: Any, kind: str) -> None:
         raise TypeError(f"the path comes first: save(path, x); got a {type(path).__name__}")
     arrays, form = concrete(x, "save", error=CheckpointError)
     root = encode(form.slots())
+    for keys, entry in outline(root, [("", ())] * len(arrays)).items():
+        if entry.role == "lost":
+            raise CheckpointError(
+                f"cannot save {join(*keys) or 'the value'}, {entry.node['name']}: a file holds "
+                "arrays, layers, numbers and strings, in dicts, lists, tuples and dataclasses"
+            )
     tensors, table = to_tensors(arrays, form.paths)
     file.write(path, tensors, {"kind": kind, "root": root, "arrays": table})
 

@@ -9,7 +9,7 @@ from fluxlike.core.tree import join
 
 
 class Entry(NamedTuple):
-    """What is at one path. Its `role` is "array", "layer", "group", "setting" or "value"."""
+    """What is at one path. Its `role` is array, layer, group, setting, value or lost."""
 
     role: str
     text: str
@@ -42,7 +42,10 @@ def outline(root: Any, arrays: Sequence[tuple[str, Sequence[int]]]) -> dict[tupl
             text = code(decode(node)) if in_layer else "a plain value"
             entries[keys] = Entry("setting" if in_layer else "value", text, node)
         elif kind == "opaque":
-            entries[keys] = Entry("setting", "a function or object of your own", node)
+            text = node["name"] if node["exact"] else "a function or object of your own"
+            entries[keys] = Entry(
+                "lost" if node["data"] and not in_layer else "setting", text, node
+            )
         else:
             entries[keys] = Entry(
                 "layer" if kind == "layer" else "group", node.get("name", kind), node

@@ -94,7 +94,7 @@ def _header(file: BinaryIO, size: int) -> tuple[bytes, dict[str, Any]]:
         )
     if length > MAX_HEADER_BYTES:
         raise CheckpointError(
-            f"it is corrupt: its header claims {length:,} bytes, and the limit is {MAX_HEADER_BYTES:,}"
+            f"it is corrupt: its header has {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}"
         )
     if 8 + length > size:
         raise CheckpointError(
@@ -113,7 +113,7 @@ def _header(file: BinaryIO, size: int) -> tuple[bytes, dict[str, Any]]:
 def _check_version(raw: bytes, metadata: Any) -> None:
     if b"fluxlike_" not in raw:
         raise CheckpointError(
-            "it is a safetensors file, but not a fluxlike checkpoint. For PyTorch's weights, use load_torch"
+            "it is safetensors, but not a fluxlike checkpoint. For PyTorch weights, use load_torch"
         )
     version = metadata.get("fluxlike_version") if isinstance(metadata, dict) else None
     if (

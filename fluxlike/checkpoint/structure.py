@@ -1,8 +1,10 @@
 """A structure of slots as JSON, and back. Decoding only looks names up in a fixed table."""
 
 import collections
+import enum
 import functools
 import math
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from fluxlike.core.walk import fields
 from fluxlike.onehot import OneHotArray
 
 MAX_DEPTH = 64
+_SCALARS: dict[str, Any] = {"float": float, "complex": complex, "bytes": bytes.fromhex}
 _SEQUENCES = {"list": list, "tuple": tuple}
 _MAPPINGS = {"dict": dict, "ordered": collections.OrderedDict}
 
@@ -66,11 +69,19 @@ def encode(value: Any, depth: int = 0) -> Any:
             "type": "onehot",
             "items": pairs(["indices", "count"], [value.indices, value.count]),
         }
-    if kind is collections.OrderedDict:
-        return {"type": "ordered", "items": pairs(value, value.values())}
+    if kind is collections.OrderedDict or name_of(kind) == "History":
+        label = "history" if name_of(kind) else "ordered"
+        return {"type": label, "items": pairs(value, value.values())}
     opened = branch(value)
     if opened is None:
-        return {"type": "opaque", "name": code(value)}
+        exact = isinstance(value, enum.Enum | type | np.dtype | BuiltinFunctionType)
+        name = str(value) if isinstance(value, enum.Enum | np.dtype) else code(value)
+        return {
+            "type": "opaque",
+            "name": name,
+            "exact": exact,
+            "data": not (exact or callable(value)),
+        }
     if opened.kind in _SEQUENCES:
         return {"type": opened.kind, "values": [encode(item, depth + 1) for item in opened.items]}
     items = pairs(opened.keys, opened.items)
@@ -126,7 +137,7 @@ def decode(node: Any, slots: dict[int, Slot] | None = None, path: str = "") -> A
         case "array" if slots is not None and node["index"] >= 0:
             return slots.setdefault(node["index"], Slot(node["index"]))
         case "float" | "complex" | "bytes":
-            return {"float": float, "complex": complex, "bytes": bytes.fromhex}[kind](node["value"])
+            return _SCALARS[kind](node["value"])
         case "numpy":
             return _numpy(node)
         case "name":
@@ -140,6 +151,8 @@ def decode(node: Any, slots: dict[int, Slot] | None = None, path: str = "") -> A
             return functools.partial(parts["func"], *parts["args"], **parts["keywords"])
         case "onehot":
             return OneHotArray.tree_unflatten(int(dict(inner)["count"]), [dict(inner)["indices"]])
+        case "history":
+            return _known("History")(inner)
         case "object" if issubclass(_known(node["name"]), tuple):
             return _known(node["name"])(**dict(inner))
         case "layer" if issubclass(_known(node["name"]), Layer) and all(

@@ -55,7 +55,7 @@ def from_tensor(entry: dict[str, Any], tensors: dict[str, dict[str, Any]], like:
     kind, data = entry["dtype"], tensors[entry["name"]]["data"]
     sharding = like.sharding if isinstance(like, jax.Array) and like.committed else None
     if kind in _KEYS:
-        words = np.frombuffer(data, np.uint32).reshape(tensors[entry["name"]]["shape"])
+        words: Any = np.frombuffer(data, np.uint32).reshape(tensors[entry["name"]]["shape"])
         return jax.device_put(jax.random.wrap_key_data(words, impl=_KEYS[kind]), sharding)
     if kind not in (*_NATIVE, *_AS_BYTES):
         raise CheckpointError(f"it is corrupt: {entry['name']} has the unknown type {kind!r}")

@@ -33,8 +33,8 @@ def narrow(array: np.ndarray, name: str = "an array") -> np.ndarray:
         for value in (int(array.min()), int(array.max())):
             if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
                 raise IntegerOverflow(
-                    f"{name} holds {value}, which would overflow JAX's {dtype}. Rescale or renumber "
-                    "the values, or turn on 64-bit mode: jax.config.update('jax_enable_x64', True)"
+                    f"{name} holds {value}, which would overflow JAX's {dtype}. Renumber the "
+                    "values, or turn on 64-bit mode: jax.config.update('jax_enable_x64', True)"
                 )
     return array.astype(dtype)
 
@@ -49,6 +49,13 @@ def host_or_jax(value: Any, name: str = "the input") -> Any:
         return value
     if hasattr(value, "__jax_array__"):
         return value.__jax_array__()
+    if isinstance(value, tuple) and any(
+        isinstance(x, tuple) or getattr(x, "ndim", 0) for x in value
+    ):
+        raise TypeError(
+            f"{name} must be one array, got a tuple of {len(value)}. Pick one item, with "
+            "`lambda out: out[0]` in a Chain, or stack them"
+        )
     if isinstance(value, list | tuple) and any(
         isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
     ):

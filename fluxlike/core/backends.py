@@ -35,8 +35,12 @@ def _has_plugin() -> bool:
     )
 
 
+def _allowed() -> str | None:
+    return jax.config.values["jax_platforms"]
+
+
 def _why_not(platform: str, error: Exception) -> str:
-    allowed = jax.config.jax_platforms
+    allowed = _allowed()
     names = {"cuda", "rocm", "gpu"} if platform == "gpu" else {platform}
     if allowed and names.isdisjoint(allowed.split(",")):
         return f"it is hidden by JAX_PLATFORMS={allowed}"

@@ -1,16 +1,22 @@
 """Checks on arguments, shapes and index values that layers and losses share."""
 
+import contextlib
+import contextvars
+import functools
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from fluxlike.core.arrays import host_or_jax, is_traced
 from fluxlike.core.errors import BadValue, ShapeError
+
+_COLLECTOR: contextvars.ContextVar[Any] = contextvars.ContextVar("checks", default=(None, ()))
 
 
 def integer(name: str, value: Any, *, least: int = 1) -> int:
@@ -106,6 +112,28 @@ def within(indices: Any, count: int) -> Any:
     return (indices >= 0) & (indices <= min(count - 1, jnp.iinfo(indices.dtype).max))
 
 
+@contextlib.contextmanager
+def collected() -> Iterator[list[jax.Array]]:
+    """The answers of the traced checks in a block, since an `argmax` would hide their NaN."""
+    answers: list[jax.Array] = []
+    token = _COLLECTOR.set((get_opaque_trace_state(), answers))
+    try:
+        yield answers
+    finally:
+        _COLLECTOR.reset(token)
+
+
+def _noted(good: jax.Array) -> jax.Array:
+    trace, answers = _COLLECTOR.get()
+    if trace is not None and trace == get_opaque_trace_state():
+        answers.append(good)
+    return good
+
+
+def all_good(answers: list[jax.Array]) -> jax.Array | None:
+    return functools.reduce(jnp.logical_and, answers) if answers else None
+
+
 def in_range(indices: Any, count: int, what: str, mask: Any = None) -> jax.Array | None:
     """Check that unmasked indices lie in `range(count)`.
 
@@ -117,7 +145,7 @@ def in_range(indices: Any, count: int, what: str, mask: Any = None) -> jax.Array
         )
     if is_traced(indices, mask):
         good = within(indices, count)
-        return jnp.all(good if mask is None else good | ~mask)
+        return _noted(jnp.all(good if mask is None else good | ~mask))
     values, kept = jax.device_get((indices, True if mask is None else mask))
     bad = ~within(values, count) & kept
     if bad.any():

@@ -50,7 +50,7 @@ def _arguments(layer: Any) -> list[tuple[str, Any]]:
 
     result: list[tuple[str, Any]] = []
     by_name = named_children = False
-    for name, parameter in list(_signature(type(layer)).parameters.items())[1:]:
+    for name, parameter in list(_signature(layer.__class__).parameters.items())[1:]:
         value = attributes.get(name)
         if parameter.kind is parameter.VAR_POSITIONAL and isinstance(value, dict):
             result += [(f"{key}=", shown(item)) for key, item in value.items()]

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core import hidden
-from fluxlike.core.arrays import host_or_jax, is_inexact, is_key, is_traced
+from fluxlike.core.arrays import host_or_jax, is_inexact, is_key, is_traced, lists_to_arrays
 from fluxlike.core.display import recorded
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.layer import Layer, remake
-from fluxlike.core.paths import Form, flatten, matches, unknown_path
+from fluxlike.core.paths import Form, apart, flatten, matches, unknown_path
 from fluxlike.core.tree import Slot, is_array, join, map_items, split
 from fluxlike.core.walk import fields, walk
 
@@ -106,12 +106,12 @@ def replace(model: T, changes: Mapping[str, Any]) -> T:
             continue
         if problem := hidden.captured_layer(split({path: value})[0]):
             raise TypeError(problem)
-        swaps[path] = slotted = append_slots(value, arrays)
+        swaps[path] = slotted = append_slots(lists_to_arrays(value), arrays)
         if held := _slots_in(old):
             twins = [p for p, x in places.items() if type(x) is type(old) and _slots_in(x) == held]
             # A wrapper holds the same arrays as what it wraps, but is not another use of it.
-            apart = [p for p in twins if not (matches(p, path) or matches(path, p) or not p)]
-            swaps |= dict.fromkeys(apart, slotted)
+            others = [p for p in twins if not (matches(p, path) or matches(path, p) or not p)]
+            swaps |= dict.fromkeys(others, slotted)
 
     def marks(path: str, layer: Layer) -> dict[str, Any]:
         plan = layer._blueprint
@@ -126,7 +126,7 @@ def replace(model: T, changes: Mapping[str, Any]) -> T:
             )
         raise unknown_path(path, places)
     flatten(edited)[1].places  # noqa: B018 (checks the ties)
-    return with_arrays(edited, arrays)
+    return with_arrays(edited, apart(arrays, form))
 
 
 def _covered(form: Form, globs: Sequence[str]) -> set[str]:
@@ -272,7 +272,7 @@ def f64(model: T) -> T:
         ...     fl.f64(fl.Dense(2, 2)).weight.dtype
         dtype('float64')
     """
-    if not jax.config.jax_enable_x64:
+    if jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
         raise ValueError(
             "f64 needs JAX's 64-bit mode, without which every array is cut to 32 bits. "
             "Call jax.config.update('jax_enable_x64', True) first"

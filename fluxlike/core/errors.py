@@ -96,7 +96,7 @@ def claim(error: _E) -> _E:
 
 def trim(error: BaseException) -> None:
     """Drop library frames from one of our errors, so that it ends at the user's line."""
-    if not is_ours(error) or jax.config.jax_traceback_filtering == "off":
+    if not is_ours(error) or jax.config.values["jax_traceback_filtering"] == "off":
         return
     kept = None
     for entry in reversed(_entries(error)):

@@ -1,10 +1,11 @@
 """Finding arrays and layers inside objects that cannot be taken apart and rebuilt."""
 
+import dataclasses
 import functools
 import gc
 import logging
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,8 @@ def _inside_function(function: FunctionType) -> list[Any]:
     near = [
         value
         for value in globals_used(function)
-        if isinstance(value, Part | list | tuple | dict | functools.partial)
+        if isinstance(value, Part | list | tuple | dict | functools.partial | SimpleNamespace)
+        or dataclasses.is_dataclass(value)
         or (isinstance(value, FunctionType) and value.__globals__ is scope)
         or isinstance(getattr(value, "__wrapped__", None), Part)
     ]

@@ -199,7 +199,7 @@ def orthogonal(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any:
         raise ShapeError(f"orthogonal needs at least two axes, got shape {shape}")
     rows, columns = math.prod(shape[:-1]), shape[-1]
     q, r = draws.xp.linalg.qr(draws.normal((max(rows, columns), min(rows, columns))))
-    q = q * draws.xp.sign(draws.xp.diagonal(r))  # makes the choice uniform, and unique
+    q = q * draws.xp.sign(draws.xp.diagonal(r))[None]  # makes the choice uniform, and unique
     return gain * (q if rows >= columns else q.T).reshape(shape)
 
 
@@ -232,7 +232,7 @@ def identity_init(
     values = np.zeros(shape)
     if len(shape) < 2:
         return values
-    values[tuple((size - 1) // 2 for size in shape[:-2])] = gain * np.eye(*shape[-2:])
+    values[tuple((size - 1) // 2 for size in shape[:-2])] = gain * np.eye(shape[-2], shape[-1])
     return np.roll(values, shift, -1 if isinstance(shift, int) else tuple(range(len(shift))))
 
 

@@ -1,5 +1,6 @@
 """`Layer`: an immutable pytree whose leaves are arrays, and nothing else."""
 
+import abc
 import contextvars
 import dataclasses
 import functools
@@ -42,13 +43,13 @@ class Blueprint:
         return self
 
 
-class _Built(type):
+class _Built(abc.ABCMeta):
     """Seals a layer when its constructor returns."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is not Unsized and any(arg is ... for arg in (*args, *kwargs.values())):
             return Unsized(cls, args, kwargs)
-        layer = object.__new__(cls)  # type: ignore[arg-type]
+        layer: Any = object.__new__(cls)  # type: ignore[arg-type]
         _set(layer, "_blueprint", None)
         try:
             layer.__init__(*args, **kwargs)
@@ -99,6 +100,13 @@ class Layer(Part, metaclass=_Built):
         super().__init_subclass__(**kwargs)
         if not isinstance(cls.buffers, tuple | list):
             raise TypeError(f"{cls.__name__}.buffers must be a tuple: ({cls.buffers!r},)")
+        inherited = [name for base in cls.__mro__ for name in vars(base).get("buffers", ())]
+        cls.buffers = tuple(dict.fromkeys(inherited))
+        for name, value in vars(cls).items():
+            if isinstance(value, Layer):
+                raise TypeError(
+                    f"{cls.__name__}.{name} would never be trained; assign it in __init__"
+                )
         if "__call__" in vars(cls):
             cls.__call__ = _located(vars(cls)["__call__"])  # type: ignore[method-assign]
         if cls.__module__.startswith("fluxlike."):
@@ -238,6 +246,9 @@ def _plan(cls: type[Layer], skeleton: Any, parts: list, **marks: Any) -> tuple[B
 def _seal(layer: Layer, arguments: dict[str, Any]) -> None:
     if missing := [name for name in layer.buffers if name not in vars(layer)]:
         raise ValueError(f"buffers names {missing[0]!r}, which __init__ never assigns")
+    for name in layer.buffers:
+        if isinstance(vars(layer)[name], int | float | np.number):  # a number would be static
+            vars(layer)[name] = np.asarray(vars(layer)[name])
     skeleton, parts = split(vars(layer), frozen=True)
     if problem := hidden.captured_layer(skeleton) or hidden.unreachable_array(skeleton):
         raise TypeError(problem)
@@ -261,6 +272,8 @@ def _changes(layer: Layer, scope: Scope, name: str, value: Any) -> Iterator[tupl
             f"update() got {name!r}, which is neither a buffer nor a child. "
             f"Declare it in the class: buffers = ({name!r},)"
         )
+    if not old:
+        raise ValueError(f"the buffer {name!r} holds no array to update; give it one in __init__")
     value = as_array(value) if is_array(vars(layer)[name]) else jax.tree.map(lambda x: x, value)
     new = {use.path: use.value for use in walk({name: value})}
     for use in old:

@@ -106,17 +106,14 @@ class Bridge:
         here = get_opaque_trace_state()
         self._runs = [run for run in _OPEN.get() if run.trace == here]
 
-    def buffers(self, scope: Scope | None) -> Buffers:
-        """The buffers beneath a layer, as a loop must carry them."""
-        prefix = f"{scope.path}." if scope and scope.path else ""
-        return [
-            {
-                index: run.current(index)
-                for path, index in run.slots.items()
-                if scope and run is scope.run and index in run.writable and path.startswith(prefix)
-            }
-            for run in self._runs
-        ]
+    def buffers(self, scopes: Sequence[Scope | None]) -> Buffers:
+        """The buffers beneath some layers, as a loop must carry them."""
+        found: Buffers = []
+        for run in self._runs:
+            prefixes = tuple(f"{s.path}.".lstrip(".") for s in scopes if s and s.run is run)
+            beneath = {index for path, index in run.slots.items() if path.startswith(prefixes)}
+            found.append({index: run.current(index) for index in beneath & run.writable})
+        return found
 
     def call(
         self, f: Callable[[], Any], carried: Buffers | None = None, step: jax.Array | None = None

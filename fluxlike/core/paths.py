@@ -12,7 +12,7 @@ import jax
 from fluxlike.core import hidden
 from fluxlike.core.arrays import is_inexact, is_traced
 from fluxlike.core.errors import DeviceError, ShapeError, public
-from fluxlike.core.tree import Slot, Structure, split
+from fluxlike.core.tree import Slot, Structure, is_array, split
 from fluxlike.core.walk import Use, check_ties, walk
 
 T = TypeVar("T")
@@ -95,6 +95,17 @@ def substitute(arrays: Sequence[Any], indices: Iterable[int], values: Iterable[A
     return [changes.get(index, array) for index, array in enumerate(arrays)]
 
 
+def apart(arrays: Iterable[Any], form: Form) -> list[Any]:
+    """The arrays, copied where one object would make a new tie: outside layers, identity is one."""
+    seen: dict[int, Any] = {}
+    if form.structure.skeleton is None:  # a single layer knows its own ties
+        return list(arrays)
+    return [
+        x.copy() if is_array(x) and seen.setdefault(id(x), (i, x))[0] != i else x
+        for i, x in enumerate(arrays)
+    ]
+
+
 def by_path(tree: Any) -> dict[str, Any]:
     """The array at every path, ties at each of their uses."""
     arrays, form = flatten(tree, tie=False)
@@ -170,4 +181,4 @@ def fmap(f: Callable[..., Any], model: T, *others: Any) -> T:
         if odd := sorted(other.keys() ^ {use.path for use in form.uses}):
             raise ShapeError(f"fmap needs structures with the same paths; only one has {odd}")
         columns.append([other[path] for path in form.paths])
-    return form.build(map(f, arrays, *columns))
+    return form.build(apart(map(f, arrays, *columns), form))

@@ -78,7 +78,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def fetch(arrays: Sequence[Any], cancelled: threading.Event | None = None) -> list[np.ndarray]:
     """Arrays as NumPy, random keys as their raw words. Gives up between stages if `cancelled`."""
-    found = [jax.random.key_data(array) if is_key(array) else array for array in arrays]
+    found: list[Any] = [jax.random.key_data(array) if is_key(array) else array for array in arrays]
     groups: dict[tuple, list[int]] = {}
     for index, array in enumerate(found):
         if isinstance(array, np.ndarray):

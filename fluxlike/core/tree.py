@@ -8,7 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, MethodType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -22,6 +22,8 @@ class Part:
     """Something that a structure holds as a whole, as it holds an array. Layers are parts."""
 
     __slots__ = ()
+    _blueprint: Any
+    buffers: ClassVar[tuple[str, ...]]
 
 
 @dataclasses.dataclass(eq=False)
@@ -294,6 +296,7 @@ class Structure:
                 )
         if all(source == i for i, source in enumerate(sources)):
             return cls(skeleton, paths), children
+        treedef: Any
         leaves, treedef = jax.tree.flatten(children)
         unique = [leaf if sources[i] == i else Tied() for i, leaf in enumerate(leaves)]
         return cls(skeleton, paths, treedef, tuple(sources)), treedef.unflatten(unique)

@@ -77,13 +77,17 @@ def fused(
 
     def kernel(inputs: list, masks: list) -> jax.Array:
         return jax.nn.dot_product_attention(
-            *inputs,
+            inputs[0],
+            inputs[1],
+            inputs[2],
             mask=masks[0] if masks else None,
             is_causal=causal,
             implementation=implementation,
         )
 
-    attend = completed(kernel, lambda xs, masks: plain(*xs, masks[0] if masks else None, causal))
+    attend = completed(
+        kernel, lambda xs, masks: plain(xs[0], xs[1], xs[2], masks[0] if masks else None, causal)
+    )
     if mask is None:
         return attend([q, k, v], [])
     # The kernel gives a query with no keys the mean of all values; it must get zero.

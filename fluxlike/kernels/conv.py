@@ -143,7 +143,8 @@ def with_own_gradient(x: jax.Array, weight: jax.Array, geometry: Geometry) -> ja
         return plain(inputs[0], inputs[1], geometry)
 
     def backward(inputs: tuple, dy: jax.Array) -> tuple:
-        return [part(*inputs, dy, geometry) for part in (_input_gradient, _weight_gradient)], []
+        x, weight = inputs
+        return [part(x, weight, dy, geometry) for part in (_input_gradient, _weight_gradient)], []
 
     kernel = jax.custom_vjp(forward)
     kernel.defvjp(lambda inputs, _: (forward(inputs, []), tuple(inputs)), backward)

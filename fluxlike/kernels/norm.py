@@ -54,7 +54,7 @@ def _standardise(
 @_standardise.defjvp
 def _jvp(
     axes: tuple[int, ...], eps: float, activation: Callable, primals: tuple, tangents: tuple
-) -> tuple[Result, Result]:
+) -> tuple:
     x, weight, bias = primals
     mean, variance = moments(at_least_f32(x), axes)
     inverse = jax.lax.rsqrt(variance + eps)
@@ -62,7 +62,7 @@ def _jvp(
 
     @jax.checkpoint
     def tangent(dx: jax.Array, d_weight: jax.Array, d_bias: jax.Array) -> jax.Array:
-        # Grouped so that its transpose has just two sums, which also give the parameters' gradients.
+        # Grouped so that its transpose has two sums, which are the parameters' gradients too.
         centred, dx = at_least_f32(x) - mean, at_least_f32(dx)
         slope = inverse * (d_weight - gain * inverse * (dx * centred).mean(axes, keepdims=True))
         shift = d_bias - gain * dx.mean(axes, keepdims=True)

@@ -54,8 +54,8 @@ def _no_tangent(array: jax.Array) -> Any:
 def completed(
     kernel: Callable[..., jax.Array], plain: Callable[..., jax.Array]
 ) -> Callable[..., jax.Array]:
-    """`kernel(inputs, constants)`, differentiable in the list `inputs` in every way that `plain` is."""
-    pullback_structure = []
+    """`kernel(inputs, constants)`, as differentiable in the list `inputs` as `plain` is."""
+    pullback_structure: list[Any] = []
 
     def plain_jvp(inputs: list, constants: list, tangents: list) -> jax.Array:
         return jax.jvp(lambda xs: plain(xs, constants), (list(inputs),), (list(tangents),))[1]
@@ -72,7 +72,7 @@ def completed(
         output, residuals = with_residuals(*primals)
         # Whatever uses the residuals is differentiated through its inputs instead.
         return (output, residuals), (
-            plain_jvp(*primals, tangents[0]),
+            plain_jvp(primals[0], primals[1], tangents[0]),
             [*map(_no_tangent, residuals)],
         )
 
@@ -95,12 +95,13 @@ def completed(
     def _(primals: tuple, tangents: tuple) -> tuple:
         inputs, constants = primals
         output, residuals = with_residuals(inputs, constants)
+        layout: Any
         known, layout = jax.tree.flatten((inputs, constants, residuals))
         size = len(known)
         return output, _tangent.bind(
             *known,
             *tangents[0],
-            forward=lambda *xs: plain_jvp(*layout.unflatten(xs[:size])[:2], xs[size:]),
+            forward=lambda *xs: plain_jvp(*(*layout.unflatten(xs[:size])[:2], xs[size:])),
             backward=lambda xs, cotangent: gradient(*layout.unflatten(xs), cotangent),
             count=len(inputs),
             result=jax.typeof(output),

@@ -89,8 +89,8 @@ class MultiHeadAttention(Layer):
     def __call__(
         self, q: Any, k: Any = None, v: Any = None, *, mask: Any = None, causal: bool = False
     ) -> jax.Array:
-        heads, mask = self._heads(q, k, v, mask)
-        y = self._attend(*heads, mask, causal)
+        (queries, keys, values), mask = self._heads(q, k, v, mask)
+        y = self._attend(queries, keys, values, mask, causal)
         return y if np.ndim(q) == 3 else y[0]
 
     def scores(self, q: Any, k: Any = None, *, mask: Any = None, causal: bool = False) -> jax.Array:
@@ -137,8 +137,8 @@ class MultiHeadAttention(Layer):
             return jnp.asarray(mask)[:, None, None]
         if mask.ndim != 4 or any(n not in (1, m) for n, m in zip(mask.shape, full, strict=True)):
             raise ShapeError(
-                f"expected a mask of shape {(batch, keys)}, or of rank 4 that broadcasts to {full}; "
-                f"got {mask.shape}. For a (queries, keys) mask, pass mask[None, None]"
+                f"expected a mask of shape {(batch, keys)}, or of rank 4 that broadcasts to "
+                f"{full}; got {mask.shape}. For a (queries, keys) mask, pass mask[None, None]"
             )
         return jnp.asarray(mask)
 
@@ -165,7 +165,7 @@ class MultiHeadAttention(Layer):
             q, k, v = q[None], k[None], v[None]
             mask = mask[None] if mask is not None and mask.ndim == 1 else mask
         if mask is not None:
-            mask = self._mask(mask, *q.shape[:2], k.shape[1])
+            mask = self._mask(mask, q.shape[0], q.shape[1], k.shape[1])
             used = mask.any((1, 2))[..., None]  # padding may hold anything, even NaN
             k, v = jnp.where(used, k, 0), jnp.where(used, v, 0)
         projected = self._project(q, k, v)
@@ -180,7 +180,7 @@ class MultiHeadAttention(Layer):
         return [q, k, v], mask
 
     def _project(self, q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
-        layers = self.q_proj, self.k_proj, self.v_proj
+        layers: tuple[Any, ...] = self.q_proj, self.k_proj, self.v_proj
         plain = all(type(x) is Dense and x.activation is identity for x in layers)
         if not (
             self.training and q is k is v and plain and len({x.bias is None for x in layers}) == 1

@@ -109,8 +109,7 @@ class RNNCell(Cell):
         self.activation = checks.function("activation", activation)
 
     def _gates(self) -> tuple[Gates, Any]:
-        is_layer = isinstance(self.activation, Layer)
-        return _elman, self.activation if is_layer else jax.tree_util.Partial(self.activation)
+        return _elman, jax.tree_util.Partial(self.activation)
 
 
 def _lstm(pre: jax.Array, _: None, state: State, __: None) -> State:

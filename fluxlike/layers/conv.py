@@ -46,7 +46,7 @@ class _Convolution(Layer):
         )
         if inputs % groups or outputs % groups:
             raise ValueError(
-                f"groups must divide both channel counts, {inputs} and {outputs}; got {groups} groups"
+                f"groups must divide both channel counts, {inputs} and {outputs}; got {groups}"
             )
         self.stride = checks.per_axis("stride", stride, len(kernel))
         self.dilation = checks.per_axis("dilation", dilation, len(kernel))
@@ -129,9 +129,18 @@ class DepthwiseConv(Conv):
         key: jax.Array | None = None,
     ) -> None:
         super().__init__(
-            kernel, in_channels, out_channels, activation, stride=stride, pad=pad, dilation=dilation,
-            groups=checks.integer("in_channels", in_channels), bias=bias, init=init, key=key,
-        )  # fmt: skip
+            kernel,
+            in_channels,
+            out_channels,
+            activation,
+            stride=stride,
+            pad=pad,
+            dilation=dilation,
+            groups=checks.integer("in_channels", in_channels),
+            bias=bias,
+            init=init,
+            key=key,
+        )
 
 
 class ConvTranspose(_Convolution):
@@ -165,9 +174,18 @@ class ConvTranspose(_Convolution):
         key: jax.Array | None = None,
     ) -> None:
         super().__init__(
-            kernel, in_channels, out_channels, activation, stride=stride, pad=pad, dilation=dilation,
-            groups=groups, bias=bias, init=init, key=key,
-        )  # fmt: skip
+            kernel,
+            in_channels,
+            out_channels,
+            activation,
+            stride=stride,
+            pad=pad,
+            dilation=dilation,
+            groups=groups,
+            bias=bias,
+            init=init,
+            key=key,
+        )
         self.outpad = checks.per_axis("outpad", outpad, len(kernel), least=0)
 
     def _correlate(self, x: jax.Array) -> jax.Array:

@@ -67,15 +67,16 @@ class _Norm(Layer):
         checks.features(x, self.shape)
         return x
 
-    def _output(self, y: jax.Array, dtype: Any) -> jax.Array:
+    def _output(self, y: jax.Array, dtype: Any, mask: Any = None) -> jax.Array:
         if self.weight is not None:
             y = y * jnp.broadcast_to(self.weight, y.shape)
-        return finish(finish(y, self.bias).astype(dtype), None, self.activation)
+        y = finish(finish(y, self.bias).astype(dtype), None, self.activation)
+        return y if mask is None else jnp.where(mask, y, 0)
 
 
 def _positions(x: jax.Array, mask: Any) -> tuple[jax.Array, Any]:
     """The input with its padding cleared, and the mask, unless its axes have been pooled away."""
-    if mask is None or (mask := checks.boolean_mask(mask)).ndim >= x.ndim:
+    if mask is None or (mask := checks.boolean_mask(mask)).ndim >= x.ndim == 2:
         return x, None
     if math.prod(x.shape[1:-1]) == 1 and mask.shape != x.shape[: mask.ndim]:
         return x, None
@@ -118,13 +119,13 @@ class _RunningNorm(_Norm):
             mean, variance = (
                 jnp.expand_dims(s, range(x.ndim - 1)) for s in (running_mean, running_var)
             )
-            return self._output(_standardised(wide, mean, variance, self.eps), x.dtype)
+            return self._output(_standardised(wide, mean, variance, self.eps), x.dtype, mask)
 
         axes = tuple(range(0 if self._over_batch else 1, x.ndim - 1))
         count: Any = math.prod(x.shape[axis] for axis in axes)
         if count in (0, 1):  # not `<`, which an exported model's free batch size cannot answer
             raise TooFewValues(
-                f"needs more than one value for each channel to take a variance, got shape {x.shape}. "
+                f"needs more than one value a channel to take a variance, got shape {x.shape}. "
                 + ("Use larger batches" if self._over_batch else "Use a larger input")
             )
         if mask is None and name_of(self.activation):  # other functions may hold arrays or layers
@@ -135,7 +136,7 @@ class _RunningNorm(_Norm):
             y = note_output(self.activation, y)
         else:
             mean, variance = plain_moments(wide, axes, mask)
-            y = self._output(_standardised(wide, mean, variance, self.eps), x.dtype)
+            y = self._output(_standardised(wide, mean, variance, self.eps), x.dtype, mask)
         if mask is not None:
             count = jnp.broadcast_to(mask, x.shape).sum(axes, keepdims=True)
         if running_mean is not None and running_var is not None:
@@ -235,7 +236,7 @@ class GroupNorm(_Norm):
         axes = (*range(1, x.ndim - 1), x.ndim)
         mean, variance = plain_moments(grouped, axes, None if mask is None else mask[..., None])
         return self._output(
-            _standardised(grouped, mean, variance, self.eps).reshape(x.shape), x.dtype
+            _standardised(grouped, mean, variance, self.eps).reshape(x.shape), x.dtype, mask
         )
 
 

@@ -11,7 +11,9 @@ from fluxlike.core.arrays import as_array
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.init import Init, glorot_uniform
 from fluxlike.core.layer import Layer, Size
+from fluxlike.core.names import name_of
 from fluxlike.core.passes import Bridge
+from fluxlike.core.walk import walk
 from fluxlike.kernels.recurrence import recur
 from fluxlike.layers.cells import Cell, GRUCell, GRUv3Cell, LSTMCell, RNNCell
 from fluxlike.layers.containers import run
@@ -69,8 +71,8 @@ class Recurrence(Layer):
     def __call__(self, x: Any, state: Any = None, *, mask: Any = None) -> Any:
         x, mask, time = _sequence(x, mask)
         x, mask = jax.tree.map(lambda a: jnp.moveaxis(a, time, 0), (_choose(mask, x), mask))
-        cell = self.cell
-        if isinstance(cell, Cell) and type(cell).__call__ is Cell.__call__:
+        cell: Any = self.cell
+        if _is_built_in(cell):
             y, state = _run_built_in(cell, x, state, mask)
         elif state is None and mask is not None:
             # Only the cell knows its first state, so each row's first real step must come first.
@@ -97,10 +99,22 @@ class Recurrence(Layer):
         first, state = advance(state, *jax.tree.map(lambda a: a[0], (x, mask)))
         bridge = Bridge()
         rest = jax.tree.map(lambda a: a[1:], (jnp.arange(len(x)), x, mask))
-        carry = (state, bridge.buffers(self._blueprint.scope))
+        carry = (
+            state,
+            bridge.buffers(
+                [u.value._blueprint.scope for u in walk(self) if isinstance(u.value, Layer)]
+            ),
+        )
+        later: Any
         (state, buffers), later = jax.lax.scan(step, carry, rest)
         bridge.commit(buffers)
         return jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, later), state
+
+
+def _is_built_in(cell: Any) -> bool:
+    """Whether the tuned loop can run a cell: any other activation may hold layers or draw keys."""
+    plain = name_of(getattr(cell, "activation", tanh)) is not None
+    return isinstance(cell, Cell) and type(cell).__call__ is Cell.__call__ and plain
 
 
 def _run_built_in(cell: Cell, x: Any, state: Any, mask: Any) -> tuple[jax.Array, Any]:
@@ -198,8 +212,14 @@ class GRU(Recurrence):
         key: jax.Array | None = None,
     ) -> None:
         cell = GRUCell(
-            in_features, out_features, bias=bias, hidden_bias=hidden_bias, init=init, init_hidden=init_hidden, key=key
-        )  # fmt: skip
+            in_features,
+            out_features,
+            bias=bias,
+            hidden_bias=hidden_bias,
+            init=init,
+            init_hidden=init_hidden,
+            key=key,
+        )
         super().__init__(cell, return_state=return_state)
 
 

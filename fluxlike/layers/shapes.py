@@ -99,7 +99,7 @@ def padding(pad: Pad, same: Sequence[int]) -> Pairs:
     items = pad if isinstance(pad, tuple | list) else [pad] * len(same)
     if len(items) != len(same):
         raise ValueError(
-            f"pad must have one integer or one (low, high) pair for each of {len(same)} axes, got {pad!r}"
+            f"pad needs an integer or a (low, high) pair for each of {len(same)} axes, got {pad!r}"
         )
     pairs = (checks.per_axis("pad", item, 2, least=0) for item in items)
     return tuple((low, high) for low, high in pairs)

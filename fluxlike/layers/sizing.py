@@ -124,7 +124,7 @@ def _memory(count: int) -> str:
 
 @public
 def summary(model: Layer, *shapes: Shape, dtype: Any = None) -> str:
-    """A table of the layers that run, with output shapes, parameters, and the memory of their arrays.
+    """A table of the layers that run, with output shapes, parameters and their memory.
 
     Inputs are as in `outputsize`.
 

@@ -1,7 +1,7 @@
 """Callbacks for `fit`: `f(trainer, history)` runs after each epoch, and True stops.
 
-These two keep no state. They judge by `trainer.history`, which a checkpoint keeps, so a resumed
-run decides as an unbroken one would.
+These two keep no state. They judge by `trainer.history` since the data last changed in size,
+which a checkpoint keeps, so a resumed run decides as an unbroken one would.
 """
 
 import math
@@ -27,14 +27,14 @@ class _Monitor:
         self._monitor, self._sign = monitor, -1 if mode == "max" else 1
         self._min_delta = checks.real("min_delta", min_delta)
 
-    def _epochs_since_best(self, history: History) -> int:
+    def _epochs_since_best(self, trainer: Trainer, history: History) -> int:
         name = self._monitor or ("val_loss" if "val_loss" in history else "loss")
         if name not in history:
             raise ValueError(
                 f"there is no {name!r} to monitor, only {list(history)}; is validation= given?"
             )
         best, since = math.inf, 0
-        for value in history[name]:
+        for value in trainer.history[name][trainer._cursor.since - trainer._cursor.epoch :]:
             better = self._sign * value < best - self._min_delta
             best, since = (self._sign * value, 0) if better else (best, since + 1)
         return since
@@ -62,7 +62,7 @@ class EarlyStopping(_Monitor):
         self._patience = checks.integer("patience", patience, least=0)
 
     def __call__(self, trainer: Trainer, history: History) -> bool:
-        return self._epochs_since_best(trainer.history) >= max(self._patience, 1)
+        return self._epochs_since_best(trainer, history) >= max(self._patience, 1)
 
 
 class SaveBest(_Monitor):
@@ -79,7 +79,7 @@ class SaveBest(_Monitor):
         self._path = os.fspath(path)
 
     def __call__(self, trainer: Trainer, history: History) -> bool:
-        is_best = self._epochs_since_best(trainer.history) == 0
+        is_best = self._epochs_since_best(trainer, history) == 0
         # A run that gains this callback late has no file yet, whatever its earlier epochs reached.
         if is_best or not trainer._placement.anyone(os.path.exists(self._path)):
             model = trainer.model

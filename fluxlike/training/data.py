@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -72,12 +72,22 @@ def _length(data: Any) -> int:
     return next(iter(lengths.values()))
 
 
+def _is_record(item: list[Any]) -> bool:
+    """Whether a list is an item's parts, such as `[image, label]`, and not a row of an array."""
+    return len({getattr(part, "shape", ()) for part in item}) > 1
+
+
+def _read(source: Any, index: int) -> Any:
+    """An item, safe from a data set that fills one buffer again and again."""
+    return map_parts(lambda _, x: x.copy() if type(x) is np.ndarray else x, source[index])
+
+
 def _collate(items: list[Any]) -> Any:
-    """Stack items part by part. Parts that cannot be stacked stay a list, for a transform to pad."""
+    """Stack items part by part. What cannot be stacked stays a list, for a transform to pad."""
     first = items[0]
-    if isinstance(first, dict):
+    if isinstance(first, Mapping):
         return {key: _collate([item[key] for item in items]) for key in first}
-    if isinstance(first, tuple):
+    if isinstance(first, tuple) or (isinstance(first, list) and _is_record(first)):
         columns = [_collate(list(column)) for column in zip(*items, strict=True)]
         return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
     items = [*map(from_foreign, items)]
@@ -100,7 +110,7 @@ def _take(part: Any, rows: np.ndarray) -> Any:
     return (
         _rows_on_device(part, rows)
         if isinstance(part, _ARRAYS)
-        else _collate([part[i] for i in rows.tolist()])
+        else _collate([_read(part, i) for i in rows.tolist()])
     )
 
 
@@ -153,7 +163,7 @@ class DataLoader(Stream):
         self._device: jax.Device | None = None
         if not len(self):
             raise ValueError(
-                f"batchsize {batchsize} is more than the {self._count} items, so partial=False leaves no batch"
+                f"with {batchsize=} and {self._count} items, partial=False leaves no batch"
             )
 
     def __len__(self) -> int:

@@ -41,9 +41,8 @@ def _replay(
 
     def watch(path: str, layer: Any, output: Any) -> None:
         if not broken and (flaw := next(_flaws(output), None)):
-            broken.append(
-                f"{f'{path}: ' * bool(path)}{header(layer)} is the first layer whose output holds {flaw[1]}"
-            )
+            place = f"{path}: {header(layer)}" if path else header(layer)
+            broken.append(f"{place} is the first layer whose output holds {flaw[1]}")
 
     with watching(watch):
         loss, (_, buffers) = objective.run(arrays, batch, key)
@@ -71,7 +70,7 @@ def _replay(
             f"input {path} of the batch holds {value} at position {where}. Clean or mask the data"
         ).at(where)
     for index, value, _ in _flaws(list(arrays)):
-        return f"{summary}, and the model's own {paths[int(index)]} holds {value}. Check the optimiser's settings"
+        return f"{summary}, and its own {paths[int(index)]} holds {value}. Check the optimiser"
     return f"{summary}. {advice}"
 
 
@@ -98,10 +97,11 @@ def diagnose(
         if start:
             cause += f". Positions count from row {start} of the batch"
         if rows is not None and error.row is not None and start + error.row < len(rows):
-            cause += f". Row {start + error.row} of this batch is item {rows[start + error.row]} of the data"
-    cause = cause or "the loss or its gradient was not finite, though it is without compilation"
+            cause += f". That row is item {rows[start + error.row]} of the data"
+    cause = cause or (
+        "the loss and its gradient are finite when replayed, so the optimiser's update probably is "
+        "not. Check its learning rate and schedule"
+    )
     return claim(
-        kind(
-            f"training stopped at step {step}: {cause}. The trainer keeps the model from before that step"
-        )
+        kind(f"training stopped at step {step}: {cause}. The trainer keeps the last good model")
     )

@@ -56,6 +56,7 @@ def _many(
         return state, results
 
     rows = jax.lax.dynamic_slice_in_dim(order, start, count * size).reshape(count, size)
+    results: Any
     state, results = jax.lax.scan(advance, packing.unpack(buffers), rows, unroll=unroll)
     return packing.pack(state), *results
 
@@ -118,7 +119,9 @@ class Engine:
 
     def reload(self, step: Step, state: State) -> bool:
         """Go on from another state, if the programs that are already compiled fit it."""
-        fits = step == self.step and _shapes(state) == self._shapes
+        fits = step == self.step and jax.tree.flatten(_shapes(state)) == jax.tree.flatten(
+            self._shapes
+        )
         if fits:
             self._load(state)
         return fits
@@ -126,7 +129,9 @@ class Engine:
     def outline(self) -> Any:
         """The model, with arrays on the host that have the right shapes and take no memory."""
         return self.step.objective.form.build(
-            x if is_key(x) else np.broadcast_to(np.zeros((), x.dtype), x.shape)
+            jnp.zeros(x.shape, x.dtype)
+            if is_key(x)
+            else np.broadcast_to(np.zeros((), x.dtype), x.shape)
             for x in self._shapes.arrays
         )
 
@@ -170,7 +175,7 @@ class Engine:
         if tally is not None or not self.step.skip:
             # Holding every loss would move the program's buffers about, and make XLA record its
             # CUDA graph again for each step.
-            self._sent.append(_Sent(self.steps, data, tally, tally and results))
+            self._sent.append(_Sent(self.steps, data, tally, None if tally is None else results))
         self.steps += count
         return results[0]
 
@@ -182,7 +187,7 @@ class Engine:
                 raise error
 
     def poll(self, *, throttle: bool = False) -> None:
-        """Now and then, read the results that are ready. With `throttle`, bound the batches in flight."""
+        """Now and then, read the results that are ready. `throttle` bounds the data in flight."""
         sent, count = self._sent, 0
         if throttle and len(sent) > 2 and isinstance(sent[-1].data, Batch):
             size = sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(sent[-1].data.arguments))

@@ -80,8 +80,9 @@ _gather = jax.jit(gather, static_argnums=3)
 
 def is_arrays(data: Any) -> bool:
     """Whether data is bare arrays, and not a series of batches."""
-    parts = data.values() if isinstance(data, dict) else data if isinstance(data, tuple) else [data]
-    return all(hasattr(part, "shape") for part in parts) and bool(len(parts))
+    if isinstance(data, tuple) and all(isinstance(item, tuple | dict) for item in data):
+        return False  # a tuple of batches
+    return all(hasattr(part, "shape") for part in parts_of(data).values())
 
 
 class Feed:
@@ -100,9 +101,9 @@ class Feed:
         with contextlib.suppress(TypeError):  # PyTorch's loader over a stream has no length
             self.length = len(data) if isinstance(data, Sized) else None
         # What must stay the same for a place in an epoch to keep its meaning.
-        self.signature = (
-            [data._count, data.batchsize] if isinstance(data, DataLoader) else [self.length]
-        )
+        self.signature: list[Any] = [self.length]
+        if isinstance(data, DataLoader):
+            self.signature += [data._count, data._shuffle, data.batchsize]
 
     def refresh(self) -> None:
         """Forget a copy of host data, which the user's code may have changed."""
@@ -142,7 +143,7 @@ class Feed:
         limit: int | None = None,
         span: Callable[[Batch], int] = lambda _: 1,
     ) -> Generator[Batch | Span, None, None]:
-        """An epoch's batches from `start`, `limit` at most. `span(batch)` says how many may go at once."""
+        """Up to `limit` batches from `start`. `span(batch)` says how many may go at once."""
         data, placement = self._data, self._placement
         if not isinstance(data, DataLoader):
             # The user's own iterator runs on the user's thread, ahead of the device all the same.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fluxlike.core.errors import optional
+from fluxlike.core.names import named
 
 
 class Tally:
@@ -17,7 +18,7 @@ class Tally:
         self.sums = {name: list(pair) for name, pair in (sums or {}).items()}
 
     def add(self, losses: Any, metrics: Mapping[str, Any], size: int) -> None:
-        """Count steps on batches of one size, except those whose NaN loss says they were not taken."""
+        """Count steps on batches of one size, but not those whose NaN loss says they failed."""
         losses = np.asarray(losses, np.float64).reshape(-1)
         taken = ~np.isnan(losses)
         pairs = {"loss": np.stack([losses * size, np.full_like(losses, size)], -1), **metrics}
@@ -35,6 +36,7 @@ class Tally:
         }
 
 
+@named
 class History(dict[str, list[float]]):
     """Maps `"loss"`, `"val_loss"` and each metric's name to one value an epoch.
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core import checks
-from fluxlike.core.arrays import device_clash, is_inexact, is_traced
+from fluxlike.core.arrays import device_clash, is_traced
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.mode import run_pass
@@ -25,20 +25,28 @@ from fluxlike.training.objective import batch_size, loss_and_metrics, tallied
 from fluxlike.training.placement import Placement
 
 
-def _in_test_mode(f: Callable[..., Any], model: Any, words: Any, index: Any, batch: tuple) -> Any:
+def _in_test_mode(f: Callable[..., Any], model: Any, words: Any, index: Any, batch: tuple) -> tuple:
+    """The result, and whether all checks on values passed, if there were any."""
     key = jax.random.fold_in(checked_key(words), index)
-    return run_pass(lambda m: f(m, *batch), model, key, training=False)[0]
+    with checks.collected() as answers:
+        result, _ = run_pass(lambda m: f(m, *batch), model, key, training=False)
+    return result, checks.all_good(answers)
 
 
 def _measure(
     f: Callable[..., Any], form: Form, arrays: list, words: Any, index: Any, batch: tuple
 ) -> tuple:
-    """The loss, or None if `f` gives only metrics, and the metrics."""
-    result, size = _in_test_mode(f, form.build(arrays), words, index, batch), batch_size(batch)
+    """The loss, or None if `f` gives only metrics, and the metrics: NaN if a check failed."""
+    (result, good), size = (
+        _in_test_mode(f, form.build(arrays), words, index, batch),
+        batch_size(batch),
+    )
     if isinstance(result, Mapping):
-        return None, tallied(result, size)
-    loss, metrics = loss_and_metrics(result, size)
-    return tallied({"loss": loss}, size), metrics
+        totals: tuple = None, tallied(result, size)
+    else:
+        loss, metrics = loss_and_metrics(result, size)
+        totals = tallied({"loss": loss}, size), metrics
+    return jax.tree.map(lambda x: checks.poison(x, good), totals)
 
 
 class Evaluator:
@@ -126,15 +134,11 @@ _forward_compiled = jax.jit(_forward)
 
 def _predict(model: Layer, words: Any, index: int, batch: tuple) -> Any:
     try:
-        output = _forward_compiled(model, words, index, batch)
+        output, good = _forward_compiled(model, words, index, batch)
     except ValueError as error:
         raise device_clash(error, model=model, input=batch) or error from error.__cause__
-    if any(getattr(x, "dtype", None) == np.int32 for x in batch) and not is_traced(
-        *jax.tree.leaves(output)
-    ):
-        flags = [jnp.isnan(y).any() for y in jax.tree.leaves(output) if is_inexact(y)]
-        if any(jax.device_get(flags)):
-            _forward(model, words, index, batch)  # names an index that is out of range
+    if good is not None and not is_traced(good) and not jax.device_get(good):
+        _forward(model, words, index, batch)  # names the index that is out of range
     return output
 
 

@@ -18,8 +18,17 @@ class Cursor:
 
     epoch: int = 0
     position: int = 0
+    since: int = 0  # the epoch at which the data last changed
     signature: list = dataclasses.field(default_factory=list)
     tally: Tally = dataclasses.field(default_factory=Tally)
+
+    def attach(self, feed: Feed) -> None:
+        """Keep the place if it means the same in this data, and start an epoch otherwise."""
+        if feed.signature != self.signature:
+            self.signature, self.since = feed.signature, self.epoch
+            self.restart()
+        elif feed.one_shot:
+            self.restart()
 
     def restart(self) -> None:
         self.position, self.tally = 0, Tally()

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.autodiff import loss_and_extras
+from fluxlike.core import checks
 from fluxlike.core.arrays import at_least_f32
 from fluxlike.core.edit import cast_arrays
 from fluxlike.core.errors import ShapeError
@@ -21,11 +22,10 @@ Metrics = dict[str, jax.Array]  # for each name, a total and a count
 
 
 def batch_size(batch: Any) -> int:
-    """The length of a batch's first array. A batch with none counts as one item."""
-    for leaf in jax.tree.leaves(batch):
-        if shape := getattr(leaf, "shape", ()):
-            return shape[0]
-    return 1
+    """The length that most of a batch's arrays have, or else the one with the most axes."""
+    shapes = [shape for leaf in jax.tree.leaves(batch) if (shape := getattr(leaf, "shape", ()))]
+    lengths = [shape[0] for shape in shapes]
+    return max(shapes, key=lambda s: (lengths.count(s[0]), len(s)), default=(1,))[0]
 
 
 def tallied(metrics: Any, size: int) -> Metrics:
@@ -88,12 +88,16 @@ class Objective:
             used = substitute(
                 cast_arrays(arrays, self.form, self.compute_dtype), kept, [arrays[i] for i in kept]
             )
-        result, after = run_pass(
-            lambda m: self.loss(m, *batch), self.form.build(used), key, training=True
-        )
+        with checks.collected() as answers:
+            result, after = run_pass(
+                lambda m: self.loss(m, *batch), self.form.build(used), key, training=True
+            )
         loss, metrics = loss_and_metrics(result, batch_size(batch))
         new = flatten(after)[0]
-        return loss, (metrics, [new[index] for index in kept])
+        return checks.poison(loss, checks.all_good(answers)), (
+            metrics,
+            [new[index] for index in kept],
+        )
 
     def whole(self, arrays: Sequence[Any], batch: tuple, key: jax.Array, scale: Any = 1) -> Outcome:
         def scaled(params: list) -> tuple[jax.Array, tuple]:
@@ -108,13 +112,13 @@ class Objective:
         size = batch_size(batch)
         if lengths := {len(x) for x in jax.tree.leaves(batch) if np.ndim(x)} - {size}:
             raise ShapeError(
-                f"accumulate splits every array of a batch, but their lengths differ: {size} and {min(lengths)}"
+                f"accumulate splits every array of a batch, and not all have {size} rows: {lengths}"
             )
         small, larger = divmod(size, self.accumulate)
         edge = larger * (small + 1)
         runs = [(0, edge, small + 1), (edge, size, small)]
         return [
-            (np.arange(start, stop, step, np.int32), step)
+            (np.arange(start, stop, step, dtype=np.int32), step)
             for start, stop, step in runs
             if stop > start
         ]

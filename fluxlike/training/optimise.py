@@ -9,9 +9,9 @@ import jax
 import optax
 
 from fluxlike.core.arrays import as_array, device_clash
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.paths import Form, by_path, flatten, substitute
-from fluxlike.core.tree import Slot
+from fluxlike.core.tree import Slot, statics
 
 T = TypeVar("T")
 
@@ -24,6 +24,9 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, arrays: Sequence[Any], form: Form) -> "View":
+        for path, value in statics(form.structure.skeleton):
+            if isinstance(value, float):
+                warn(f"{path} is a Python number, so it is not trained; an array would be")
         slots = {index: Slot(index) for index in form.trainable(arrays)}
         if not slots:
             raise ValueError(
@@ -110,7 +113,7 @@ def _gradient(grads: dict[str, Any], path: str, like: Any) -> Any:
         came = grads[path].shape if path in grads else "none"
         raise ShapeError(
             f"expected a gradient of shape {like.shape} for {path or 'the array'}, got {came}. "
-            "`gradient` gives a tuple with one entry an argument: write `(grads,) = gradient(f, model)`"
+            "`gradient` gives a tuple: write `(grads,) = gradient(f, model)`"
         )
     return grads[path]
 

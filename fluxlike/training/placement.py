@@ -90,7 +90,7 @@ class Placement:
         return self._split(max(even, key=shape.__getitem__) if self.shard_params and even else None)
 
     def for_batch(self, shape: tuple[int, ...]) -> Sharding:
-        """A batch that does not divide goes whole to every device: padding would change the result."""
+        """A batch that does not divide goes whole to every device: padding would change results."""
         return self._split(0 if shape and shape[0] % len(self.devices) == 0 else None)
 
     def share(self, size: int) -> np.ndarray | None:
@@ -113,7 +113,7 @@ class Placement:
         return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
 
     def put_batch(self, batch: Any, size: int | None = None) -> Any:
-        """A batch on the devices. With `size`, it holds only this process's share of that many rows."""
+        """A batch on the devices. With `size`, it is this process's share of that many rows."""
 
         def one(x: Any) -> jax.Array:
             if size is None:

@@ -2,6 +2,7 @@
 
 import collections
 import contextvars
+import functools
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -17,13 +18,12 @@ def prefetched(items: Iterator[T]) -> Generator[T, None, None]:
     The thread ends when this generator is exhausted, closed or dropped.
     """
     context = contextvars.copy_context()
+    advance: Any = functools.partial(context.run, next, items, _END)
     pool = ThreadPoolExecutor(1, thread_name_prefix="fluxlike-prefetch")
     try:
-        waiting = collections.deque(
-            pool.submit(context.run, next, items, _END) for _ in range(_AHEAD)
-        )
+        waiting = collections.deque(pool.submit(advance) for _ in range(_AHEAD))
         while (item := waiting.popleft().result()) is not _END:
-            waiting.append(pool.submit(context.run, next, items, _END))
+            waiting.append(pool.submit(advance))
             yield item
     finally:
         pool.shutdown(cancel_futures=True)

@@ -13,7 +13,7 @@ class _Bar(tqdm):
 
 
 class Progress:
-    """A bar for a terminal or a notebook, with the loss, the speed and the device. Logs get none."""
+    """A bar with the loss, the speed and the device, for a terminal or a notebook only."""
 
     def __init__(self, shown: bool, steps: int | None, epochs: int | None, device: str) -> None:
         visible = shown and (in_notebook() or (sys.stderr is not None and sys.stderr.isatty()))

@@ -86,11 +86,25 @@ class Step:
         outcome = objective(state.arrays, batch, key, scale)
 
         def value_fn(params: list) -> jax.Array:
-            return objective.run(substitute(state.arrays, view.indices, params), batch, key)[0]
+            arrays = substitute(state.arrays, view.indices, params)
+            in_parts = objective.accumulate > 1
+            return (
+                objective(arrays, batch, key).loss
+                if in_parts
+                else objective.run(arrays, batch, key)[0]
+            )
+
+        params = view.pick(state.arrays)
+        extras = {"value": outcome.loss}
+        new = descend(
+            self.optimizer, view.treedef, state.optimizer, params, outcome.grads, extras, value_fn
+        )
 
         running = status.halted == 0
         forward = [outcome.loss, *outcome.buffers]
-        taken = running & all_finite([*outcome.grads, *forward])
+        # A broken schedule spoils every array, so the smallest shows it at almost no cost.
+        probe = min(new[1], key=jnp.size)
+        taken = running & all_finite([*outcome.grads, *forward, probe])
         # A gradient that overflows under loss scaling is expected, and calls for a smaller scale.
         overflow = (
             running & all_finite(forward) & ~taken & (status.scale > 0)
@@ -99,11 +113,6 @@ class Step:
         )
         failed = running & ~(taken | overflow)
 
-        params = view.pick(state.arrays)
-        extras = {"value": outcome.loss}
-        new = descend(
-            self.optimizer, view.treedef, state.optimizer, params, outcome.grads, extras, value_fn
-        )
         old = state.optimizer, params, [state.arrays[index] for index in objective.buffers]
         optimizer, params, buffers = jax.tree.map(
             lambda a, b: jnp.where(taken, a, b).astype(b.dtype), (*new, outcome.buffers), old
@@ -129,4 +138,6 @@ class Step:
         streak = jnp.where(overflow, 0, status.streak + (running & ~failed))
         grows = streak >= _STEPS_BEFORE_GROWTH
         scale = jnp.minimum(status.scale + grows - overflow, _LARGEST_SCALE)
-        return status._replace(scale=scale, streak=jnp.where(grows, 0, streak))
+        return status._replace(
+            skipped=status.skipped + overflow, scale=scale, streak=jnp.where(grows, 0, streak)
+        )

@@ -132,7 +132,7 @@ class Trainer:
             self._skip,
         )
         params = view.treedef.unflatten(view.pick(arrays))
-        layout = jax.tree.map(
+        layout: Any = jax.tree.map(
             lambda x: place.for_state(x.shape), jax.eval_shape(self._optimizer.init, params)
         )
         return step, State(
@@ -142,10 +142,11 @@ class Trainer:
     def _adopt(self, step: Step, state: State, kept: dict[str, Any]) -> None:
         """Go on from a state, with the optimiser's arrays taken from `kept` wherever they fit."""
         fresh = _named(state.optimizer)
+        treedef: Any = jax.tree.structure(state.optimizer)
         leaves = [
             kept[path] if _kind(kept.get(path)) == _kind(x) else x for path, x in fresh.items()
         ]
-        state = state._replace(optimizer=jax.tree.structure(state.optimizer).unflatten(leaves))
+        state = state._replace(optimizer=treedef.unflatten(leaves))
         if not self._engine.reload(step, state):
             self._engine = Engine(step, state, self._placement)
 
@@ -175,12 +176,12 @@ class Trainer:
 
     @property
     def skipped(self) -> int:
-        """The number of steps that `on_nonfinite="skip"` has left out. It waits for the device."""
+        """The steps that `on_nonfinite="skip"` or loss scaling left out. It waits too."""
         return self._engine.status().skipped
 
     @public
     def step(self, *batch: Any) -> jax.Array:
-        """Train on one batch, and give its loss without waiting for it: NaN if the step fails."""
+        """Train on one batch, and give its loss without waiting: NaN if the step fails."""
         self._engine.poll()
         return self._engine.run(Batch(arguments(batch)))
 
@@ -200,18 +201,18 @@ class Trainer:
         callbacks: Sequence[Callback] = (),
         progress: bool = True,
     ) -> History:
-        """Train for `epochs` more or for `steps`, whichever ends first; with neither, for one epoch.
+        """Train for `epochs` more or for `steps`, whichever ends first; by default one epoch.
 
         It goes on from where the last `fit` stopped, also after `restore` or Ctrl-C.
 
         Args:
-            data: A `DataLoader`, or any iterable of batches. A tuple or list is the loss's arguments.
-            validation: Batches, or one tuple of arrays, for the loss in test mode after each epoch.
+            data: A `DataLoader`, or any iterable of batches. A tuple or list is several arguments.
+            validation: Batches, or a tuple of arrays, for the loss in test mode after each epoch.
             callbacks: Each is called as `f(trainer, history)` after a finished epoch; True stops.
             progress: Whether to draw a bar in a terminal or a notebook.
 
         Returns:
-            This call's `History`. If `steps` ends inside an epoch, its last values are for that part.
+            This call's `History`. If `steps` ends inside an epoch, that part has an entry too.
         """
         steps = None if steps is None else checks.integer("steps", steps, least=0)
         epochs = (
@@ -229,9 +230,7 @@ class Trainer:
             else Feed([validation] if is_arrays(validation) else validation, self._placement)
         )
         self.sync()
-        if feed.one_shot or feed.signature != self._cursor.signature:
-            self._cursor.restart()
-            self._cursor.signature = feed.signature
+        self._cursor.attach(feed)
         ahead = epochs * feed.length - self._cursor.position if epochs and feed.length else None
         total = min((n for n in (steps, ahead) if n is not None), default=None)
         bar = Progress(progress and self._placement.leads, total, epochs, str(self._placement))
@@ -244,6 +243,12 @@ class Trainer:
                     feed, left, total or 0, functools.partial(bar.show, finished, done)
                 )
                 done += count
+                if not count and feed.length is None:  # only now is the last epoch known to be over
+                    finished -= 1
+                    self._finish_epoch(
+                        self._cursor.tally.means() | self._validate(held_out), history, ()
+                    )
+                    continue
                 values = self._cursor.tally.means() | self._validate(held_out)
                 history._record(values)
                 bar.show(finished, done, 0, values)
@@ -299,7 +304,8 @@ class Trainer:
             self._cursor.restart()
         answers = [callback(self, history) for callback in callbacks]
         return any(
-            isinstance(x, bool | np.bool_ | jax.Array) and jax.device_get(x) for x in answers
+            x is True or (getattr(x, "dtype", None) == np.bool_ and jax.device_get(x))
+            for x in answers
         )
 
     @public
@@ -321,12 +327,12 @@ class Trainer:
 
     @public
     def restore(self, path: str | os.PathLike[str]) -> "Trainer":
-        """Go on from a file that `save` wrote, on any devices. A file that does not fit changes nothing."""
+        """Go on from a file that `save` wrote, on any devices. A bad file changes nothing."""
         saved = checkpoint.Checkpoint(path)
         with checkpoint.reading(path):
             if saved.kind != "trainer":
                 raise CheckpointError(
-                    "Trainer.save did not write it. For a model alone, assign trainer.model = load(path)"
+                    "Trainer.save did not write it. For a model, use trainer.model = load(path)"
                 )
         model = saved.build(self._engine.outline(), "model")
         kept, counters, place, history = (
@@ -340,7 +346,8 @@ class Trainer:
         wanted = {name: _kind(array) for name, array in _named(state.optimizer).items()}
         with checkpoint.reading(path):
             if lines := [
-                f"optimizer.{name}: the file has {kinds.get(name, 'nothing')}, expected {wanted.get(name, 'nothing')}"
+                f"optimizer.{name}: the file has {kinds.get(name, 'nothing')}, "
+                f"expected {wanted.get(name, 'nothing')}"
                 for name in wanted | kinds
                 if kinds.get(name) != wanted.get(name)
             ]:

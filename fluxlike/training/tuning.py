@@ -81,6 +81,7 @@ class Packing:
     """Turns a pytree into few buffers, and back."""
 
     def __init__(self, tree: Any, packed_size: int) -> None:
+        self._treedef: Any
         leaves, self._treedef = jax.tree.flatten(tree)
         self._shapes = [leaf.shape for leaf in leaves]
         groups: dict[Any, list[int]] = {}
