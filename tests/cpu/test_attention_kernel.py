@@ -41,12 +41,16 @@ def test_a_reverse_only_kernel_gains_every_derivative():
 
 def test_ordinary_gradients_come_from_the_kernel_itself():
     x = randn(3)
-    marked, reference = (jax.grad(lambda a, f=f: f([a, x], MASK).sum())(x) for f in (completed(reverse_only(2.0), plain), plain))
+    marked, reference = (
+        jax.grad(lambda a, f=f: f([a, x], MASK).sum())(x)
+        for f in (completed(reverse_only(2.0), plain), plain)
+    )
     assert_close(marked, 2 * reference)
 
 
 @pytest.mark.parametrize(
-    ("queries", "keys", "masked", "causal"), [(3, 3, False, True), (3, 5, False, False), (3, 4, False, True), (4, 3, True, False)]
+    ("queries", "keys", "masked", "causal"),
+    [(3, 3, False, True), (3, 5, False, False), (3, 4, False, True), (4, 3, True, False)],
 )
 def test_padding_to_even_lengths_and_empty_rows_change_nothing(queries, keys, masked, causal):
     mask = (np.arange(keys) < np.array([[2], [0]]))[:, None, None] if masked else None

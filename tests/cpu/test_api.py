@@ -1,0 +1,56 @@
+"""The public names and signatures, which later releases must keep."""
+
+import inspect
+
+import fluxlike as fl
+from fluxlike.core.names import KNOWN, code
+from tests.helpers import ROOT
+
+
+def signature(function):
+    """The parameters and their defaults, without annotations."""
+
+    def plain(parameter):
+        default = parameter.default
+        shown = (
+            default
+            if default is parameter.empty
+            else type("Code", (), {"__repr__": lambda _: code(default)})()
+        )
+        return parameter.replace(annotation=parameter.empty, default=shown)
+
+    return str(
+        inspect.Signature([plain(p) for p in inspect.signature(function).parameters.values()])
+    )
+
+
+def members(name, cls):
+    for member in sorted(dir(cls)):
+        owner = next(base for base in cls.__mro__ if member in vars(base))
+        inherited = owner is fl.Layer and cls is not fl.Layer
+        wanted = member in ("__init__", "__call__") or not member.startswith(("_", "tree_"))
+        if wanted and owner.__module__.startswith("fluxlike") and not inherited:
+            value = getattr(cls, member)
+            yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
+
+
+def api():
+    public = {name: getattr(fl, name) for name in fl.__all__} | {"onehot": fl.onehot.onehot}
+    public |= {f"models.{name}": getattr(fl.models, name) for name in fl.models.__all__}
+    for name, value in public.items():
+        if isinstance(value, type):
+            yield f"class {name}"
+            yield from members(name, value)
+        else:
+            yield name + signature(value)
+    for module in (fl.layers, fl.losses, fl.onehot, fl.device):
+        yield from (f"{module.__name__}.{name}" for name in module.__all__)
+    yield from (f"in files: {name}" for name in sorted(KNOWN) if not name.startswith("_"))
+
+
+def test_the_public_api_is_the_pinned_one():
+    assert list(api()) == (ROOT / "tests/data/api.txt").read_text().splitlines()
+
+
+if __name__ == "__main__":
+    print(*api(), sep="\n")
