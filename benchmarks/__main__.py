@@ -14,9 +14,14 @@ STEP, FIT = {"fluxlike step": OURS + "step"}, {"fluxlike fit": OURS + "fit"}
 EAGER, COMPILED = {"PyTorch eager": TORCH + "eager"}, {"PyTorch compiled": TORCH + "compiled"}
 GRAPH = {"PyTorch CUDA graph": TORCH + "graph"}
 SMALL = {
-    **FIT, **STEP, **EAGER, **COMPILED,
-    "Keras, 50 steps a call": PEERS + "keras", "Flax NNX": PEERS + "flax", "Equinox": PEERS + "equinox",
-}  # fmt: skip
+    **FIT,
+    **STEP,
+    **EAGER,
+    **COMPILED,
+    "Keras, 50 steps a call": PEERS + "keras",
+    "Flax NNX": PEERS + "flax",
+    "Equinox": PEERS + "equinox",
+}
 PREDICT = {"fluxlike": OURS + "predict", "PyTorch eager": TORCH + "predict"}
 # The rows of one group are in memory at the same time.
 GROUPS = {
@@ -34,13 +39,13 @@ GROUPS = {
                 "jax.device_get": OURS + "device_get",
             },
         },
+        {"gpt2": STEP | COMPILED | EAGER},
         {
             "resnet": STEP
             | {"fluxlike fit, data on the host": OURS + "fit_from_the_host"}
             | COMPILED
             | EAGER
         },
-        {"gpt2": STEP | COMPILED | EAGER},
     ],
 }
 

@@ -20,6 +20,7 @@ class Worker:
         env = os.environ | {
             "JAX_PLATFORMS": "cuda,cpu" if platform == "gpu" else "cpu",
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+            "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.25",  # a row's contenders share the GPU
             # Every library compiles from nothing.
             "TORCHINDUCTOR_CACHE_DIR": str(folder / f"inductor-{row}"),
             "TRITON_CACHE_DIR": str(folder / f"triton-{row}"),
@@ -27,8 +28,13 @@ class Worker:
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.worker", entry, row, str(folder), platform],
-                stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, bufsize=1, env=env,
-            )  # fmt: skip
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                bufsize=1,
+                env=env,
+            )
         self.result = {"row": row, "name": name, "times": []}
         self.result |= self.ask(None) or {}
 
@@ -44,7 +50,7 @@ class Worker:
 
 
 def measure(rows, folder, platform, *, jobs=1, repeats=7, profile=()):
-    """Results for `{row: {name: entry}}`. Timings take turns, so only one contender runs at a time."""
+    """Results for `{row: {name: entry}}`. Contenders are timed in turns, one at a time."""
     for row in rows:
         np.savez(folder / f"{row}.npz", **with_fluxlike.weights(row))
     entries = [(row, *pair) for row, contenders in rows.items() for pair in contenders.items()]

@@ -1,4 +1,4 @@
-"""The MLP and the CNN in Flax NNX, Equinox and Keras on JAX, each in its fastest documented form."""
+"""The MLP and the CNN in Flax NNX, Equinox and Keras, each in its fastest documented form."""
 
 import itertools
 import os

@@ -1,0 +1,10 @@
+# The hooks use the project's own tools, so they agree with CI.
+repos:
+  - repo: local
+    hooks:
+      - id: lint
+        name: ruff, mypy and import-linter
+        entry: make lint
+        language: system
+        types: [python]
+        pass_filenames: false

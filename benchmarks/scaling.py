@@ -1,0 +1,66 @@
+"""How fluxlike's own costs grow: `python -m benchmarks.scaling`, on Linux."""
+
+import gc
+import multiprocessing
+import resource
+import time
+from pathlib import Path
+
+import numpy as np
+import optax
+
+import fluxlike as fl
+
+
+def resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def trainer():
+    model = fl.Chain(fl.Dense(256, 64), fl.BatchNorm(64, fl.relu), fl.Dropout(0.1), fl.Dense(64, 2))
+    return fl.Trainer(lambda m, x, y: fl.logitcrossentropy(m(x), y), model, optax.adam(1e-3))
+
+
+def loader(rows):
+    x = np.random.default_rng(0).standard_normal((rows, 256), np.float32)
+    return fl.DataLoader((x, (x[:, 0] > 0).astype(np.int32)), 64, shuffle=True)
+
+
+def building():
+    fl.backends()
+    start = time.perf_counter()
+    fl.Chain(*(fl.Dense(100 + i, 101 + i) for i in range(100)))
+    return f"Building 100 Dense layers of different sizes: {time.perf_counter() - start:.2f} s"
+
+
+def long_run():
+    run, data, lines = trainer(), loader(6400), []
+    for steps in (1000, 5000, 5000):
+        run.fit(data, steps=steps, progress=False)
+        gc.collect()
+        arrays, size = map(sum, zip(*fl.memory().values(), strict=True))
+        lines.append(
+            f"After {run.steps:,} steps: {resident() / 2**20:.1f} MiB resident, "
+            f"{arrays} live arrays of {size:,} bytes"
+        )
+    return "\n".join(lines)
+
+
+def epoch(rows):
+    run = trainer()
+    run.fit(loader(640), progress=False)
+    before, data, start = resident(), loader(rows), time.perf_counter()
+    run.fit(data, progress=False)
+    seconds, grown = (
+        time.perf_counter() - start,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before,
+    )
+    return f"One epoch of {rows:,} rows ({rows / 1024:.0f} MiB): {seconds:.2f} s, " + (
+        f"peak memory {grown / 2**20:.0f} MiB above the start"
+    )
+
+
+if __name__ == "__main__":
+    for measure, *args in [(building,), (long_run,), (epoch, 64_000), (epoch, 640_000)]:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:  # each from a new process
+            print(pool.apply(measure, args), flush=True)
