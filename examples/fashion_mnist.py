@@ -49,7 +49,7 @@ def loss(model, x, y):
     return fl.logitcrossentropy(scores, y), {"accuracy": fl.accuracy(scores, y)}
 
 
-def main(folder="fashion-mnist", epochs=8, plot=None, source=SOURCE):
+def main(folder="fashion-mnist", epochs=10, plot=None, source=SOURCE):
     fl.seed(0)
     training, validation = fl.splitobs(load(folder, "train", source), 0.95)
     test = load(folder, "t10k", source)
@@ -80,6 +80,6 @@ def main(folder="fashion-mnist", epochs=8, plot=None, source=SOURCE):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", default="fashion-mnist")
-    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--plot", help="a file for the learning curves")
     main(**vars(parser.parse_args()))

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,11 +16,15 @@ from fluxlike.core.errors import TrainingError
 _OPEN: contextvars.ContextVar[tuple["Pass", ...]] = contextvars.ContextVar("passes", default=())
 
 
+@functools.cache
+def _eager() -> Any:
+    with jax.core.eval_context():
+        return get_opaque_trace_state()
+
+
 def under_transform() -> bool:
     """Whether the caller runs under `jit`, `grad`, `vmap` or another JAX transform."""
-    here = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return here != get_opaque_trace_state()
+    return get_opaque_trace_state() != _eager()
 
 
 def inside_training() -> bool:
