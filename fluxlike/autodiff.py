@@ -67,7 +67,7 @@ def _zero(array: Any) -> jax.Array:
 def withgradient(f: Callable[..., Any], *args: Any) -> tuple[Any, tuple]:
     """`f(*args)` and its `gradient`. `f` may return `(loss, extras)`, which comes back whole.
 
-    Example:
+    Examples:
         >>> value, (dx,) = fl.withgradient(lambda x: x**2, 3.0)
         >>> float(value), float(dx)
         (9.0, 6.0)
@@ -97,7 +97,7 @@ def gradient(f: Callable[..., Any], *args: Any) -> tuple:
     Integers give None, and buffers and frozen arrays give zeros. Complex gradients are
     conjugated, so that subtracting them descends. A model stays in test mode; see `in_training`.
 
-    Example:
+    Examples:
         >>> (grads,) = fl.gradient(lambda m: m(jnp.ones(2)).sum(), fl.Dense(2, 1))
         >>> grads.weight.tolist(), grads.bias.tolist()
         ([[1.0], [1.0]], [1.0])

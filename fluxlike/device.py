@@ -126,7 +126,7 @@ cpu = Mover("cpu")
 def to_gpu(x: Any) -> Any:
     """The same as `gpu(x)` and `x | gpu`: move every array of a structure to the GPU.
 
-    Example:
+    Examples:
         >>> model = fl.to_gpu(fl.Dense(2, 3))  # doctest: +SKIP
     """
     return gpu(x)
@@ -135,7 +135,7 @@ def to_gpu(x: Any) -> Any:
 def to_cpu(x: Any) -> Any:
     """The same as `cpu(x)` and `x | cpu`: move every array of a structure to the CPU.
 
-    Example:
+    Examples:
         >>> fl.to_cpu({"x": [1.0, 2.0], "name": "a"})
         {'x': Array([1., 2.], dtype=float32), 'name': 'a'}
     """
@@ -146,7 +146,7 @@ def to_cpu(x: Any) -> Any:
 def gpu_device(index: int = 0, *, force: bool = False) -> Mover:
     """The mover to one GPU. With none, it falls back to the CPU, or with `force` raises.
 
-    Example:
+    Examples:
         >>> model = fl.Dense(2, 3) | fl.gpu_device(1, force=True)  # doctest: +SKIP
     """
     mover = Mover("gpu", checks.integer("index", index, least=0))
@@ -160,7 +160,7 @@ def gpu_device(index: int = 0, *, force: bool = False) -> Mover:
 def cpu_device(index: int = 0) -> Mover:
     """The mover to one CPU device. There is more than one only if JAX simulates them.
 
-    Example:
+    Examples:
         >>> fl.cpu_device().device.platform
         'cpu'
     """
@@ -173,7 +173,7 @@ def cpu_device(index: int = 0) -> Mover:
 def get_device(x: Any) -> jax.Device:
     """The one device that holds all the arrays of a structure. NumPy arrays are on the CPU.
 
-    Example:
+    Examples:
         >>> fl.get_device(fl.Dense(2, 3) | fl.cpu).platform
         'cpu'
     """
@@ -195,7 +195,7 @@ def get_device(x: Any) -> jax.Device:
 def backends() -> dict[str, Backend]:
     """For `"cpu"` and `"gpu"`, the `.devices`, or the `.reason` that there are none.
 
-    Example:
+    Examples:
         >>> fl.backends()["cpu"].reason is None
         True
     """
@@ -205,7 +205,7 @@ def backends() -> dict[str, Backend]:
 async def ready() -> dict[str, Backend]:
     """Start the back ends without blocking the event loop, and give `backends()`.
 
-    Example:
+    Examples:
         >>> list(asyncio.run(fl.ready()))
         ['cpu', 'gpu']
     """
@@ -215,7 +215,7 @@ async def ready() -> dict[str, Backend]:
 def has_gpu() -> bool:
     """Whether JAX can use a GPU. `backends()` says why not.
 
-    Example:
+    Examples:
         >>> fl.has_gpu() == bool(fl.backends()["gpu"].devices)
         True
     """
@@ -225,7 +225,7 @@ def has_gpu() -> bool:
 def has_cudnn() -> bool:
     """Whether there is a GPU on which cuDNN works.
 
-    Example:
+    Examples:
         >>> fl.has_cudnn() <= fl.has_gpu()
         True
     """
@@ -244,7 +244,7 @@ def _blocks_a_loop() -> bool:
 def read(x: T) -> T:
     """The same structure with read-only NumPy arrays. A random key gives its raw words.
 
-    Example:
+    Examples:
         >>> fl.read({"y": jnp.arange(2.0), "name": "a"})
         {'y': array([0., 1.], dtype=float32), 'name': 'a'}
     """
@@ -257,7 +257,7 @@ def read(x: T) -> T:
 async def read_async(x: T) -> T:
     """`read`, without blocking the event loop. It can be cancelled.
 
-    Example:
+    Examples:
         >>> asyncio.run(fl.read_async(jnp.arange(2.0)))
         array([0., 1.], dtype=float32)
     """
@@ -274,7 +274,7 @@ def allowscalar(allowed: bool) -> contextlib.AbstractContextManager[None]:
 
     It applies from now on, or in a `with` until the block ends. `read` and `cpu` always work.
 
-    Example:
+    Examples:
         >>> with fl.allowscalar(False):
         ...     fl.read(jnp.ones(2))
         array([1., 1.], dtype=float32)
@@ -303,7 +303,7 @@ class Usage(NamedTuple):
 def memory() -> dict[jax.Device, Usage]:
     """For each device, the count of live `.arrays` and their `.bytes`.
 
-    Example:
+    Examples:
         >>> x = np.ones(256, np.float32) | fl.cpu
         >>> fl.memory()[fl.get_device(x)].bytes >= 1024
         True

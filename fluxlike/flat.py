@@ -52,7 +52,7 @@ def destructure(model: T) -> tuple[jax.Array, Restructure[T]]:
     Ties appear once. Buffers and frozen arrays stay in the function. Both directions are
     differentiable to any order.
 
-    Example:
+    Examples:
         >>> flat, rebuild = fl.destructure(fl.Dense(2, 1, init=fl.ones))
         >>> flat.tolist()
         [1.0, 1.0, 0.0]
@@ -70,7 +70,7 @@ def destructure(model: T) -> tuple[jax.Array, Restructure[T]]:
 def restructure(model: T, flat: Any) -> T:
     """A copy of a model with its trainable arrays taken from a vector; see `destructure`.
 
-    Example:
+    Examples:
         >>> fl.restructure(fl.Dense(2, 1), [1, 2, 3]).bias.tolist()
         [3.0]
     """

@@ -179,7 +179,7 @@ def _focus(miss: jax.Array, gamma: float) -> jax.Array:
 def mae(prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None) -> jax.Array:
     """The absolute error, `abs(prediction - target)`.
 
-    Example:
+    Examples:
         >>> float(fl.mae([1.0, 4.0], [1.0, 1.0]))
         1.5
     """
@@ -192,7 +192,7 @@ def mae(prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None) 
 def mse(prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None) -> jax.Array:
     """The squared error, `abs(prediction - target) ** 2`.
 
-    Example:
+    Examples:
         >>> float(fl.mse([1.0, 4.0, 9.0], [1.0, 1.0, 1.0], mask=[True, True, False]))
         4.5
     """
@@ -207,7 +207,7 @@ def msle(
 ) -> jax.Array:
     """The squared logarithmic error, `log((prediction + eps) / (target + eps)) ** 2`.
 
-    Example:
+    Examples:
         >>> round(float(fl.msle([np.e], [1.0])), 3)
         1.0
     """
@@ -222,7 +222,7 @@ def huber_loss(
 ) -> jax.Array:
     """`error**2 / 2` up to `delta`, and `delta * (abs(error) - delta / 2)` beyond it.
 
-    Example:
+    Examples:
         >>> fl.huber_loss([0.5, 3.0], [0.0, 0.0], agg=None).tolist()
         [0.125, 2.5]
     """
@@ -235,7 +235,7 @@ def huber_loss(
 def label_smoothing(target: Any, alpha: float, *, axis: int | None = -1) -> jax.Array:
     """`(1 - alpha) * target + alpha / classes`. With `axis=None` the targets are binary.
 
-    Example:
+    Examples:
         >>> fl.label_smoothing(fl.onehotbatch([0], 2), 0.5).tolist()
         [[0.75, 0.25]]
     """
@@ -259,7 +259,7 @@ def crossentropy(
 ) -> jax.Array:
     """`-sum(target * log(prediction + eps))`, for predictions that are probabilities.
 
-    Example:
+    Examples:
         >>> round(float(fl.crossentropy([[0.5, 0.5]], [1])), 3)
         0.693
     """
@@ -280,7 +280,7 @@ def logitcrossentropy(
 ) -> jax.Array:
     """`crossentropy(softmax(prediction), target)`, computed stably from the logits.
 
-    Example:
+    Examples:
         >>> round(float(fl.logitcrossentropy([[0.0, 0.0]], [1])), 3)
         0.693
     """
@@ -308,7 +308,7 @@ def kldivergence(
 ) -> jax.Array:
     """`sum(target * log(target / (prediction + eps)))`, between probabilities.
 
-    Example:
+    Examples:
         >>> round(float(fl.kldivergence([0.5, 0.5], [1.0, 0.0])), 3)
         0.693
     """
@@ -331,7 +331,7 @@ def focal_loss(
 ) -> jax.Array:
     """`-sum(target * (1 - p)**gamma * log(p))` with `p = prediction + eps`: easy items count less.
 
-    Example:
+    Examples:
         >>> round(float(fl.focal_loss([[0.5, 0.5]], [1])), 3)
         0.173
     """
@@ -346,7 +346,7 @@ def binarycrossentropy(
 ) -> jax.Array:
     """`-target * log(prediction + eps) - (1 - target) * log(1 - prediction + eps)`.
 
-    Example:
+    Examples:
         >>> round(float(fl.binarycrossentropy([0.5], [1])), 3)
         0.693
     """
@@ -363,7 +363,7 @@ def logitbinarycrossentropy(
 ) -> jax.Array:
     """`binarycrossentropy(sigmoid(prediction), target)`, computed stably from the logits.
 
-    Example:
+    Examples:
         >>> round(float(fl.logitbinarycrossentropy([0.0], [1])), 3)
         0.693
     """
@@ -387,7 +387,7 @@ def binary_focal_loss(
 ) -> jax.Array:
     """`-(1 - p)**gamma * log(p)`, where `p` is the probability given to the true label.
 
-    Example:
+    Examples:
         >>> round(float(fl.binary_focal_loss([0.5], [1])), 3)
         0.173
     """
@@ -404,7 +404,7 @@ def poisson_loss(
 ) -> jax.Array:
     """`prediction - target * log(prediction)`, for predicted rates and observed counts.
 
-    Example:
+    Examples:
         >>> float(fl.poisson_loss([1.0], [3]))
         1.0
     """
@@ -416,7 +416,7 @@ def poisson_loss(
 def hinge_loss(prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None) -> jax.Array:
     """`max(0, 1 - prediction * target)`, for targets of -1 and 1.
 
-    Example:
+    Examples:
         >>> fl.hinge_loss([2.0, 2.0], [1, -1], agg=None).tolist()
         [0.0, 3.0]
     """
@@ -430,7 +430,7 @@ def squared_hinge_loss(
 ) -> jax.Array:
     """`max(0, 1 - prediction * target) ** 2`, for targets of -1 and 1.
 
-    Example:
+    Examples:
         >>> fl.squared_hinge_loss([2.0, 2.0], [1, -1], agg=None).tolist()
         [0.0, 9.0]
     """
@@ -452,7 +452,7 @@ def dice_coeff_loss(
 ) -> jax.Array:
     """`1 - (2 * sum(p * t) + smooth) / (sum(p**2 + t**2) + smooth)`, over the whole batch.
 
-    Example:
+    Examples:
         >>> float(fl.dice_coeff_loss([1.0, 0.0], [1.0, 0.0]))
         0.0
     """
@@ -469,7 +469,7 @@ def tversky_loss(
 
     TP, FP and FN are the soft counts of true positives, false positives and false negatives.
 
-    Example:
+    Examples:
         >>> round(float(fl.tversky_loss([1.0], [0.0], beta=1)), 3)
         0.5
     """
@@ -486,7 +486,7 @@ def siamese_contrastive_loss(
 ) -> jax.Array:
     """`(1 - target) * d**2 + target * max(0, margin - d)**2`, for distances `d`; 1 means unlike.
 
-    Example:
+    Examples:
         >>> fl.siamese_contrastive_loss([0.25, 0.25], [0, 1], agg=None).tolist()
         [0.0625, 0.5625]
     """
@@ -501,7 +501,7 @@ def accuracy(
 ) -> jax.Array:
     """The share of items whose largest score is at the target's class. NaN scores give NaN.
 
-    Example:
+    Examples:
         >>> float(fl.accuracy([[0.9, 0.1], [0.8, 0.2]], [0, 1]))
         0.5
     """

@@ -41,7 +41,7 @@ class OneHotArray:
 
     Only `indices` is stored. It acts as an array, and `x @ matrix` looks rows up.
 
-    Example:
+    Examples:
         >>> y = fl.OneHotArray([2, 0], 3)
         >>> (y @ jnp.array([10.0, 20.0, 30.0])).tolist()
         [30.0, 10.0]
@@ -246,7 +246,7 @@ def onehot(x: Any, labels: Labels, default: Any = _NO_DEFAULT) -> OneHotArray:
 
     An unknown `x` is an error, unless `default` names the label to use for it.
 
-    Example:
+    Examples:
         >>> fl.onehot("b", ["a", "b", "c"]).tolist()
         [0.0, 1.0, 0.0]
     """
@@ -260,7 +260,7 @@ def onehot(x: Any, labels: Labels, default: Any = _NO_DEFAULT) -> OneHotArray:
 def onehotbatch(xs: Any, labels: Labels, default: Any = _NO_DEFAULT) -> OneHotArray:
     """A one-hot array of shape `(*xs.shape, len(labels))`. A string is a sequence of letters.
 
-    Example:
+    Examples:
         >>> fl.onehotbatch("abca", "abc")
         OneHotArray([0, 1, 2, 0], 3)
     """
@@ -278,7 +278,7 @@ def onecold(y: Any, labels: Labels | None = None) -> Any:
     With no labels, or numeric ones, the result is an array on `y`'s device. Other labels give
     nested lists. A NaN score is an error; under `jit` it gives -1, or NaN for float labels.
 
-    Example:
+    Examples:
         >>> fl.onecold([[0.2, 0.8], [0.9, 0.1]], ["cat", "dog"])
         ['dog', 'cat']
     """

@@ -114,7 +114,7 @@ def save(path: Path, x: Any) -> None:
 
     The write is atomic: if it fails or is killed, an earlier file stays whole.
 
-    Example:
+    Examples:
         >>> fl.save("model.safetensors", fl.Dense(2, 3, fl.relu))
         >>> fl.load("model.safetensors")
         Dense(2, 3, relu)  # 9 parameters
@@ -130,7 +130,7 @@ def load(path: Path, like: Any = None) -> Any:
     the same form as `like`: every difference from it is listed in a `CheckpointError`. Arrays
     land on JAX's default device, or where those of `like` are.
 
-    Example:
+    Examples:
         >>> def build():
         ...     return fl.Chain(fl.Dense(2, 3), lambda x: 2 * x)
         >>> fl.save("model.safetensors", build())

@@ -41,7 +41,7 @@ def record_arguments(cls: type, args: tuple, kwargs: dict[str, Any]) -> dict[str
 def _arguments(layer: Any) -> list[tuple[str, Any]]:
     """Each argument as a prefix and a value: code, or a layer to print in its place."""
     attributes, record = vars(layer), layer._blueprint.arguments
-    if "kind" in record and type(layer).__name__ == "Unsized":
+    if layer._deferred:
         keywords = [(f"{key}=", code(value)) for key, value in layer.kwargs.items()]
         return [*(("", code(value)) for value in layer.args), *keywords]
 
@@ -71,7 +71,7 @@ def _arguments(layer: Any) -> list[tuple[str, Any]]:
 
 
 def _name(layer: Any) -> str:
-    return (layer.kind if type(layer).__name__ == "Unsized" else type(layer)).__name__
+    return (layer.kind if layer._deferred else type(layer)).__name__
 
 
 def header(layer: Any) -> str:

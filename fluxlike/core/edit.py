@@ -85,7 +85,7 @@ def replace(model: T, changes: Mapping[str, Any]) -> T:
     A new array must have the old one's shape, and takes its type and device. A path may also
     name a whole layer, a function or a setting. Every use of a tied array or layer changes.
 
-    Example:
+    Examples:
         >>> model = fl.Chain(fl.Dense(3, 4), fl.Dense(4, 10))
         >>> fl.replace(model, {"layers.0.bias": [1, 2, 3, 4], "layers.1": fl.Dense(4, 2)})
         Chain(
@@ -169,7 +169,7 @@ def freeze(model: T, *globs: str) -> T:
     A glob matches whole segments of a path and everything beneath them. `*` stands for one
     segment and `**` for any number. A frozen `BatchNorm` uses and keeps its running statistics.
 
-    Example:
+    Examples:
         >>> model = fl.freeze(fl.Chain(fl.Dense(3, 4), fl.Dense(4, 2)), "layers.0", "**.bias")
         >>> [p.shape for p in fl.params(model)]
         [(4, 2)]
@@ -181,7 +181,7 @@ def freeze(model: T, *globs: str) -> T:
 def thaw(model: T, *globs: str) -> T:
     """Undo `freeze` for the arrays under `globs`, or for all of them.
 
-    Example:
+    Examples:
         >>> len(fl.params(fl.thaw(fl.freeze(fl.Dense(3, 4)), "bias")))
         1
     """
@@ -194,7 +194,7 @@ def testmode(model: T, *globs: str, on: bool = True) -> T:
 
     Their parameters are still trained. `on=False` undoes it.
 
-    Example:
+    Examples:
         >>> y, _ = fl.in_training(lambda m: m(jnp.ones(3)))(fl.testmode(fl.Dropout(0.5)))
         >>> y.tolist()
         [1.0, 1.0, 1.0]
@@ -236,7 +236,7 @@ def _cast(tree: T, dtype: Any) -> T:
 def f16(model: T) -> T:
     """Cast to float16. Integers stay; so do the arrays of Batch-, Instance- and GroupNorm.
 
-    Example:
+    Examples:
         >>> fl.f16(fl.Dense(2, 2)).weight.dtype
         dtype('float16')
     """
@@ -246,7 +246,7 @@ def f16(model: T) -> T:
 def bf16(model: T) -> T:
     """Cast to bfloat16. Integers stay; so do the arrays of Batch-, Instance- and GroupNorm.
 
-    Example:
+    Examples:
         >>> fl.bf16(fl.BatchNorm(2)).weight.dtype
         dtype('float32')
     """
@@ -256,7 +256,7 @@ def bf16(model: T) -> T:
 def f32(model: T) -> T:
     """Cast the floating-point arrays of any structure to float32.
 
-    Example:
+    Examples:
         >>> fl.f32(np.ones(2)).dtype
         dtype('float32')
     """
@@ -267,7 +267,7 @@ def f32(model: T) -> T:
 def f64(model: T) -> T:
     """Cast the floating-point arrays of any structure to float64, in JAX's 64-bit mode.
 
-    Example:
+    Examples:
         >>> with jax.enable_x64():
         ...     fl.f64(fl.Dense(2, 2)).weight.dtype
         dtype('float64')

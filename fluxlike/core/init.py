@@ -106,7 +106,7 @@ def _fans(shape: Shape) -> tuple[int, int]:
 def glorot_uniform(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any:
     """Uniform within `±gain * sqrt(6 / (fan_in + fan_out))`. The default for weights.
 
-    Example:
+    Examples:
         >>> fl.Dense(2, 3, init=fl.glorot_uniform(gain=2)).weight.shape
         (2, 3)
     """
@@ -117,7 +117,7 @@ def glorot_uniform(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any
 def glorot_normal(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any:
     """Normal with deviation `gain * sqrt(2 / (fan_in + fan_out))`.
 
-    Example:
+    Examples:
         >>> fl.glorot_normal(jax.random.key(0), (2, 3)).shape
         (2, 3)
     """
@@ -128,7 +128,7 @@ def glorot_normal(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any:
 def kaiming_uniform(draws: _HostDraws, shape: Shape, *, gain: float = math.sqrt(2)) -> Any:
     """Uniform within `±gain * sqrt(3 / fan_in)`, with `gain=sqrt(2)`.
 
-    Example:
+    Examples:
         >>> bool(abs(fl.param((6, 3), fl.kaiming_uniform)).max() <= 1)
         True
     """
@@ -139,7 +139,7 @@ def kaiming_uniform(draws: _HostDraws, shape: Shape, *, gain: float = math.sqrt(
 def kaiming_normal(draws: _HostDraws, shape: Shape, *, gain: float = math.sqrt(2)) -> Any:
     """Normal with deviation `gain / sqrt(fan_in)`, with `gain=sqrt(2)`.
 
-    Example:
+    Examples:
         >>> round(float(fl.param((200, 500), fl.kaiming_normal).std()), 2)
         0.1
     """
@@ -150,7 +150,7 @@ def kaiming_normal(draws: _HostDraws, shape: Shape, *, gain: float = math.sqrt(2
 def lecun_normal(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any:
     """Normal with deviation `gain / sqrt(fan_in)`, kept between -2 and 2.
 
-    Example:
+    Examples:
         >>> round(float(fl.param((100, 500), fl.lecun_normal).std()), 2)
         0.1
     """
@@ -170,7 +170,7 @@ def truncated_normal(
 ) -> Any:
     """Normal with `mean=0` and `std=1`, kept between the values `lo=-2` and `hi=2`.
 
-    Example:
+    Examples:
         >>> bool(fl.param((50,), fl.truncated_normal(lo=0)).min() >= 0)
         True
     """
@@ -190,7 +190,7 @@ def normal(draws: _HostDraws, shape: Shape, *, std: float = 1.0) -> Any:
 def orthogonal(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any:
     """Orthonormal rows or columns times `gain`, with all axes but the last as rows.
 
-    Example:
+    Examples:
         >>> w = fl.param((3, 3), fl.orthogonal)
         >>> bool(jnp.allclose(w.T @ w, jnp.eye(3), atol=1e-3))
         True
@@ -207,7 +207,7 @@ def orthogonal(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any:
 def sparse_init(draws: _HostDraws, shape: Shape, *, sparsity: float, std: float = 0.01) -> Any:
     """Normal with `std=0.01`, with a fraction `sparsity` of each input's weights set to zero.
 
-    Example:
+    Examples:
         >>> (fl.param((2, 4), fl.sparse_init(sparsity=0.5)) == 0).sum(axis=1).tolist()
         [2, 2]
     """
@@ -225,7 +225,7 @@ def identity_init(
 
     `shift` rolls the result: along the outputs, or with a tuple along each axis. Vectors are zero.
 
-    Example:
+    Examples:
         >>> fl.param((2, 3), fl.identity_init).tolist()
         [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]]
     """
@@ -240,7 +240,7 @@ def identity_init(
 def ones(draws: _HostDraws, shape: Shape) -> Any:
     """All ones.
 
-    Example:
+    Examples:
         >>> fl.param((2,), fl.ones).tolist()
         [1.0, 1.0]
     """
@@ -251,7 +251,7 @@ def ones(draws: _HostDraws, shape: Shape) -> Any:
 def zeros(draws: _HostDraws, shape: Shape) -> Any:
     """All zeros. The default for biases.
 
-    Example:
+    Examples:
         >>> fl.param((2,), fl.zeros).tolist()
         [0.0, 0.0]
     """
@@ -275,7 +275,7 @@ def param(
         key: Makes the call pure. Without it, values come from the stream that `seed` sets.
         dtype: The type that an initialiser is asked for.
 
-    Example:
+    Examples:
         >>> fl.param((2, 3), jax.nn.initializers.he_normal()).shape
         (2, 3)
     """

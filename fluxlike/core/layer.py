@@ -71,7 +71,7 @@ class Layer(Part, metaclass=_Built):
         buffers: Names of attributes that are saved and moved, but never trained.
         full_precision: Whether `f16` and `bf16` leave this layer's own arrays in float32.
 
-    Example:
+    Examples:
         >>> class Counter(fl.Layer):
         ...     buffers = ("calls",)
         ...
@@ -95,6 +95,7 @@ class Layer(Part, metaclass=_Built):
 
     buffers: ClassVar[tuple[str, ...]] = ()
     full_precision: ClassVar[bool] = False
+    _deferred: ClassVar[bool] = False  # it stands for a constructor call, and prints as that call
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -329,6 +330,8 @@ def locate(error: Exception, layer: Layer) -> None:
 
 class Unsized(Layer):
     """A layer with a size given as `...`, which `autosize` will build."""
+
+    _deferred = True
 
     def __init__(self, kind: type, args: tuple, kwargs: dict[str, Any]) -> None:
         self.kind, self.args, self.kwargs = kind, args, kwargs

@@ -43,7 +43,7 @@ def in_training(f: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
     `training=True`, draw keys with `rng()` and record buffers with `update()`. The returned
     model carries the new buffers.
 
-    Example:
+    Examples:
         >>> x = jnp.array([[0.0], [2.0]])
         >>> y, model = fl.in_training(lambda m, x: m(x))(fl.BatchNorm(1), x)
         >>> round(float(model.running_mean[0]), 3)

@@ -140,7 +140,7 @@ def unknown_path(path: object, known: Iterable[str]) -> ValueError:
 def params(model: Any) -> list[jax.Array]:
     """The trainable arrays of a model, ties once.
 
-    Example:
+    Examples:
         >>> [p.shape for p in fl.params(fl.Dense(3, 2))]
         [(3, 2), (2,)]
     """
@@ -152,7 +152,7 @@ def params(model: Any) -> list[jax.Array]:
 def state(model: Any) -> dict[str, jax.Array]:
     """Every array of a model by its path: buffers and frozen ones too, ties once.
 
-    Example:
+    Examples:
         >>> list(fl.state(fl.Chain(fl.Dense(3, 2), fl.relu)))
         ['layers.0.weight', 'layers.0.bias']
     """
@@ -170,7 +170,7 @@ def fmap(f: Callable[..., Any], model: T, *others: Any) -> T:
 
     `f` also gets the array at the same path in each of `others`.
 
-    Example:
+    Examples:
         >>> a, b = fl.Dense(2, 2, init=fl.ones), fl.Dense(2, 2, init=fl.zeros)
         >>> float(fl.fmap(lambda x, y: (x + y) / 2, a, b).weight[0, 0])
         0.5

@@ -21,7 +21,7 @@ def seed(n: int) -> None:
 
     Until it is called, the stream starts from the operating system's entropy.
 
-    Example:
+    Examples:
         >>> fl.seed(1); a = fl.Dense(2, 2)
         >>> fl.seed(1); b = fl.Dense(2, 2)
         >>> bool((a.weight == b.weight).all())

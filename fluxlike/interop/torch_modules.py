@@ -309,7 +309,7 @@ def from_torch(module: Any, example: Any = None) -> Any:
     Raises:
         ValueError: Names the first module that cannot be converted exactly, or that differs.
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> fl.from_torch(nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), nn.GELU()))
         Chain(

@@ -136,7 +136,7 @@ def load_torch(
     Raises:
         CheckpointError: Lists every array that is missing, unused or does not fit.
 
-    Example:
+    Examples:
         >>> weights = {"fc.weight": np.array([[1.0, 2.0]]), "fc.bias": np.array([0.5])}
         >>> model = fl.load_torch(fl.Chain(fl.Dense(2, 1)), weights, rename={"fc": "layers.0"})
         >>> model(jnp.ones(2)).tolist()

@@ -50,7 +50,7 @@ class MultiHeadAttention(Layer):
         dropout: The probability of dropping an attention weight in training.
         rotary: Whether to rotate queries and keys by their position, with `rotary_base`.
 
-    Example:
+    Examples:
         >>> mha = fl.MultiHeadAttention(16, heads=4)
         >>> mha(jnp.ones((2, 5, 16)), causal=True).shape
         (2, 5, 16)

@@ -40,7 +40,7 @@ class Dense(Layer):
 
     `weight` is `(in_features, out_features)`. A one-hot input is looked up.
 
-    Example:
+    Examples:
         >>> fl.Dense(3, 2, fl.relu)(jnp.ones((5, 3))).shape
         (5, 2)
     """
@@ -67,7 +67,7 @@ class Dense(Layer):
 class Scale(Layer):
     """`activation(x * weight + bias)`, elementwise over the last axes, which have `shape`.
 
-    Example:
+    Examples:
         >>> fl.Scale(2)(jnp.array([[1.0, 2.0]])).tolist()
         [[1.0, 2.0]]
     """
@@ -102,7 +102,7 @@ class Bilinear(Layer):
     `weight` is `(out_features, in1, in2)`. Call it with `x` and `y`, a tuple of both, or `x` alone
     for `y = x`.
 
-    Example:
+    Examples:
         >>> fl.Bilinear(3, 4, 2)(jnp.ones((5, 3)), jnp.ones((5, 4))).shape
         (5, 2)
     """
@@ -141,7 +141,7 @@ class Bilinear(Layer):
 class PReLU(Layer):
     """`x` where it is positive, and `weight * x` elsewhere, with one weight or one a channel.
 
-    Example:
+    Examples:
         >>> fl.PReLU()(jnp.array([-4.0, 4.0])).tolist()
         [-1.0, 4.0]
     """

@@ -86,7 +86,7 @@ def _elman(pre: jax.Array, _: None, state: State, activation: Activation) -> Sta
 class RNNCell(Cell):
     """`h = activation(x @ weight_input + h @ weight_hidden + bias)`.
 
-    Example:
+    Examples:
         >>> y, h = fl.RNNCell(3, 4)(jnp.ones((5, 3)))
         >>> y.shape
         (5, 4)
@@ -123,7 +123,7 @@ class LSTMCell(Cell):
 
     `c = sigmoid(f) * c + sigmoid(i) * tanh(g)`, and `h = sigmoid(o) * tanh(c)`.
 
-    Example:
+    Examples:
         >>> y, (h, c) = fl.LSTMCell(3, 4)(jnp.ones((5, 3)))
         >>> c.shape
         (5, 4)
@@ -148,7 +148,7 @@ class GRUCell(Cell):
     `n = tanh(x @ Wn + bn + r * (h @ Un))`, and `h = (1 - z) * n + z * h`. With `hidden_bias`, a
     second bias `bias_hidden` is added to `h @ Un`, as in PyTorch.
 
-    Example:
+    Examples:
         >>> fl.GRUCell(3, 4)(jnp.ones(3))[0].shape
         (4,)
     """
@@ -191,7 +191,7 @@ class GRUv3Cell(Cell):
 
     `Un` is `weight_candidate`, and `weight_hidden` holds r and z only.
 
-    Example:
+    Examples:
         >>> fl.GRUv3Cell(3, 4).weight_hidden.shape
         (4, 8)
     """

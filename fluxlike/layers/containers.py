@@ -123,7 +123,7 @@ class Chain(_Series):
 
     `chain(x, mask=mask)` hands the mask to the layers that take one.
 
-    Example:
+    Examples:
         >>> model = fl.Chain(encoder=fl.Dense(4, 2, fl.relu), decoder=fl.Dense(2, 4))
         >>> model[:1](jnp.ones((5, 4))).shape
         (5, 2)
@@ -144,7 +144,7 @@ class Chain(_Series):
 def activations(chain: Chain, x: Any, *, mask: Any = None) -> tuple:
     """The output of every layer of a chain.
 
-    Example:
+    Examples:
         >>> [y.shape for y in fl.activations(fl.Chain(fl.Dense(4, 3), fl.Dense(3, 2)), jnp.ones(4))]
         [(3,), (2,)]
     """
@@ -162,7 +162,7 @@ def _connect(owner: Any, *outputs: Any) -> Any:
 class SkipConnection(Layer):
     """`connection(layer(x), x)`. With `jnp.add` it is a residual block.
 
-    Example:
+    Examples:
         >>> fl.SkipConnection(lambda x: 2 * x, jnp.add)(jnp.ones(2)).tolist()
         [3.0, 3.0]
     """
@@ -201,7 +201,7 @@ class Parallel(_Series):
     A single layer is applied to each of several inputs. `jnp.add`, `multiply`, `maximum` and
     `minimum` connect any number of outputs.
 
-    Example:
+    Examples:
         >>> fl.Parallel(jnp.add, fl.Dense(3, 2), fl.Dense(4, 2))(jnp.ones(3), jnp.ones(4)).shape
         (2,)
     """
@@ -227,7 +227,7 @@ def _some(layers: Any) -> Any:
 class Maxout(_Series):
     """The elementwise maximum of several layers' outputs for one input.
 
-    Example:
+    Examples:
         >>> fl.Maxout(fl.Dense(3, 2), fl.Dense(3, 2))(jnp.ones((5, 3))).shape
         (5, 2)
     """
@@ -247,7 +247,7 @@ class PairwiseFusion(_Series):
 
     It takes one input for all, or one for each layer, and returns every layer's output.
 
-    Example:
+    Examples:
         >>> [float(y) for y in fl.PairwiseFusion(jnp.add, jnp.square, jnp.square)(2.0, 1.0)]
         [4.0, 25.0]
     """
@@ -269,7 +269,7 @@ class Remat(Layer):
 
     Results, random masks and buffers are those of the layer alone.
 
-    Example:
+    Examples:
         >>> fl.Remat(fl.Dense(3, 2))(jnp.ones(3)).shape
         (2,)
     """

@@ -88,7 +88,7 @@ class Conv(_Convolution):
         pad: An integer, an integer or `(low, high)` pair for each axis, or `"same"`: a total of
             `(kernel - 1) * dilation`, with the larger half at the low end.
 
-    Example:
+    Examples:
         >>> fl.Conv((3, 3), 1, 8, fl.relu, pad="same", stride=2)(jnp.ones((5, 28, 28, 1))).shape
         (5, 14, 14, 8)
     """
@@ -97,7 +97,7 @@ class Conv(_Convolution):
 class CrossCor(_Convolution):
     """`Conv` without the flip of the kernel: what PyTorch and Keras call a convolution.
 
-    Example:
+    Examples:
         >>> layer = fl.CrossCor((2,), 1, 1, init=[[[1.0]], [[0.0]]])
         >>> layer([[[1.0], [2.0], [3.0]]]).ravel().tolist()
         [1.0, 2.0]
@@ -109,7 +109,7 @@ class CrossCor(_Convolution):
 class DepthwiseConv(Conv):
     """A `Conv` with one group for each input channel; `out_channels` is a multiple of those.
 
-    Example:
+    Examples:
         >>> fl.DepthwiseConv((3, 3), 4, 8).weight.shape
         (3, 3, 1, 8)
     """
@@ -150,7 +150,7 @@ class ConvTranspose(_Convolution):
     `(n - 1) * stride + (kernel - 1) * dilation + 1 - low - high + outpad`. `pad="same"` totals
     `(kernel - stride) * dilation`, and `outpad` extends the high end.
 
-    Example:
+    Examples:
         >>> fl.ConvTranspose((4, 4), 8, 1, stride=2, pad=1)(jnp.ones((5, 7, 7, 8))).shape
         (5, 14, 14, 1)
     """

@@ -45,7 +45,7 @@ class Dropout(_Dropout):
     `axis` lists the axes along which the choice varies; it is shared along the others. So
     `axis=(0, -1)` drops whole channels of each sample.
 
-    Example:
+    Examples:
         >>> y, _ = fl.in_training(lambda m: m(jnp.ones(99)))(fl.Dropout(0.5), key=jax.random.key(0))
         >>> sorted(set(y.tolist()))
         [0.0, 2.0]
@@ -58,7 +58,7 @@ class Dropout(_Dropout):
 class AlphaDropout(_Dropout):
     """Dropout for `selu` networks, which keeps zero mean and unit variance.
 
-    Example:
+    Examples:
         >>> fl.AlphaDropout(0.5)(jnp.ones(2)).tolist()
         [1.0, 1.0]
     """

@@ -37,7 +37,7 @@ class Embedding(Layer):
     The row `padding_idx` starts at zero and gets no gradient. A masked position gives zeros,
     whatever its index.
 
-    Example:
+    Examples:
         >>> fl.Embedding(10, 4)([[1, 2, 3]]).shape
         (1, 3, 4)
     """
@@ -75,7 +75,7 @@ class EmbeddingBag(Layer):
     For bags of unequal size, pass a list of lists, or pad them and pass a mask. An empty bag
     gives zeros.
 
-    Example:
+    Examples:
         >>> fl.EmbeddingBag(10, 4)([[1, 2, 3], [4]]).shape
         (2, 4)
     """

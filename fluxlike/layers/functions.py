@@ -30,7 +30,7 @@ def _activation(
 def identity(x: Any) -> Any:
     """`x`, unchanged.
 
-    Example:
+    Examples:
         >>> fl.identity(2.0)
         2.0
     """
@@ -41,7 +41,7 @@ def identity(x: Any) -> Any:
 def sigmoid(x: jax.Array) -> jax.Array:
     """`1 / (1 + exp(-x))`.
 
-    Example:
+    Examples:
         >>> round(float(fl.sigmoid(0.0)), 3)
         0.5
     """
@@ -52,7 +52,7 @@ def sigmoid(x: jax.Array) -> jax.Array:
 def tanh(x: jax.Array) -> jax.Array:
     """The hyperbolic tangent.
 
-    Example:
+    Examples:
         >>> round(float(fl.tanh(1.0)), 3)
         0.762
     """
@@ -63,7 +63,7 @@ def tanh(x: jax.Array) -> jax.Array:
 def relu(x: jax.Array) -> jax.Array:
     """`max(0, x)`, with gradient 0 at 0.
 
-    Example:
+    Examples:
         >>> round(float(fl.relu(-1.0)), 3)
         0.0
     """
@@ -74,7 +74,7 @@ def relu(x: jax.Array) -> jax.Array:
 def relu6(x: jax.Array) -> jax.Array:
     """`min(max(0, x), 6)`.
 
-    Example:
+    Examples:
         >>> round(float(fl.relu6(7.0)), 3)
         6.0
     """
@@ -85,7 +85,7 @@ def relu6(x: jax.Array) -> jax.Array:
 def leakyrelu(x: jax.Array, slope: float = 0.01) -> jax.Array:
     """`x` where it is positive, and `slope * x` elsewhere.
 
-    Example:
+    Examples:
         >>> round(float(fl.leakyrelu(-1.0)), 3)
         -0.01
     """
@@ -96,7 +96,7 @@ def leakyrelu(x: jax.Array, slope: float = 0.01) -> jax.Array:
 def elu(x: jax.Array, alpha: float = 1.0) -> jax.Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
 
-    Example:
+    Examples:
         >>> round(float(fl.elu(-1.0)), 3)
         -0.632
     """
@@ -107,7 +107,7 @@ def elu(x: jax.Array, alpha: float = 1.0) -> jax.Array:
 def celu(x: jax.Array, alpha: float = 1.0) -> jax.Array:
     """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere.
 
-    Example:
+    Examples:
         >>> round(float(fl.celu(-1.0)), 3)
         -0.632
     """
@@ -118,7 +118,7 @@ def celu(x: jax.Array, alpha: float = 1.0) -> jax.Array:
 def selu(x: jax.Array) -> jax.Array:
     """`1.0507 * elu(x, 1.6733)`, which keeps zero mean and unit variance.
 
-    Example:
+    Examples:
         >>> round(float(fl.selu(1.0)), 3)
         1.051
     """
@@ -135,7 +135,7 @@ def _gelu(x: jax.Array) -> jax.Array:
 def gelu(x: jax.Array) -> jax.Array:
     """`x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))`; see also `gelu_erf`.
 
-    Example:
+    Examples:
         >>> round(float(fl.gelu(1.0)), 3)
         0.841
     """
@@ -146,7 +146,7 @@ def gelu(x: jax.Array) -> jax.Array:
 def gelu_erf(x: jax.Array) -> jax.Array:
     """The exact GELU, `x / 2 * (1 + erf(x / sqrt(2)))`, which is PyTorch's default.
 
-    Example:
+    Examples:
         >>> round(float(fl.gelu_erf(-1.0)), 3)
         -0.159
     """
@@ -157,7 +157,7 @@ def gelu_erf(x: jax.Array) -> jax.Array:
 def swish(x: jax.Array) -> jax.Array:
     """`x * sigmoid(x)`, also known as SiLU.
 
-    Example:
+    Examples:
         >>> round(float(fl.swish(1.0)), 3)
         0.731
     """
@@ -168,7 +168,7 @@ def swish(x: jax.Array) -> jax.Array:
 def mish(x: jax.Array) -> jax.Array:
     """`x * tanh(softplus(x))`.
 
-    Example:
+    Examples:
         >>> round(float(fl.mish(1.0)), 3)
         0.865
     """
@@ -179,7 +179,7 @@ def mish(x: jax.Array) -> jax.Array:
 def softplus(x: jax.Array) -> jax.Array:
     """`log(1 + exp(x))`.
 
-    Example:
+    Examples:
         >>> round(float(fl.softplus(0.0)), 3)
         0.693
     """
@@ -190,7 +190,7 @@ def softplus(x: jax.Array) -> jax.Array:
 def softsign(x: jax.Array) -> jax.Array:
     """`x / (1 + abs(x))`.
 
-    Example:
+    Examples:
         >>> round(float(fl.softsign(1.0)), 3)
         0.5
     """
@@ -201,7 +201,7 @@ def softsign(x: jax.Array) -> jax.Array:
 def logsigmoid(x: jax.Array) -> jax.Array:
     """`log(sigmoid(x))`.
 
-    Example:
+    Examples:
         >>> round(float(fl.logsigmoid(0.0)), 3)
         -0.693
     """
@@ -212,7 +212,7 @@ def logsigmoid(x: jax.Array) -> jax.Array:
 def hardsigmoid(x: jax.Array) -> jax.Array:
     """`clip((x + 3) / 6, 0, 1)`.
 
-    Example:
+    Examples:
         >>> round(float(fl.hardsigmoid(0.0)), 3)
         0.5
     """
@@ -223,7 +223,7 @@ def hardsigmoid(x: jax.Array) -> jax.Array:
 def hardtanh(x: jax.Array) -> jax.Array:
     """`clip(x, -1, 1)`.
 
-    Example:
+    Examples:
         >>> round(float(fl.hardtanh(2.0)), 3)
         1.0
     """
@@ -234,7 +234,7 @@ def hardtanh(x: jax.Array) -> jax.Array:
 def hardswish(x: jax.Array) -> jax.Array:
     """`x * hardsigmoid(x)`.
 
-    Example:
+    Examples:
         >>> round(float(fl.hardswish(1.0)), 3)
         0.667
     """
@@ -245,7 +245,7 @@ def hardswish(x: jax.Array) -> jax.Array:
 def lisht(x: jax.Array) -> jax.Array:
     """`x * tanh(x)`.
 
-    Example:
+    Examples:
         >>> round(float(fl.lisht(1.0)), 3)
         0.762
     """
@@ -256,7 +256,7 @@ def lisht(x: jax.Array) -> jax.Array:
 def logcosh(x: jax.Array) -> jax.Array:
     """`log(cosh(x))`, without overflow.
 
-    Example:
+    Examples:
         >>> round(float(fl.logcosh(1.0)), 3)
         0.434
     """
@@ -267,7 +267,7 @@ def logcosh(x: jax.Array) -> jax.Array:
 def tanhshrink(x: jax.Array) -> jax.Array:
     """`x - tanh(x)`.
 
-    Example:
+    Examples:
         >>> round(float(fl.tanhshrink(1.0)), 3)
         0.238
     """
@@ -278,7 +278,7 @@ def tanhshrink(x: jax.Array) -> jax.Array:
 def softshrink(x: jax.Array, threshold: float = 0.5) -> jax.Array:
     """`x` moved toward zero by `threshold`, and zero within it.
 
-    Example:
+    Examples:
         >>> round(float(fl.softshrink(2.0)), 3)
         1.5
     """
@@ -289,7 +289,7 @@ def softshrink(x: jax.Array, threshold: float = 0.5) -> jax.Array:
 def trelu(x: jax.Array, threshold: float = 1.0) -> jax.Array:
     """`x` where it exceeds `threshold`, and zero elsewhere.
 
-    Example:
+    Examples:
         >>> round(float(fl.trelu(0.5)), 3)
         0.0
     """
@@ -300,7 +300,7 @@ def trelu(x: jax.Array, threshold: float = 1.0) -> jax.Array:
 def softmax(x: jax.Array, axis: int = -1) -> jax.Array:
     """`exp(x) / sum(exp(x))` along an axis.
 
-    Example:
+    Examples:
         >>> fl.softmax([0.0, 0.0]).tolist()
         [0.5, 0.5]
     """
@@ -311,7 +311,7 @@ def softmax(x: jax.Array, axis: int = -1) -> jax.Array:
 def logsoftmax(x: jax.Array, axis: int = -1) -> jax.Array:
     """`log(softmax(x))` along an axis.
 
-    Example:
+    Examples:
         >>> round(float(fl.logsoftmax([0.0, 0.0])[0]), 3)
         -0.693
     """
@@ -322,7 +322,7 @@ def logsoftmax(x: jax.Array, axis: int = -1) -> jax.Array:
 def logsumexp(x: jax.Array, axis: int | None = -1) -> jax.Array:
     """`log(sum(exp(x)))` along an axis, which is dropped, without overflow.
 
-    Example:
+    Examples:
         >>> round(float(fl.logsumexp([0.0, 0.0])), 3)
         0.693
     """
@@ -333,7 +333,7 @@ def logsumexp(x: jax.Array, axis: int | None = -1) -> jax.Array:
 def glu(x: jax.Array, axis: int = -1) -> jax.Array:
     """`a * sigmoid(b)`, where `a` and `b` are the two halves of an axis.
 
-    Example:
+    Examples:
         >>> fl.glu([4.0, 0.0]).tolist()
         [2.0]
     """

@@ -31,7 +31,7 @@ def _standardised(x: jax.Array, mean: Any, variance: jax.Array, eps: float) -> j
 def normalise(x: Any, *, axis: int | Sequence[int] = -1, eps: float = 1e-5) -> jax.Array:
     """`(x - mean) / sqrt(variance + eps)` along an axis, with the biased variance.
 
-    Example:
+    Examples:
         >>> fl.normalise([1.0, 3.0], eps=0).tolist()
         [-1.0, 1.0]
     """
@@ -160,7 +160,7 @@ class BatchNorm(_RunningNorm):
     Training uses the batch's statistics, without masked positions, and moves the running ones by
     `momentum` toward them. Test mode uses the running ones, if `track_stats` keeps any.
 
-    Example:
+    Examples:
         >>> y, _ = fl.in_training(lambda m: m([[10.0], [12.0]]))(fl.BatchNorm(1, eps=0))
         >>> y.tolist()
         [[-1.0], [1.0]]
@@ -184,7 +184,7 @@ class BatchNorm(_RunningNorm):
 class InstanceNorm(_RunningNorm):
     """Standardises each channel of each sample over the spatial axes. Options are `BatchNorm`'s.
 
-    Example:
+    Examples:
         >>> fl.InstanceNorm(1, eps=0)([[[10.0], [12.0]]]).tolist()
         [[[-1.0], [1.0]]]
     """
@@ -207,7 +207,7 @@ class InstanceNorm(_RunningNorm):
 class GroupNorm(_Norm):
     """Standardises each sample over the spatial axes and each of `groups` groups of channels.
 
-    Example:
+    Examples:
         >>> fl.GroupNorm(4, 2, eps=0)([[0.0, 2.0, 5.0, 1.0]]).tolist()
         [[-1.0, 1.0, 1.0, -1.0]]
     """
@@ -247,7 +247,7 @@ def _shape(size: Size | Sequence[int]) -> tuple[int, ...]:
 class LayerNorm(_Norm):
     """Standardises over the last axis, or over the last axes if `size` is a tuple.
 
-    Example:
+    Examples:
         >>> fl.LayerNorm(2, eps=0)([[1.0, 3.0]]).tolist()
         [[-1.0, 1.0]]
     """
@@ -273,7 +273,7 @@ class LayerNorm(_Norm):
 class RMSNorm(_Norm):
     """`x / sqrt(mean(x**2) + eps) * weight` over the last axis, or axes if `size` is a tuple.
 
-    Example:
+    Examples:
         >>> fl.RMSNorm(2, eps=0)([[2.0, -2.0]]).tolist()
         [[1.0, -1.0]]
     """

@@ -42,7 +42,7 @@ class MaxPool(_Pool):
 
     Padding is ignored, and a tie's gradient goes to its first element.
 
-    Example:
+    Examples:
         >>> fl.MaxPool((2, 2))(jnp.ones((5, 8, 8, 3))).shape
         (5, 4, 4, 3)
     """
@@ -53,7 +53,7 @@ class MaxPool(_Pool):
 class MeanPool(_Pool):
     """The mean of each window, in which padding counts as zeros. Options are as in `MaxPool`.
 
-    Example:
+    Examples:
         >>> fl.MeanPool((2,))([[[1.0], [3.0]]]).tolist()
         [[[2.0]]]
     """
@@ -88,7 +88,7 @@ class AdaptiveMaxPool(_AdaptivePool):
 
     The stride is `n // size`, and the window `n - (size - 1) * stride`.
 
-    Example:
+    Examples:
         >>> fl.AdaptiveMaxPool((2, 2))(jnp.ones((5, 9, 7, 3))).shape
         (5, 2, 2, 3)
     """
@@ -99,7 +99,7 @@ class AdaptiveMaxPool(_AdaptivePool):
 class AdaptiveMeanPool(_AdaptivePool):
     """A `MeanPool` that gives an output of `size`, with the windows of `AdaptiveMaxPool`.
 
-    Example:
+    Examples:
         >>> fl.AdaptiveMeanPool((3,))(jnp.ones((5, 10, 2))).shape
         (5, 3, 2)
     """
@@ -128,7 +128,7 @@ class _GlobalPool(Layer):
 class GlobalMaxPool(_GlobalPool):
     """The maximum over all spatial axes, which keep size 1. Masked positions do not count.
 
-    Example:
+    Examples:
         >>> fl.GlobalMaxPool()(jnp.ones((5, 9, 7, 3))).shape
         (5, 1, 1, 3)
     """
@@ -139,7 +139,7 @@ class GlobalMaxPool(_GlobalPool):
 class GlobalMeanPool(_GlobalPool):
     """The mean over all spatial axes, which keep size 1. Masked positions do not count.
 
-    Example:
+    Examples:
         >>> fl.GlobalMeanPool()([[[1.0], [3.0], [99.0]]], mask=[[True, True, False]]).tolist()
         [[[2.0]]]
     """

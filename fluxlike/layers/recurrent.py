@@ -59,7 +59,7 @@ class Recurrence(Layer):
     state too. A step that the `(N, T)` mask drops carries the state over and outputs zero. The
     cell may use dropout and update buffers.
 
-    Example:
+    Examples:
         >>> fl.Recurrence(fl.GRUCell(3, 4))(jnp.ones((5, 7, 3))).shape
         (5, 7, 4)
     """
@@ -130,7 +130,7 @@ def _run_built_in(cell: Cell, x: Any, state: Any, mask: Any) -> tuple[jax.Array,
 class RNN(Recurrence):
     """A `Recurrence` of an `RNNCell`.
 
-    Example:
+    Examples:
         >>> fl.RNN(3, 4)(jnp.ones((5, 7, 3))).shape
         (5, 7, 4)
     """
@@ -182,7 +182,7 @@ class _Gated(Recurrence):
 class LSTM(_Gated):
     """A `Recurrence` of an `LSTMCell`.
 
-    Example:
+    Examples:
         >>> y, (h, c) = fl.LSTM(3, 4, return_state=True)(jnp.ones((5, 7, 3)))
         >>> y.shape, c.shape
         ((5, 7, 4), (5, 4))
@@ -194,7 +194,7 @@ class LSTM(_Gated):
 class GRU(Recurrence):
     """A `Recurrence` of a `GRUCell`.
 
-    Example:
+    Examples:
         >>> fl.GRU(3, 4)(fl.onehotbatch([[0, 2, 1]], 3)).shape
         (1, 3, 4)
     """
@@ -226,7 +226,7 @@ class GRU(Recurrence):
 class GRUv3(_Gated):
     """A `Recurrence` of a `GRUv3Cell`.
 
-    Example:
+    Examples:
         >>> fl.GRUv3(3, 4)(jnp.ones((7, 3))).shape
         (7, 4)
     """
@@ -239,7 +239,7 @@ class Bidirectional(Layer):
 
     `state` is a pair, one for each layer. If both return their state, so does this layer.
 
-    Example:
+    Examples:
         >>> fl.Bidirectional(fl.GRU(3, 4), fl.GRU(3, 2))(jnp.ones((5, 7, 3))).shape
         (5, 7, 6)
     """

@@ -55,7 +55,7 @@ class WeightNorm(_Reparametrised):
     `which` is the weight's path in the layer. There is one gain for each index of `axis`, the
     outputs. At first it computes what the layer did.
 
-    Example:
+    Examples:
         >>> fl.WeightNorm(fl.Dense(3, 2)).gain.shape
         (1, 2)
     """
@@ -76,7 +76,7 @@ class SpectralNorm(_Reparametrised):
 
     The singular vector is a buffer, improved by `iterations` power steps in each training call.
 
-    Example:
+    Examples:
         >>> layer = fl.SpectralNorm(fl.Dense(2, 2, init=[[4.0, 0.0], [0.0, 1.0]]))
         >>> [round(y, 3) for y in layer(jnp.ones(2)).tolist()]
         [1.0, 0.25]

@@ -27,7 +27,7 @@ class Upsample(Layer):
         align_corners: Whether linear modes keep the corner values, as Flux does. PyTorch's
             default is False.
 
-    Example:
+    Examples:
         >>> fl.Upsample("linear", size=(3,))([[[0.0], [2.0]]]).ravel().tolist()
         [0.0, 1.0, 2.0]
     """
@@ -93,7 +93,7 @@ class PixelShuffle(Layer):
 
     Among the channels the first spatial offset varies fastest, which is the reverse of PyTorch.
 
-    Example:
+    Examples:
         >>> fl.PixelShuffle(2)(jnp.ones((5, 3, 3, 8))).shape
         (5, 6, 6, 2)
     """

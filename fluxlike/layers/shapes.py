@@ -21,7 +21,7 @@ _ORDER = "NTLDHWCF"
 def flatten(x: Any) -> jax.Array:
     """Merge all axes but the first: `(N, ...)` becomes `(N, features)`.
 
-    Example:
+    Examples:
         >>> fl.flatten(jnp.ones((2, 3, 4))).shape
         (2, 12)
     """
@@ -38,7 +38,7 @@ def from_layout(x: Any, layout: str) -> Any:
     `layout` has a letter for each axis: `N` for the batch, `C` or `F` for channels or features,
     `T` or `L` for time, and `D`, `H`, `W` for space. A missing batch or channel axis is added.
 
-    Example:
+    Examples:
         >>> fl.from_layout(np.ones((8, 3, 32, 24)), "NCHW").shape
         (8, 32, 24, 3)
         >>> fl.from_layout(np.ones((24, 32)), "WH").shape

@@ -15,6 +15,7 @@ from fluxlike.core.mode import run_pass
 from fluxlike.core.paths import flatten, matches
 from fluxlike.core.place import watching
 from fluxlike.core.walk import walk
+from fluxlike.layers.embedding import Embedding, EmbeddingBag
 
 T = TypeVar("T")
 Shape = Any
@@ -48,7 +49,7 @@ def _trace(model: Any, shapes: tuple[Shape, ...], dtype: Any) -> Any:
     if dtype is None:
         # Integers suit an embedding, and every other layer converts them.
         indexed = any(
-            type(use.value).__name__.startswith("Embedding") for use in flatten(model)[1].places
+            isinstance(use.value, Embedding | EmbeddingBag) for use in flatten(model)[1].places
         )
         dtype = jnp.int32 if indexed else jnp.float32
     return jax.eval_shape(forward, *_inputs(shapes, dtype))
@@ -65,7 +66,7 @@ def outputsize(model: Callable[..., Any], *shapes: Shape, dtype: Any = None) -> 
     Inputs are float32, or int32 for a model with an embedding, unless `dtype` says otherwise. An
     example array may stand in for a shape.
 
-    Example:
+    Examples:
         >>> fl.outputsize(fl.Chain(fl.Conv((3, 3), 1, 4), fl.flatten), (1, 8, 8, 1))
         (1, 144)
     """
@@ -79,7 +80,7 @@ def autosize(shape: Shape, model: T, *, dtype: Any = None) -> T:
     Each `...` becomes the size of the last axis of what reaches that layer. For a model with
     several inputs, `shape` is a list of shapes.
 
-    Example:
+    Examples:
         >>> fl.autosize((1, 8, 8, 1), fl.Chain(fl.flatten, fl.Dense(..., 10)))[1]
         Dense(64, 10)  # 650 parameters
     """
@@ -87,7 +88,7 @@ def autosize(shape: Shape, model: T, *, dtype: Any = None) -> T:
     built: dict[object, Layer] = {}
 
     def build(layer: Unsized, inputs: tuple, options: dict[str, Any]) -> Any:
-        if layer.kind.__name__.startswith("Embedding"):
+        if issubclass(layer.kind, Embedding | EmbeddingBag):
             raise ValueError("an embedding's sizes cannot be told from its input; give them")
         if layer.token not in built:
             with jax.core.eval_context():
@@ -128,7 +129,7 @@ def summary(model: Layer, *shapes: Shape, dtype: Any = None) -> str:
 
     Inputs are as in `outputsize`.
 
-    Example:
+    Examples:
         >>> print(fl.summary(fl.Chain(fl.Dense(4, 3), fl.relu), (8, 4)))
         Path      Layer        Output  Parameters  Memory
         layers.0  Dense(4, 3)  (8, 3)          15    60 B

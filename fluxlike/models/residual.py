@@ -74,7 +74,7 @@ def resnet(depth: int, *, classes: int | None = None, pretrained: Source | None 
         pretrained: A Hugging Face name such as `"timm/resnet18.a1_in1k"`, or a folder, that holds
             a ResNet of this depth from timm or Transformers.
 
-    Example:
+    Examples:
         >>> fl.outputsize(fl.models.resnet(18, classes=10), (1, 64, 64, 3))
         (1, 10)
     """

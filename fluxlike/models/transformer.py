@@ -117,7 +117,7 @@ def gpt2(
         pretrained: A Hugging Face name such as `"openai-community/gpt2"`, or a folder. Its config
             sets the sizes, but not `dropout`.
 
-    Example:
+    Examples:
         >>> model = fl.models.gpt2(vocab=50, context=8, dim=16, depth=1, heads=2)
         >>> model([[1, 2, 3]]).shape
         (1, 3, 50)

@@ -46,7 +46,7 @@ class EarlyStopping(_Monitor):
     `monitor` defaults to `"val_loss"`, or to `"loss"` without validation. Anything but a loss
     needs `mode`.
 
-    Example:
+    Examples:
         >>> stop = fl.EarlyStopping(patience=3, monitor="val_accuracy", mode="max")
     """
 
@@ -68,7 +68,7 @@ class EarlyStopping(_Monitor):
 class SaveBest(_Monitor):
     """Saves the model to `path` after each epoch that is the best so far; see `EarlyStopping`.
 
-    Example:
+    Examples:
         >>> keep = fl.SaveBest("best.safetensors", monitor="val_loss")
     """
 

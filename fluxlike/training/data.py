@@ -133,7 +133,7 @@ class DataLoader(Stream):
         transform: `transform(batch, rng)` pads or augments a batch, with a NumPy `Generator`.
             Items of unequal shape reach it as a list.
 
-    Example:
+    Examples:
         >>> [x.tolist() for x, y in fl.DataLoader((np.arange(5), np.ones(5)), batchsize=2)]
         [[0, 1], [2, 3], [4]]
     """
@@ -237,7 +237,7 @@ def splitobs(
 ) -> tuple:
     """Split data into parts: one for each fraction or count in `at`, and one for the rest.
 
-    Example:
+    Examples:
         >>> (x, y), (x_test, y_test) = fl.splitobs((np.arange(10), np.ones(10)), at=0.8)
         >>> x_test.tolist()
         [8, 9]

@@ -40,7 +40,7 @@ class Tally:
 class History(dict[str, list[float]]):
     """Maps `"loss"`, `"val_loss"` and each metric's name to one value an epoch.
 
-    Example:
+    Examples:
         >>> figure = fl.History(loss=[0.9, 0.5], val_loss=[1.0, 0.7]).plot("loss.png")
     """
 

@@ -108,7 +108,7 @@ def evaluate(
     same form, in floats. A metric given as `(total, count)` is summed first. `data` is a series
     of batches, or a tuple of arrays for one batch.
 
-    Example:
+    Examples:
         >>> data = fl.DataLoader((np.eye(2)[[0, 0, 0, 0, 1]], np.zeros(5, int)), batchsize=4)
         >>> fl.evaluate(lambda m, x, y: fl.accuracy(m(x), y), fl.Chain(), data)
         0.8
@@ -150,7 +150,7 @@ def predict(
 
     A tuple is several inputs. The result stays on the model's device.
 
-    Example:
+    Examples:
         >>> fl.predict(fl.Dense(3, 2), np.ones((10, 3)), batchsize=4).shape
         (10, 2)
     """

@@ -90,7 +90,7 @@ class OptimiserState:
 def setup(optimizer: optax.GradientTransformation, model: Any) -> OptimiserState:
     """An optax optimiser's state for a model. Buffers and frozen arrays get none.
 
-    Example:
+    Examples:
         >>> fl.setup(optax.adam(1e-3), fl.BatchNorm(3))
         OptimiserState(2 arrays trained)
     """
@@ -124,7 +124,7 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
 
     `extras` go to the optimiser, such as `value=loss` and `value_fn=lambda model: ...`.
 
-    Example:
+    Examples:
         >>> model = fl.Dense(1, 1, init=fl.ones)
         >>> (grads,) = fl.gradient(lambda m: m([2.0]).sum(), model)
         >>> opt, model = fl.update(fl.setup(optax.sgd(0.25), model), model, grads)

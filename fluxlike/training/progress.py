@@ -7,6 +7,8 @@ from tqdm import tqdm
 
 from fluxlike.core.errors import in_notebook
 
+_FORMAT = "{desc} |{bar:10}| {n_fmt}/{total_fmt}, {remaining} left, {rate_fmt}{postfix}"
+
 
 class _Bar(tqdm):
     monitor_interval = 0  # tqdm's watcher thread would outlive the loop
@@ -17,7 +19,11 @@ class Progress:
 
     def __init__(self, shown: bool, steps: int | None, epochs: int | None, device: str) -> None:
         visible = shown and (in_notebook() or (sys.stderr is not None and sys.stderr.isatty()))
-        self._bar = _Bar(total=steps, unit="step", dynamic_ncols=True) if visible else None
+        self._bar = (
+            _Bar(total=steps, unit="step", dynamic_ncols=True, bar_format=_FORMAT)
+            if visible
+            else None
+        )
         self._epochs, self._device = epochs, device
         self._values: dict[str, float] = {}
 
@@ -25,7 +31,7 @@ class Progress:
         if self._bar is None:
             return
         self._values |= values
-        notes = [f"{name} {value:.4g}" for name, value in self._values.items()]
+        notes = [f"{name} {value:.3g}" for name, value in self._values.items()]
         self._bar.set_description_str(
             f"epoch {epoch}" + (f"/{self._epochs}" if self._epochs else ""), refresh=False
         )

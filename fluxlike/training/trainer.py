@@ -65,7 +65,7 @@ class Trainer:
     Attributes:
         history: Every epoch that this run has finished, across calls of `fit` and restores.
 
-    Example:
+    Examples:
         >>> x = np.linspace(-1, 1, 32)[:, None]
         >>> trainer = fl.Trainer(lambda m, x, y: fl.mse(m(x), y), fl.Dense(1, 1), optax.sgd(0.5))
         >>> history = trainer.fit(fl.DataLoader((x, 3 * x), 8, shuffle=True), 20, progress=False)
@@ -378,7 +378,7 @@ def train(
 ) -> T:
     """Make a `Trainer` with `options`, `fit` it, and give the trained model.
 
-    Example:
+    Examples:
         >>> x = np.linspace(-1, 1, 32)[:, None]
         >>> loss = lambda m, x, y: fl.mse(m(x), y)
         >>> model = fl.train(loss, fl.Dense(1, 1), [(x, x + 2)], optax.sgd(0.5), 40, progress=False)

@@ -73,6 +73,22 @@ def test_a_read_that_blocks_a_loop_warns_once_except_in_a_notebook(monkeypatch):
     assert len(record) == 1
 
 
+def test_a_ticker_keeps_going_while_a_slow_result_is_awaited():
+    slow = jax.jit(lambda x: jax.lax.fori_loop(0, 300, lambda _, y: jax.numpy.tanh(y @ x), x))
+
+    async def main():
+        result, ticks = slow(jax.numpy.eye(512)), 0
+        task = asyncio.ensure_future(fl.read_async(result))
+        while not task.done():
+            await asyncio.sleep(0.001)
+            ticks += not result.is_ready()  # a read that blocked the loop would leave none
+        return ticks, task.result().shape
+
+    ticks, shape = asyncio.run(main())
+    assert ticks > 1
+    assert shape == (512, 512)
+
+
 def test_allowscalar_works_bare_and_as_a_block():
     def setting():
         return jax.config.jax_transfer_guard_device_to_host

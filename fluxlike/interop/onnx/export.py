@@ -38,7 +38,7 @@ def export_onnx(
         ValueError: The model uses an operation with no translation, or needs a fixed batch size.
         RuntimeError: onnxruntime cannot run the result, or gets other outputs.
 
-    Example:
+    Examples:
         >>> import onnxruntime
         >>> fl.export_onnx("dense.onnx", fl.Dense(3, 2, fl.relu), np.ones((1, 3)))
         >>> session = onnxruntime.InferenceSession("dense.onnx")
