@@ -7,6 +7,7 @@ from fluxlike.autodiff import gradient, withgradient
 from fluxlike.checkpoint import load, save
 from fluxlike.core.edit import bf16, f16, f32, f64, freeze, replace, testmode, thaw
 from fluxlike.core.errors import CheckpointError, DeviceError, ShapeError, TrainingError
+from fluxlike.core.hints import NAMES as _NAMES
 from fluxlike.core.init import (
     glorot_normal,
     glorot_uniform,
@@ -158,6 +159,12 @@ from fluxlike.training.trainer import Trainer, train
 
 if _typing.TYPE_CHECKING:  # at run time, `onehot` is the module, which can be called as well
     from fluxlike.onehot import onehot
+else:
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        hint = f"; its name for that is {_NAMES[name]}" if name in _NAMES else ""
+        raise AttributeError(f"module 'fluxlike' has no attribute {name!r}{hint}")
+
 
 __version__ = "0.1.0"
 

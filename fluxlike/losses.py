@@ -106,7 +106,8 @@ def _pairs(prediction: Any, target: Any, mask: Any, *, binary: bool = False) -> 
     if prediction.shape != target.shape:
         raise ShapeError(
             f"the prediction has shape {prediction.shape} and the target {target.shape}. They must "
-            "be equal, since broadcasting would compare the wrong items; reshape one of them"
+            "be equal, since broadcasting would compare the wrong items. Reshape one of them, or "
+            "encode classes with onehotbatch"
         )
     mask = None if mask is None else checks.leading_mask(mask, target.shape)
     labelled = binary and jnp.issubdtype(target.dtype, jnp.integer)
@@ -135,7 +136,8 @@ def _classes(prediction: Any, target: Any, mask: Any, axis: int) -> _Items:
     if target.shape not in (shape, items):
         raise ShapeError(
             f"for a prediction of shape {shape}, the target must be integer classes of shape "
-            f"{items}, or one-hot or probabilities of shape {shape}; got {target.shape}"
+            f"{items}, or one-hot or probabilities of shape {shape}; got {target.shape}. If the "
+            "classes are on another axis, pass axis="
         )
     if count < 2:
         raise ShapeError(

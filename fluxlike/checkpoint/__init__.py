@@ -119,6 +119,8 @@ def save(path: Path, x: Any) -> None:
         >>> fl.load("model.safetensors")
         Dense(2, 3, relu)  # 9 parameters
     """
+    if hasattr(x, "restore") and hasattr(x, "fit"):
+        raise TypeError("a trainer saves itself: trainer.save(path)")
     write(path, x, "value")
 
 
@@ -137,6 +139,8 @@ def load(path: Path, like: Any = None) -> Any:
         >>> len(fl.load("model.safetensors", like=build()))
         2
     """
+    if isinstance(like, type):
+        raise TypeError(f"like must be a built model, not its class: like={like.__name__}(...)")
     checkpoint = Checkpoint(path)
     if checkpoint.kind == "trainer":  # what one wants from a trainer's file is its model
         return checkpoint.build(like, "model")

@@ -96,6 +96,8 @@ def boolean_mask(mask: Any) -> Any:
     mask = host_or_jax(mask, "mask")
     if jnp.issubdtype(mask.dtype, jnp.inexact):
         raise TypeError(f"mask must be boolean, True where an item counts; got {mask.dtype}")
+    if isinstance(mask, np.ndarray) and mask.dtype != bool and (mask < 0).any():
+        raise ValueError("mask must be boolean, True where an item counts; got negative numbers")
     return mask.astype(bool)
 
 
@@ -141,7 +143,7 @@ def in_range(indices: Any, count: int, what: str, mask: Any = None) -> jax.Array
     """
     if not jnp.issubdtype(indices.dtype, jnp.integer):
         raise TypeError(
-            f"a {what} must be an integer, got {indices.dtype}; convert with astype(int)"
+            f"each {what} must be an integer, got {indices.dtype}; convert with astype(int)"
         )
     if is_traced(indices, mask):
         good = within(indices, count)

@@ -2,7 +2,8 @@
 
 import dis
 import functools
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from fluxlike.core.names import name_of
@@ -24,15 +25,27 @@ def globals_used(function: FunctionType) -> list[Any]:
     return [scope[name] for name in _global_names(function.__code__) if name in scope]
 
 
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _UNSET
+
+
 def captured(function: FunctionType) -> list[Any]:
     """The values in a function's closure and defaults."""
-    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:
-            values.append(_UNSET)
-    return values
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return [*defaults, *map(_contents, function.__closure__ or ())]
+
+
+def variables(function: FunctionType) -> dict[str, Callable[[], Any]]:
+    """For each outside variable that a function reads, a way to get its present value."""
+    code, scope = function.__code__, function.__globals__
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    return {
+        **{name: functools.partial(scope.get, name) for name in _global_names(code)},
+        **{name: functools.partial(_contents, cell) for name, cell in cells},
+    }
 
 
 def _is_constant(value: Any) -> bool:

@@ -5,6 +5,8 @@ import inspect
 import math
 from typing import Any
 
+from fluxlike.core.errors import claim
+from fluxlike.core.hints import unknown_option
 from fluxlike.core.names import code
 from fluxlike.core.paths import flatten
 from fluxlike.core.tree import Part, split
@@ -14,7 +16,7 @@ _HIDDEN = ("key", "init", "init_hidden")  # they shaped the first weights, not t
 
 
 @functools.cache
-def _signature(cls: type) -> inspect.Signature:
+def signature_of(cls: type) -> inspect.Signature:
     return inspect.signature(cls.__init__)  # type: ignore[misc]
 
 
@@ -23,11 +25,23 @@ def recorded(value: Any) -> str | None:
     return None if isinstance(value, Part) else code(value)
 
 
+def _bound(signature: inspect.Signature, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return signature.bind(None, *args, **kwargs).arguments
+    except TypeError as error:
+        parameters = list(signature.parameters.values())[1:]
+        options = [p.name for p in parameters if p.default is not p.empty]
+        if unknown := [name for name in kwargs if name not in signature.parameters]:
+            raise claim(unknown_option(unknown[0], options)) from None
+        named = ", ".join(f"{p.name}=" if p.kind is p.KEYWORD_ONLY else p.name for p in parameters)
+        raise TypeError(f"{error}. It takes ({named})") from None
+
+
 def record_arguments(cls: type, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     """A constructor call as code: a string for each parameter, or a list for a starred one."""
-    signature = _signature(cls)
+    signature = signature_of(cls)
     record: dict[str, Any] = {}
-    for name, value in list(signature.bind(None, *args, **kwargs).arguments.items())[1:]:
+    for name, value in list(_bound(signature, args, kwargs).items())[1:]:
         match signature.parameters[name].kind:
             case inspect.Parameter.VAR_POSITIONAL:
                 record[name] = [code(item) for item in value]
@@ -50,7 +64,7 @@ def _arguments(layer: Any) -> list[tuple[str, Any]]:
 
     result: list[tuple[str, Any]] = []
     by_name = named_children = False
-    for name, parameter in list(_signature(layer.__class__).parameters.items())[1:]:
+    for name, parameter in list(signature_of(layer.__class__).parameters.items())[1:]:
         value = attributes.get(name)
         if parameter.kind is parameter.VAR_POSITIONAL and isinstance(value, dict):
             result += [(f"{key}=", shown(item)) for key, item in value.items()]
@@ -110,7 +124,8 @@ def _lines(layer: Any, prefix: str, suffix: str) -> list[tuple[str, str]]:
         # Children that the constructor made itself are shown, but are not part of the call.
         for path, part in split(vars(layer))[1]:
             if isinstance(part, Part) and id(part) not in printed:
-                lines += [(f"#   {text}", note) for text, note in _lines(part, f"{path}: ", "")]
+                inner = _lines(part, f"{path}: ", "")
+                lines += [(f"#   {text.replace('#   ', _INDENT, 1)}", note) for text, note in inner]
     return lines
 
 

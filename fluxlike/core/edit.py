@@ -93,6 +93,10 @@ def replace(model: T, changes: Mapping[str, Any]) -> T:
             Dense(4, 2),  # 10 parameters
         )                 # 26 parameters
     """
+    if not isinstance(changes, Mapping):
+        raise TypeError(
+            "replace takes {path: value}; to copy from another model, pass state(other)"
+        )
     arrays, form = flatten(model)
     places = {use.path: use.value for use in form.places}
     swaps: dict[str, Any] = {}

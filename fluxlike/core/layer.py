@@ -4,6 +4,7 @@ import abc
 import contextvars
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
@@ -11,9 +12,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 import jax
 import numpy as np
 
-from fluxlike.core import hidden
+from fluxlike.core import hidden, hints
 from fluxlike.core.arrays import as_array, device_clash, is_inexact, is_traced, narrow
-from fluxlike.core.display import header, printout, record_arguments
+from fluxlike.core.display import header, printout, record_arguments, signature_of
 from fluxlike.core.errors import ShapeError, TrainingError, is_ours, trim
 from fluxlike.core.names import named
 from fluxlike.core.passes import Scope
@@ -46,14 +47,20 @@ class Blueprint:
 class _Built(abc.ABCMeta):
     """Seals a layer when its constructor returns."""
 
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        parameters = list(signature_of(cls).parameters.values())
+        return inspect.Signature(parameters[1:])
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is not Unsized and any(arg is ... for arg in (*args, *kwargs.values())):
             return Unsized(cls, args, kwargs)
         layer: Any = object.__new__(cls)  # type: ignore[arg-type]
         _set(layer, "_blueprint", None)
         try:
+            arguments = record_arguments(cls, args, kwargs)
             layer.__init__(*args, **kwargs)
-            _seal(layer, record_arguments(cls, args, kwargs))
+            _seal(layer, arguments)
         except Exception as error:
             if is_ours(error) and place_of(error) is None:
                 set_place(error, None, "", cls.__name__)
@@ -161,6 +168,11 @@ class Layer(Part, metaclass=_Built):
             plan = _get(self, "_blueprint")
             if plan is not None and name in plan.guarded:
                 return _guarded_fields(self)[name]
+            return _get(self, name)
+
+        def __getattr__(self, name):
+            if name in hints.METHODS:
+                raise AttributeError(f"a layer has no {name}(); use {hints.METHODS[name]}")
             return _get(self, name)
 
         def __setattr__(self, name, value):

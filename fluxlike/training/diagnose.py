@@ -64,7 +64,7 @@ def _replay(
             if broken
             else f"every layer's output is finite, but the loss itself is {loss}"
         )
-        advice = "Check for the log of zero or a negative number, or lower the learning rate"
+        advice = "Lower the learning rate, or look for a bad log: logits need logitcrossentropy"
     for path, value, where in _flaws(batch):
         raise BadValue(
             f"input {path} of the batch holds {value} at position {where}. Clean or mask the data"

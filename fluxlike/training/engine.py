@@ -84,7 +84,7 @@ class Engine:
             status=everywhere
         )
         packed = everywhere if len(placement.devices) == 1 else packing.pack(layout)
-        compiled = functools.partial(
+        compiled: Callable[..., Any] = functools.partial(
             jax.jit,
             donate_argnums=0,
             out_shardings=(packed, everywhere, everywhere),
@@ -119,12 +119,15 @@ class Engine:
 
     def reload(self, step: Step, state: State) -> bool:
         """Go on from another state, if the programs that are already compiled fit it."""
-        fits = step == self.step and jax.tree.flatten(_shapes(state)) == jax.tree.flatten(
-            self._shapes
-        )
+        new, old = map(jax.tree.flatten, (_shapes(state), self._shapes))
+        fits = step == self.step and new == old
         if fits:
             self._load(state)
         return fits
+
+    def forget_programs(self) -> None:
+        self._one.clear_cache()
+        self._many.clear_cache()
 
     def outline(self) -> Any:
         """The model, with arrays on the host that have the right shapes and take no memory."""

@@ -23,6 +23,7 @@ from fluxlike.training.feed import Batch, Feed, arguments, is_arrays
 from fluxlike.training.history import Tally
 from fluxlike.training.objective import batch_size, loss_and_metrics, tallied
 from fluxlike.training.placement import Placement
+from fluxlike.training.traced import TracedLoss
 
 
 def _in_test_mode(f: Callable[..., Any], model: Any, words: Any, index: Any, batch: tuple) -> tuple:
@@ -52,8 +53,12 @@ def _measure(
 class Evaluator:
     """Averages a function of a model over batches."""
 
-    def __init__(self, f: Callable[..., Any]) -> None:
-        self._eager = functools.partial(_measure, f)
+    def __init__(self, f: TracedLoss) -> None:
+        self.f = f
+        self.forget_programs()
+
+    def forget_programs(self) -> None:
+        self._eager = functools.partial(_measure, self.f)
         self._compiled = jax.jit(self._eager, static_argnums=0)
 
     def __call__(
@@ -95,7 +100,9 @@ class Evaluator:
         return tallies[0].means(), tallies[1].means()
 
 
-_evaluator = functools.lru_cache(maxsize=16)(Evaluator)
+@functools.lru_cache(maxsize=16)
+def _evaluator(f: Callable[..., Any]) -> Evaluator:
+    return Evaluator(TracedLoss(f))
 
 
 @public
@@ -118,7 +125,11 @@ def evaluate(
     arrays, form = flatten(model)
     placement = Placement.around(arrays)
     feed = Feed([data] if is_arrays(data) else data, placement)
-    evaluator = _evaluator(f) if isinstance(checks.function("f", f), Hashable) else Evaluator(f)
+    evaluator = _evaluator(
+        f if isinstance(checks.function("f", f), Hashable) else functools.partial(f)
+    )
+    if evaluator.f.rebound():
+        evaluator.forget_programs()
     loss, metrics = evaluator(form, arrays, feed, placement, key_words(key))
     if not loss:
         return metrics

@@ -13,7 +13,7 @@ from fluxlike.autodiff import loss_and_extras
 from fluxlike.core import checks
 from fluxlike.core.arrays import at_least_f32
 from fluxlike.core.edit import cast_arrays
-from fluxlike.core.errors import ShapeError
+from fluxlike.core.errors import ShapeError, warn
 from fluxlike.core.mode import run_pass
 from fluxlike.core.paths import Form, flatten, substitute
 from fluxlike.training.optimise import View
@@ -102,6 +102,11 @@ class Objective:
     def whole(self, arrays: Sequence[Any], batch: tuple, key: jax.Array, scale: Any = 1) -> Outcome:
         def scaled(params: list) -> tuple[jax.Array, tuple]:
             loss, rest = self.run(substitute(arrays, self.view.indices, params), batch, key)
+            if type(loss) is not type(params[0]):  # it did not pass through the gradient's trace
+                warn(
+                    "the loss does not depend on the parameters of the model that it is given, so "
+                    "nothing is trained. Use its first argument, and not a model from outside"
+                )
             return loss * scale, (loss, *rest)
 
         grads, (loss, metrics, buffers) = jax.grad(scaled, has_aux=True)(self.view.pick(arrays))

@@ -11,16 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fluxlike import checkpoint
 from fluxlike.core import checks
 from fluxlike.core.arrays import is_inexact, narrow
-from fluxlike.core.errors import CheckpointError, TrainingError, public
+from fluxlike.core.errors import TrainingError, public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import concrete
 from fluxlike.core.seeding import key_words
+from fluxlike.training import resume
 from fluxlike.training.engine import Engine
 from fluxlike.training.feed import Batch, Feed, arguments, is_arrays
-from fluxlike.training.history import History, Tally
+from fluxlike.training.history import History
 from fluxlike.training.inference import Evaluator
 from fluxlike.training.interrupt import uninterrupted
 from fluxlike.training.loop import Cursor, run_epoch
@@ -29,19 +29,10 @@ from fluxlike.training.optimise import View, checked_optimizer
 from fluxlike.training.placement import Placement
 from fluxlike.training.progress import Progress
 from fluxlike.training.step import State, Status, Step
+from fluxlike.training.traced import TracedLoss
 
 T = TypeVar("T")
 Callback = Callable[["Trainer", History], Any]
-
-
-def _named(state: Any) -> dict[str, Any]:
-    """The arrays of an optimiser's state, by path."""
-    pairs = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in pairs}
-
-
-def _kind(array: Any) -> str:
-    return "nothing" if array is None else f"{array.dtype} {array.shape}"
 
 
 class Trainer:
@@ -99,7 +90,7 @@ class Trainer:
         if checks.flag("shard_params", shard_params) and devices is None:
             raise ValueError("shard_params needs devices to split over: devices=jax.devices()")
         self._loss, self._optimizer = (
-            checks.function("the loss", loss),
+            TracedLoss(checks.function("the loss", loss)),
             checked_optimizer(optimizer),
         )
         self._accumulate, self._skip = (
@@ -112,7 +103,7 @@ class Trainer:
         )
         arrays, words = self._placement.agree((arrays, jax.device_get(key_words(key))))
         self._words: list[int] = words.tolist()
-        self._evaluator, self._cursor, self.history = Evaluator(loss), Cursor(), History()
+        self._evaluator, self._cursor, self.history = Evaluator(self._loss), Cursor(), History()
         step, state = self._prepare(form.build(arrays), Status(*self._words))
         self._engine = Engine(step, state, self._placement)
 
@@ -126,6 +117,11 @@ class Trainer:
                 array = array.astype(jnp.float32)
             arrays[index] = place.put(array, place.for_state(array.shape))
         view = View.of(arrays, form)
+        if any(array.dtype.itemsize < 4 for array in view.pick(arrays)):
+            warn(
+                "half-precision weights round small updates away. Pass compute_dtype=jnp.bfloat16, "
+                "which computes in that type and keeps the weights in float32"
+            )
         step = Step(
             Objective(self._loss, form, view, self._dtype, self._accumulate),
             self._optimizer,
@@ -139,14 +135,7 @@ class Trainer:
             arrays, jax.jit(self._optimizer.init, out_shardings=layout)(params), status.vector()
         )
 
-    def _adopt(self, step: Step, state: State, kept: dict[str, Any]) -> None:
-        """Go on from a state, with the optimiser's arrays taken from `kept` wherever they fit."""
-        fresh = _named(state.optimizer)
-        treedef: Any = jax.tree.structure(state.optimizer)
-        leaves = [
-            kept[path] if _kind(kept.get(path)) == _kind(x) else x for path, x in fresh.items()
-        ]
-        state = state._replace(optimizer=treedef.unflatten(leaves))
+    def _adopt(self, step: Step, state: State) -> None:
         if not self._engine.reload(step, state):
             self._engine = Engine(step, state, self._placement)
 
@@ -165,9 +154,9 @@ class Trainer:
     @public
     def model(self, model: Any) -> None:
         self.sync()
-        self._adopt(
-            *self._prepare(model, self._engine.status()), _named(self._engine.copy("optimizer"))
-        )
+        step, state = self._prepare(model, self._engine.status())
+        kept = resume.by_path(self._engine.copy("optimizer"))
+        self._adopt(step, resume.carry_over(kept, state))
 
     @property
     def steps(self) -> int:
@@ -183,12 +172,14 @@ class Trainer:
     def step(self, *batch: Any) -> jax.Array:
         """Train on one batch, and give its loss without waiting: NaN if the step fails."""
         self._engine.poll()
+        self._follow_outside_values()
         return self._engine.run(Batch(arguments(batch)))
 
     @public
     def sync(self) -> None:
         """Wait for the steps so far, and raise if one of them failed."""
         self._engine.sync()
+        self._engine.steps = self.steps  # Ctrl-C in `step` can leave the host's count one behind
 
     @public
     def fit(
@@ -238,6 +229,7 @@ class Trainer:
         with contextlib.closing(bar):
             while finished != epochs and done != steps:
                 finished += 1
+                self._follow_outside_values()
                 left = None if steps is None else steps - done
                 count, ended = self._epoch(
                     feed, left, total or 0, functools.partial(bar.show, finished, done)
@@ -257,6 +249,15 @@ class Trainer:
                 for source in filter(None, (feed, held_out)) if callbacks else ():
                     source.refresh()
         return history
+
+    def _follow_outside_values(self) -> None:
+        if name := self._loss.rebound():
+            self._engine.forget_programs()
+            self._evaluator.forget_programs()
+            warn(
+                f"the loss reads {name!r} from outside, and it has changed, so the step is "
+                "compiled again. Pass it as a part of the batch instead, which a layer can be too"
+            )
 
     def _epoch(
         self, feed: Feed, limit: int | None, planned: int, show: Callable[..., None]
@@ -314,51 +315,18 @@ class Trainer:
 
         In a job of several processes all must call it, and the first one writes.
         """
-        state = self._placement.to_host(self._engine.state())
-        cursor = self._cursor
-        content = {
-            "model": self._engine.step.objective.form.build(state.arrays),
-            "optimizer": _named(state.optimizer),
-            "status": self._engine.status()._replace(halted=0)._asdict(),
-            "cursor": {**vars(cursor), "tally": cursor.tally.sums},
-            "history": {name: list(values) for name, values in self.history.items()},
-        }
-        self._placement.lead(lambda: checkpoint.write(path, content, "trainer"))
+        resume.write(path, self._engine, self._cursor, self.history)
 
     @public
     def restore(self, path: str | os.PathLike[str]) -> "Trainer":
         """Go on from a file that `save` wrote, on any devices. A bad file changes nothing."""
-        saved = checkpoint.Checkpoint(path)
-        with checkpoint.reading(path):
-            if saved.kind != "trainer":
-                raise CheckpointError(
-                    "Trainer.save did not write it. For a model, use trainer.model = load(path)"
-                )
-        model = saved.build(self._engine.outline(), "model")
-        kept, counters, place, history = (
-            saved.build(None, name) for name in ("optimizer", "status", "cursor", "history")
-        )
-        with checkpoint.reading(path):
-            status = Status(*Status(**counters).vector().tolist())
-            cursor, history = Cursor(**place | {"tally": Tally(place["tally"])}), History(history)
-            kinds = {name: _kind(array) for name, array in kept.items()}
-        step, state = self._prepare(model, status)
-        wanted = {name: _kind(array) for name, array in _named(state.optimizer).items()}
-        with checkpoint.reading(path):
-            if lines := [
-                f"optimizer.{name}: the file has {kinds.get(name, 'nothing')}, "
-                f"expected {wanted.get(name, 'nothing')}"
-                for name in wanted | kinds
-                if kinds.get(name) != wanted.get(name)
-            ]:
-                raise checkpoint.mismatch(lines)
+        run = resume.read(path, self._engine.outline())
+        step, state = self._prepare(run.model, run.status)
+        resume.check_optimizer(path, run.optimizer, state.optimizer)
         with uninterrupted():
-            self._adopt(step, state, kept)
-            self._words, self._cursor, self.history = (
-                [status.key_high, status.key_low],
-                cursor,
-                history,
-            )
+            self._adopt(step, resume.carry_over(run.optimizer, state))
+            self._words = [run.status.key_high, run.status.key_low]
+            self._cursor, self.history = run.cursor, run.history
         return self
 
 

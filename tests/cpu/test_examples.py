@@ -34,7 +34,7 @@ def test_the_vae_improves_its_bound():
 
 
 def test_the_gan_moves_toward_the_real_images():
-    assert dcgan.main(6) < dcgan.main(0) / 2
+    assert dcgan.main(15) < dcgan.main(0) / 2
 
 
 def test_the_character_model_learns_its_text():

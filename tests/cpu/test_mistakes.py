@@ -1,5 +1,6 @@
-"""Sixteen common mistakes, and what the user gets for each."""
+"""Common mistakes, and what the user gets for each."""
 
+import inspect
 import traceback
 
 import jax
@@ -188,3 +189,24 @@ def test_a_gpu_that_is_not_there(monkeypatch):
     assert fl.get_device(moved).platform == "cpu"
     with pytest.raises(fl.DeviceError, match="this test hides it"):
         fl.gpu_device(force=True)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "words"),
+    [
+        (lambda: fl.Linear, "is Dense"),
+        (lambda: fl.Conv((3,), 1, 1, padding=1), "^Conv: .*Did you mean pad="),
+        (lambda: fl.MultiHeadAttention(8, 2), r"It takes \(dim, heads="),
+        (lambda: fl.Dense(1, 1).parameters(), r"fluxlike\.params"),
+        (lambda: fl.mse(X, X, mask=np.full(9, -10000)), "negative numbers"),
+        (lambda: fl.load("file", like=fl.Dense), "built model"),
+        (lambda: fl.replace(fl.Dense(1, 1), fl.Dense(1, 1)), r"state\(other\)"),
+    ],
+)
+def test_habits_from_pytorch_get_a_pointer(attempt, words):
+    with pytest.raises((AttributeError, TypeError, ValueError), match=words):
+        attempt()
+
+
+def test_help_shows_a_layers_own_signature():
+    assert list(inspect.signature(fl.Dense).parameters)[:2] == ["in_features", "out_features"]

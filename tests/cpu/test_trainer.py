@@ -363,7 +363,9 @@ def test_a_bad_index_is_found_even_behind_an_argmax():
     for attempt in (
         lambda: fl.predict(model, tokens),
         lambda: fl.evaluate(lambda m, x: m(x).mean(), model, [tokens]),
-        lambda: fl.train(lambda m, x: m(x).mean(), model, [tokens], optax.sgd(0.1)),
+        lambda: fl.train(
+            lambda m, x: m(x).mean() + m[0].weight.sum(), model, [tokens], optax.sgd(0.1)
+        ),
     ):
         with pytest.raises(ValueError, match="index 7"):
             attempt()
@@ -400,3 +402,46 @@ def test_only_true_stops_and_new_data_starts_early_stopping_afresh():
 def test_a_batchs_size_is_not_taken_from_an_odd_array_beside_the_rows():
     batches = [{"classes": np.ones(3), "x": np.full((n, 1), n)} for n in (6, 2)]
     assert fl.evaluate(lambda m, batch: batch["x"].mean(), fl.Chain(), batches) == 5
+
+
+def test_an_outside_value_that_changes_is_followed_with_a_warning():
+    target = fl.Dense(1, 1, init=fl.ones)
+
+    def distance(m, x):
+        return (m(x) * 0 + target(x)).sum()
+
+    trainer, x = fl.Trainer(distance, target, optax.sgd(0.1)), np.ones(1)
+    assert (trainer.step(x), fl.evaluate(distance, target, [x])) == (1, 1)
+    target = fl.Dense(1, 1, init=[[5.0]])
+    with pytest.warns(UserWarning, match="reads 'target' from outside"):
+        assert trainer.step(x) == 5
+    assert (trainer.step(x), fl.evaluate(distance, target, [x])) == (5, 5)
+    target = fl.Dense(1, 1, init=[[7.0]])
+    with pytest.warns(UserWarning, match="reads 'target' from outside"):
+        assert trainer.fit([x], validation=[x]) == {"loss": [7], "val_loss": [7]}
+
+
+def test_training_that_would_do_nothing_warns():
+    model = fl.Dense(4, 3)
+    with pytest.warns(UserWarning, match="does not depend on the parameters"):
+        fl.train(lambda m, x, y: loss(model, x, y), model, [(X, Y)], optax.sgd(0.1))
+    with pytest.warns(UserWarning, match="compute_dtype"):
+        make(fl.bf16(model))
+
+
+def test_saving_after_a_failed_step_warns_and_keeps_the_error(tmp_path):
+    trainer = make()
+    trainer.step(X, Y + 3)
+    with pytest.warns(UserWarning, match="step 1 failed"):
+        trainer.save(tmp_path / "run")
+    with pytest.raises(fl.TrainingError, match="class 3"):
+        trainer.sync()
+    assert np.isfinite(trainer.restore(tmp_path / "run").step(X, Y))
+
+
+def test_a_loss_that_cannot_be_called_or_compiled_is_explained():
+    with pytest.raises(TypeError, match=r"loss\(model, \*batch\), here with a batch of 1 part"):
+        make().step((X, Y))
+    with pytest.raises(TypeError) as caught:
+        fl.train(lambda m, x: m(x).sum().item(), fl.Dense(4, 1), [X], optax.sgd(0.1))
+    assert any("The loss is compiled" in note for note in caught.value.__notes__)
