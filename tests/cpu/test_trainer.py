@@ -285,6 +285,15 @@ def test_a_plot_has_a_panel_a_metric(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.fixture
+def ctrl_c():
+    """Python's usual handler, which a job started in the background does not get."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_at_the_worst_moment_leaves_a_trainer_that_resumes(tmp_path, monkeypatch):
     whole, stopped = make(), make()
     whole.fit(shuffled(), 2)
