@@ -71,7 +71,11 @@ def _patches(x: jax.Array, kernel: tuple[int, ...], geometry: Geometry) -> jax.A
 def by_patches(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
     """Patches times a matrix, which is best when the patches are narrow."""
     patches = _patches(x, weight.shape[:-2], geometry)
-    rows = patches.reshape(-1, patches.shape[-1]) @ weight.reshape(-1, weight.shape[-1])
+    left, right = patches.reshape(-1, patches.shape[-1]), weight.reshape(-1, weight.shape[-1])
+    if math.prod(weight.shape[:-2]) > 1:  # a GPU's matrix units want a width that 8 divides
+        spare = (0, -len(right) % 8)
+        left, right = jnp.pad(left, ((0, 0), spare)), jnp.pad(right, (spare, (0, 0)))
+    rows = left @ right
     return rows.reshape(*patches.shape[:-1], weight.shape[-1])
 
 
