@@ -16,7 +16,6 @@ from fluxlike.training.optimise import descend
 
 _FIRST_SCALE, _LARGEST_SCALE = 15, 24  # powers of two
 _STEPS_BEFORE_GROWTH = 1000
-_SMALL = 1 << 18
 
 
 class Status(NamedTuple):
@@ -49,19 +48,8 @@ class State(NamedTuple):
 
 def all_finite(arrays: Sequence[jax.Array]) -> jax.Array:
     """Whether no array holds a NaN or an infinity."""
-
-    def apart(*arrays: jax.Array) -> jax.Array:
-        return jnp.stack([jnp.array(True), *(jnp.isfinite(x).all() for x in arrays)]).all()
-
-    def together(*arrays: jax.Array) -> jax.Array:
-        # On a GPU each reduction is a launch, so the small arrays share one.
-        small = [jnp.isfinite(x).ravel() for x in arrays if x.size <= _SMALL]
-        return (
-            apart(*(x for x in arrays if x.size > _SMALL))
-            & jnp.concatenate([jnp.ones(0, bool), *small]).all()
-        )
-
-    return jax.lax.platform_dependent(*filter(is_inexact, arrays), cpu=apart, default=together)
+    answers = [jnp.isfinite(x).all() for x in arrays if is_inexact(x)]
+    return jnp.stack([jnp.array(True), *answers]).all()
 
 
 @dataclasses.dataclass(frozen=True)
