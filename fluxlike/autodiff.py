@@ -8,11 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.arrays import as_array, is_inexact, is_key, lists_to_arrays
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.arrays import is_half, is_inexact, is_key
+from fluxlike.core.convert import as_array, from_foreign, is_foreign, with_data_as_arrays
+from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.mode import differentiating
 from fluxlike.core.passes import Bridge
-from fluxlike.core.paths import flatten, substitute
+from fluxlike.core.paths import apart, flatten, substitute
+from fluxlike.core.tree import is_array, map_items, statics
+from fluxlike.kernels.precision import with_wide_sums
 
 
 def loss_and_extras(result: Any) -> tuple[jax.Array, tuple]:
@@ -34,10 +37,17 @@ class _Argument:
     """One argument, as the arrays to differentiate and all the rest."""
 
     def __init__(self, value: Any) -> None:
+        data = with_data_as_arrays(value, foreign=False, floats=True)
         # Outside layers each use of an array has its own gradient, as it would under `jit`.
-        self.arrays, self.form = flatten(lists_to_arrays(value, floats=True), tie=False)
+        self.arrays, self.form = flatten(data, tie=False)
+        for path, item in statics(self.form.structure.skeleton):
+            if is_foreign(item) and is_inexact(from_foreign(item)):
+                warn(
+                    f"{path or 'an argument'} is a {type(item).__name__}, which reaches the "
+                    "function as it is, with no gradient. For one, make it an array: fl.cpu(x)"
+                )
         self.indices = self.form.trainable(self.arrays)
-        self.inputs = [as_array(self.arrays[index]) for index in self.indices]
+        self.inputs = [as_array(self.arrays[index], "an argument") for index in self.indices]
         has_layers = len(self.form.places) > len(self.form.uses)
         self.constant = None if self.indices or has_layers else (value,)
 
@@ -50,12 +60,20 @@ class _Argument:
         if self.constant:
             return None
         found = dict(zip(self.indices, map(jnp.conj, cotangents), strict=True))
-        return self.form.build(
+        arrays = (
             found[index] if index in found else None if use.owner is None else _zero(array)
             for index, (array, use) in enumerate(
                 zip(self.arrays, self.form.first_uses, strict=True)
             )
         )
+        return _without_constants(self.form.build(apart(arrays, self.form)))
+
+
+def _without_constants(node: Any) -> Any:
+    """A gradient with None for the numbers outside layers, which would pass for derivatives."""
+    if isinstance(node, int | np.integer | np.bool_) or is_foreign(node):
+        return None
+    return node if callable(node) else map_items(lambda _, item: _without_constants(item), node)
 
 
 @functools.partial(jax.jit, keep_unused=True)  # so that it is made where the array is
@@ -84,7 +102,13 @@ def withgradient(f: Callable[..., Any], *args: Any) -> tuple[Any, tuple]:
         forms.append(form)
         return loss_and_extras(result)[0], (arrays, buffers)
 
-    cotangents, (arrays, buffers) = jax.grad(objective, has_aux=True)([a.inputs for a in arguments])
+    inputs = [argument.inputs for argument in arguments]
+    loss, pullback, (arrays, buffers) = jax.vjp(objective, inputs, has_aux=True)
+    # Tracing costs time and hides values from a debugger, so only half precision pays for it.
+    seen = jax.tree.leaves((inputs, pullback, [argument.arrays for argument in arguments]))
+    half = any(is_array(x) and is_half(x) for x in seen)
+    one = jnp.ones_like(loss)
+    (cotangents,) = with_wide_sums(pullback, one) if half else pullback(one)
     bridge.commit(buffers)
     grads = tuple(arg.gradient(part) for arg, part in zip(arguments, cotangents, strict=True))
     return forms[0].build(arrays), grads

@@ -13,8 +13,9 @@ import jax
 import numpy as np
 
 from fluxlike.core import checks, transfer
-from fluxlike.core.arrays import lists_to_arrays, narrow
+from fluxlike.core.arrays import narrow
 from fluxlike.core.backends import Backend, backend, cudnn_works
+from fluxlike.core.convert import with_data_as_arrays
 from fluxlike.core.errors import DeviceError, in_notebook, public, warn
 from fluxlike.core.passes import under_transform
 from fluxlike.core.paths import concrete
@@ -51,13 +52,17 @@ class Mover:
     """Moves every array in a structure to one device: `mover(x)`, or `x | mover`.
 
     Ties are kept. Strings, scalars and functions stay as they are, and outside a layer a list of
-    plain numbers is an array. A `DataLoader` moves its batches as they are used.
+    plain numbers, a PyTorch tensor, and a pandas or polars table or column are arrays. (polars
+    takes `|` for itself on a column; call the mover.) A `DataLoader` moves its batches as they
+    are used.
     """
 
     platform: str
     index: int = 0
 
-    __array_ufunc__ = None  # makes NumPy leave `array | mover` to us
+    # These make NumPy and pandas leave `x | mover` to us.
+    __array_ufunc__ = None
+    __pandas_priority__ = 10_000
 
     @property
     def device(self) -> jax.Device:
@@ -88,7 +93,7 @@ class Mover:
 
 def move(tree: Any, device: jax.Device) -> Any:
     """Commit every array of a structure to a device."""
-    arrays, form = concrete(_redirected(lists_to_arrays(tree), device), "move", skip=(Stream,))
+    arrays, form = concrete(_redirected(with_data_as_arrays(tree), device), "move", skip=(Stream,))
     if arrays and under_transform():
         raise DeviceError(
             "cannot move arrays under jit or another JAX transform, which decides by itself "
@@ -177,7 +182,7 @@ def get_device(x: Any) -> jax.Device:
         >>> fl.get_device(fl.Dense(2, 3) | fl.cpu).platform
         'cpu'
     """
-    arrays, form = concrete(lists_to_arrays(x), "locate")
+    arrays, form = concrete(with_data_as_arrays(x), "locate")
     homes: dict[jax.Device, int] = {}
     for index, array in enumerate(arrays):
         for device in array.devices() if isinstance(array, jax.Array) else [cpu.device]:

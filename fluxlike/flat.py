@@ -1,5 +1,6 @@
 """A model as one flat vector, and the way back."""
 
+import contextlib
 import dataclasses
 import math
 from itertools import accumulate
@@ -7,10 +8,13 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from fluxlike.core.arrays import as_array
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.convert import as_array, with_data_as_arrays
+from fluxlike.core.errors import ShapeError, public, warn
+from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten, substitute
+from fluxlike.core.tree import Slot
 
 T = TypeVar("T")
 
@@ -34,6 +38,8 @@ class Restructure(Generic[T]):
         flat = as_array(flat, "the flat vector")
         if flat.shape != (len(self),):
             raise ShapeError(f"expected a vector of {len(self)} parameters, got shape {flat.shape}")
+        if jnp.iscomplexobj(flat) and not any(dtype.kind == "c" for _, _, dtype in self._pieces):
+            warn("the vector is complex and the model is real, so the imaginary part is dropped")
         pieces = jnp.split(flat, list(accumulate(math.prod(s) for _, s, _ in self._pieces)))
         arrays = [
             (piece if dtype.kind == "c" else piece.real).reshape(shape).astype(dtype)
@@ -45,12 +51,41 @@ class Restructure(Generic[T]):
         return f"Restructure({len(self):,} parameters)"
 
 
+def _holding(dtypes: set[Any]) -> Any:
+    """A type that holds values of all these. JAX's promotion lets a weakly typed array narrow."""
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    return np.result_type(np.float32, *(dtype for dtype in dtypes if dtype.itemsize >= 4))
+
+
+def _warn_if_out_of_line(model: Any, form: Form, trained: set[int]) -> None:
+    """Warn if the vector of a gradient of this model would not line up with the model's own."""
+    if isinstance(model, Layer):
+        return
+    arrays, with_data = flatten(with_data_as_arrays(model))
+    if left_out := {with_data.paths[i] for i in with_data.trainable(arrays)} - {*form.paths}:
+        warn(
+            f"{min(left_out) or 'the model'} holds numbers but is not an array, so the vector "
+            "leaves it out. Make it one, with jnp.asarray"
+        )
+    with contextlib.suppress(TypeError, ValueError):  # JAX refuses keys that it cannot sort
+        slots = [x.index for x in jax.tree.leaves(form.slots()) if isinstance(x, Slot)]
+        order = [index for index in dict.fromkeys(slots) if index in trained]
+        if order != sorted(order):
+            warn(
+                "the vector follows the order of a dict's keys, which are not sorted. JAX sorts "
+                "them, so a result of jax.grad, jit or tree.map would flatten in another order. "
+                "Sort the keys, use an OrderedDict, or hold the arrays in a Layer"
+            )
+
+
 @public
 def destructure(model: T) -> tuple[jax.Array, Restructure[T]]:
     """The trainable arrays of a model as one vector, and a function that rebuilds the model.
 
     Ties appear once. Buffers and frozen arrays stay in the function. Both directions are
-    differentiable to any order.
+    differentiable to any order. The vector has a type that holds every array exactly, and follows
+    the order of `state`.
 
     Examples:
         >>> flat, rebuild = fl.destructure(fl.Dense(2, 1, init=fl.ones))
@@ -60,8 +95,10 @@ def destructure(model: T) -> tuple[jax.Array, Restructure[T]]:
         [[2.0], [2.0]]
     """
     arrays, form = flatten(model)
-    trained = {index: as_array(arrays[index]) for index in form.trainable(arrays)}
-    flat = jnp.concatenate([x.ravel() for x in trained.values()]) if trained else jnp.zeros(0)
+    trained = {i: as_array(arrays[i], form.paths[i] or "the array") for i in form.trainable(arrays)}
+    _warn_if_out_of_line(model, form, set(trained))
+    dtype = _holding({x.dtype for x in trained.values()})
+    flat = jnp.concatenate([x.ravel().astype(dtype) for x in trained.values()] or [jnp.zeros(0)])
     pieces = tuple((index, x.shape, x.dtype) for index, x in trained.items())
     return flat, Restructure(substitute(arrays, trained, [None] * len(trained)), form, pieces)
 

@@ -3,32 +3,34 @@
 `agg=None` gives each item's loss. A mask covers the leading axes, and a mean counts kept items
 only. Class losses sum over `axis`, and take as target probabilities, a one-hot array or integer
 classes; `weight` multiplies each class's term. No loss broadcasts its two arguments, and all of
-them compute in at least float32. `eps` defaults to that type's epsilon.
+them compute in at least float32. `eps` defaults to that type's epsilon. A label out of range is an
+error, and values that look like another loss's, such as logits for probabilities, give a warning.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_tuple
 
-from fluxlike.core import checks
-from fluxlike.core.arrays import (
-    as_array,
-    as_float,
-    at_least_f32,
-    device_clash,
-    host_or_jax,
-    is_inexact,
-    is_traced,
-)
+from fluxlike.core import checks, masks
+from fluxlike.core.arrays import at_least_f32, device_clash, is_inexact, is_traced
+from fluxlike.core.convert import as_float, host_or_jax
 from fluxlike.core.errors import ShapeError, is_ours
 from fluxlike.core.place import place_of, set_place
 from fluxlike.core.provenance import warn_if_output_of
 from fluxlike.kernels.entropy import cross_entropy
-from fluxlike.kernels.reduce import masked
+from fluxlike.loss_items import (
+    Agg,
+    Items,
+    classes,
+    distributions,
+    overlaps,
+    pairs,
+    times,
+)
 from fluxlike.onehot import OneHotArray
 
 __all__ = [
@@ -38,7 +40,7 @@ __all__ = [
     "siamese_contrastive_loss", "squared_hinge_loss", "tversky_loss",
 ]  # fmt: skip
 
-Agg = Callable[..., Any] | None
+Axes = int | Sequence[int] | None
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -60,115 +62,14 @@ def _loss(function: _F) -> _F:
     return cast(_F, located)
 
 
-class _Items(NamedTuple):
-    """A checked prediction and target, with harmless values wherever the mask drops them."""
-
-    prediction: jax.Array
-    target: jax.Array  # for class losses: integer classes, or probabilities on the last axis
-    mask: Any
-    good: jax.Array | None = None  # whether traced classes are all in range
-
-    def total(self, losses: jax.Array, agg: Agg) -> jax.Array:
-        losses = checks.poison(losses, self.good)
-        if agg is None:
-            return losses if self.mask is None else jnp.where(self.mask, losses, 0)
-        checks.function("agg", agg)
-        if not losses.size and agg is jnp.mean:
-            raise ShapeError(f"there are no items to take the mean of: shape {losses.shape}")
-        return agg(losses) if self.mask is None else masked(agg, losses, None, self.mask)
-
-    def eps(self, eps: float | None) -> float:
-        wide = jnp.promote_types(self.prediction.dtype, jnp.float32)
-        return float(jnp.finfo(wide).eps) if eps is None else checks.real("eps", eps)
-
-    def probabilities(self) -> jax.Array:
-        if is_inexact(self.target):
-            return self.target
-        return jax.nn.one_hot(self.target, self.prediction.shape[-1], dtype=jnp.float32)
-
-    def over_classes(self, terms: jax.Array, weight: Any, agg: Agg) -> jax.Array:
-        if weight is not None:
-            terms = terms * jnp.broadcast_to(self.weights(weight), terms.shape)
-        return self.total(terms.sum(-1), agg)
-
-    def weights(self, weight: Any) -> jax.Array:
-        weight, count = at_least_f32(as_float(weight)), self.prediction.shape[-1]
-        if weight.shape not in ((), (count,)):
-            raise ShapeError(
-                f"weight must be one number, or {count}, one a class; got shape {weight.shape}"
-            )
-        return jnp.broadcast_to(weight, (count,))
-
-
-def _pairs(prediction: Any, target: Any, mask: Any, *, binary: bool = False) -> _Items:
-    """The arguments of an elementwise loss."""
-    prediction, target = at_least_f32(as_float(prediction)), host_or_jax(target, "the target")
-    if prediction.shape != target.shape:
-        raise ShapeError(
-            f"the prediction has shape {prediction.shape} and the target {target.shape}. They must "
-            "be equal, since broadcasting would compare the wrong items. Reshape one of them, or "
-            "encode classes with onehotbatch"
-        )
-    mask = None if mask is None else checks.leading_mask(mask, target.shape)
-    labelled = binary and jnp.issubdtype(target.dtype, jnp.integer)
-    good = checks.in_range(target, 2, "label", mask) if labelled else None
-    target = as_float(
-        target.astype(prediction.dtype) if not is_inexact(target) else target, prediction.dtype
-    )
-    if mask is not None:
-        prediction, target = jnp.where(mask, prediction, 0.5), jnp.where(mask, target, 0.5)
-    return _Items(prediction, target, mask, good)
-
-
-def _classes(prediction: Any, target: Any, mask: Any, axis: int) -> _Items:
-    """The arguments of a class loss, with the classes moved to the last axis."""
-    scores = as_float(prediction)
-    if not -scores.ndim <= axis < scores.ndim:
-        raise ShapeError(
-            f"the prediction, of shape {scores.shape}, has no axis {axis} for the classes"
-        )
-    axis, shape = normalize_axis_index(axis, scores.ndim), scores.shape
-    scores = jnp.moveaxis(scores, axis, -1)
-    items, count = scores.shape[:-1], scores.shape[-1]
-    if isinstance(target, OneHotArray) and target.shape == shape and axis == len(items):
-        target = target.indices
-    target = host_or_jax(target, "the target")
-    if target.shape not in (shape, items):
-        raise ShapeError(
-            f"for a prediction of shape {shape}, the target must be integer classes of shape "
-            f"{items}, or one-hot or probabilities of shape {shape}; got {target.shape}. If the "
-            "classes are on another axis, pass axis="
-        )
-    if count < 2:
-        raise ShapeError(
-            f"a class loss needs two or more scores an item, got shape {shape}. For one score, use "
-            "the binary losses, or compare it with a threshold"
-        )
-    mask = None if mask is None else checks.leading_mask(mask, items)
-    good = None
-    if target.shape == items:
-        good = checks.in_range(target, count, "class", mask)
-        target = jnp.asarray(target, jnp.int32)
-    else:
-        target = jnp.moveaxis(jnp.asarray(target), axis, -1)
-        if jnp.issubdtype(target.dtype, jnp.integer):
-            good = checks.in_range(
-                target, 2, "one-hot value", None if mask is None else mask[..., None]
-            )
-        target = target.astype(jnp.promote_types(scores.dtype, jnp.float32))
-    if mask is not None:
-        scores = jnp.where(mask[..., None], scores, 0.5)
-        target = jnp.where(mask[..., None], target, 0.5) if is_inexact(target) else target * mask
-    return _Items(scores, target, mask, good)
-
-
 def _xlogy(x: jax.Array, y: jax.Array) -> jax.Array:
     """`x * log(y)`, which is 0 with a finite gradient where both are 0."""
     return x * jnp.log(jnp.where((x == 0) & (y == 0), 1, y))
 
 
-def _times_log(x: jax.Array, log: jax.Array) -> jax.Array:
-    return x * jnp.where((x == 0) & jnp.isinf(log), 0, log)
+def _log(x: jax.Array) -> jax.Array:
+    """`log(x)`, whose gradient at 0 is 0 and not NaN if the result goes unused."""
+    return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1, x)))
 
 
 def _focus(miss: jax.Array, gamma: float) -> jax.Array:
@@ -185,7 +86,7 @@ def mae(prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None) 
         >>> float(fl.mae([1.0, 4.0], [1.0, 1.0]))
         1.5
     """
-    items = _pairs(prediction, target, mask)
+    items = pairs(prediction, target, mask)
     error = items.prediction - items.target
     return items.total(jnp.where(error == 0, 0, jnp.abs(error)), agg)
 
@@ -198,7 +99,7 @@ def mse(prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None) 
         >>> float(fl.mse([1.0, 4.0, 9.0], [1.0, 1.0, 1.0], mask=[True, True, False]))
         4.5
     """
-    items = _pairs(prediction, target, mask)
+    items = pairs(prediction, target, mask)
     error = items.prediction - items.target
     return items.total((error * error.conj()).real, agg)
 
@@ -213,7 +114,7 @@ def msle(
         >>> round(float(fl.msle([np.e], [1.0])), 3)
         1.0
     """
-    items = _pairs(prediction, target, mask)
+    items = pairs(prediction, target, mask)
     eps = items.eps(eps)
     return items.total(jnp.square(jnp.log((items.prediction + eps) / (items.target + eps))), agg)
 
@@ -228,7 +129,7 @@ def huber_loss(
         >>> fl.huber_loss([0.5, 3.0], [0.0, 0.0], agg=None).tolist()
         [0.125, 2.5]
     """
-    items, delta = _pairs(prediction, target, mask), checks.real("delta", delta)
+    items, delta = pairs(prediction, target, mask), checks.real("delta", delta)
     error = jnp.abs(items.prediction - items.target)
     return items.total(jnp.where(error < delta, error**2 / 2, delta * (error - delta / 2)), agg)
 
@@ -241,11 +142,14 @@ def label_smoothing(target: Any, alpha: float, *, axis: int | None = -1) -> jax.
         >>> fl.label_smoothing(fl.onehotbatch([0], 2), 0.5).tolist()
         [[0.75, 0.25]]
     """
-    array, alpha = as_array(target), checks.real("alpha", alpha, 0, 1)
-    integers = jnp.issubdtype(array.dtype, jnp.integer)
-    if integers and not is_traced(array) and jax.device_get(((array < 0) | (array > 1)).any()):
+    if isinstance(target, OneHotArray) and axis not in (None, -1, target.ndim - 1):
+        raise ShapeError(f"a one-hot array has its classes on the last axis, got {axis=}")
+    array, alpha = at_least_f32(as_float(target)), checks.real("alpha", alpha, 0, 1)
+    classed = ((array < 0) | (array > 1)) & (array == array.round())
+    if not is_traced(classed) and jax.device_get(classed.any()):
         raise TypeError("expected one-hot targets, got integer classes; use onehotbatch first")
-    return as_float(array) * (1 - alpha) + alpha / (2 if axis is None else array.shape[axis])
+    checks.doubt(classed, "label_smoothing got integer classes; use onehotbatch first")
+    return array * (1 - alpha) + alpha / (2 if axis is None else array.shape[axis])
 
 
 @_loss
@@ -258,16 +162,20 @@ def crossentropy(
     axis: int = -1,
     weight: Any = None,
     eps: float | None = None,
+    label_smoothing: float = 0,
 ) -> jax.Array:
     """`-sum(target * log(prediction + eps))`, for predictions that are probabilities.
+
+    `label_smoothing` is as in `logitcrossentropy`.
 
     Examples:
         >>> round(float(fl.crossentropy([[0.5, 0.5]], [1])), 3)
         0.693
     """
-    items = _classes(prediction, target, mask, axis)
-    terms = -_xlogy(items.probabilities(), at_least_f32(items.prediction) + items.eps(eps))
-    return items.over_classes(terms, weight, agg)
+    items = distributions(prediction, target, mask, axis)
+    smoothing = checks.real("label_smoothing", label_smoothing, 0, 1)
+    p = items.probabilities("use logitcrossentropy") + items.eps(eps)
+    return items.total(items.expected(-_log(p), weight, smoothing), agg)
 
 
 @_loss
@@ -279,19 +187,26 @@ def logitcrossentropy(
     mask: Any = None,
     axis: int = -1,
     weight: Any = None,
+    label_smoothing: float = 0,
 ) -> jax.Array:
     """`crossentropy(softmax(prediction), target)`, computed stably from the logits.
+
+    `label_smoothing` is the share of the target that is spread evenly over all classes, as in
+    PyTorch. Integer classes need no one-hot array for it.
 
     Examples:
         >>> round(float(fl.logitcrossentropy([[0.0, 0.0]], [1])), 3)
         0.693
+        >>> round(float(fl.logitcrossentropy([[0.0, 9.0]], [1], label_smoothing=0.1)), 3)
+        0.45
     """
     warn_if_output_of("softmax", prediction, "crossentropy")
-    items = _classes(prediction, target, mask, axis)
-    if is_inexact(items.target):
+    items = distributions(prediction, target, mask, axis)
+    smoothing = checks.real("label_smoothing", label_smoothing, 0, 1)
+    if is_inexact(items.target) or (smoothing and weight is not None):
         logs = jax.nn.log_softmax(at_least_f32(items.prediction))
-        return items.over_classes(-_times_log(items.target, logs), weight, agg)
-    losses = cross_entropy(items.prediction, items.target)
+        return items.total(items.expected(-logs, weight, smoothing), agg)
+    losses = cross_entropy(items.prediction, items.target, smoothing)
     return items.total(
         losses if weight is None else losses * items.weights(weight)[items.target], agg
     )
@@ -314,9 +229,12 @@ def kldivergence(
         >>> round(float(fl.kldivergence([0.5, 0.5], [1.0, 0.0])), 3)
         0.693
     """
-    items = _classes(prediction, target, mask, axis)
-    p, q = items.probabilities(), at_least_f32(items.prediction) + items.eps(eps)
-    return items.over_classes(_xlogy(p, p) - _xlogy(p, q), weight, agg)
+    items = distributions(prediction, target, mask, axis)
+    q = items.probabilities("apply softmax first") + items.eps(eps)
+    losses = items.expected(-_log(q), weight)
+    if is_inexact(items.target):  # a single class has no entropy
+        losses += items.over_classes(_xlogy(items.target, items.target), weight)
+    return items.total(losses, agg)
 
 
 @_loss
@@ -337,9 +255,9 @@ def focal_loss(
         >>> round(float(fl.focal_loss([[0.5, 0.5]], [1])), 3)
         0.173
     """
-    items = _classes(prediction, target, mask, axis)
-    p = at_least_f32(items.prediction) + items.eps(eps)
-    return items.over_classes(-_focus(1 - p, gamma) * _xlogy(items.probabilities(), p), weight, agg)
+    items = distributions(prediction, target, mask, axis)
+    p = items.probabilities("apply softmax first") + items.eps(eps)
+    return items.total(items.expected(-_focus(1 - p, gamma) * _log(p), weight), agg)
 
 
 @_loss
@@ -352,8 +270,8 @@ def binarycrossentropy(
         >>> round(float(fl.binarycrossentropy([0.5], [1])), 3)
         0.693
     """
-    items = _pairs(prediction, target, mask, binary=True)
-    p, y, eps = items.prediction, items.target, items.eps(eps)
+    items = pairs(prediction, target, mask, binary=True)
+    p, y, eps = items.probabilities("use logitbinarycrossentropy"), items.target, items.eps(eps)
     # The barrier keeps XLA from folding 1 + eps, which would round eps away at p = 1.
     miss = jax.lax.optimization_barrier(1 - p)
     return items.total(-_xlogy(y, p + eps) - _xlogy(1 - y, miss + eps), agg)
@@ -370,11 +288,9 @@ def logitbinarycrossentropy(
         0.693
     """
     warn_if_output_of("sigmoid", prediction, "binarycrossentropy")
-    items = _pairs(prediction, target, mask, binary=True)
+    items = pairs(prediction, target, mask, binary=True)
     x, y = items.prediction, items.target
-    return items.total(
-        _times_log(y, jax.nn.softplus(-x)) + _times_log(1 - y, jax.nn.softplus(x)), agg
-    )
+    return items.total(times(y, jax.nn.softplus(-x)) + times(1 - y, jax.nn.softplus(x)), agg)
 
 
 @_loss
@@ -393,9 +309,9 @@ def binary_focal_loss(
         >>> round(float(fl.binary_focal_loss([0.5], [1])), 3)
         0.173
     """
-    items = _pairs(prediction, target, mask, binary=True)
-    y, eps = items.target, items.eps(eps)
-    p = y * (items.prediction + eps) + (1 - y) * (1 - (items.prediction + eps))
+    items = pairs(prediction, target, mask, binary=True)
+    q, y, eps = items.probabilities("apply sigmoid first"), items.target, items.eps(eps)
+    p = y * (q + eps) + (1 - y) * (1 - (q + eps))
     p = jnp.where(jnp.abs(p) <= eps, p - jax.lax.stop_gradient(p) + eps, p)  # eps took it past zero
     return items.total(-_focus(1 - p, gamma) * jnp.log(p), agg)
 
@@ -410,8 +326,17 @@ def poisson_loss(
         >>> float(fl.poisson_loss([1.0], [3]))
         1.0
     """
-    items = _pairs(prediction, target, mask)
+    items = pairs(prediction, target, mask)
     return items.total(items.prediction - _xlogy(items.target, items.prediction), agg)
+
+
+def _hinge(items: Items) -> jax.Array:
+    checks.doubt(
+        (items.target == 0) | (jnp.abs(items.target) > 1),
+        "a hinge loss takes labels of -1 and 1, and got others. For labels of 0 and 1, pass "
+        "2 * target - 1",
+    )
+    return jax.nn.relu(1 - items.prediction * items.target)
 
 
 @_loss
@@ -422,8 +347,8 @@ def hinge_loss(prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any =
         >>> fl.hinge_loss([2.0, 2.0], [1, -1], agg=None).tolist()
         [0.0, 3.0]
     """
-    items = _pairs(prediction, target, mask)
-    return items.total(jax.nn.relu(1 - items.prediction * items.target), agg)
+    items = pairs(prediction, target, mask)
+    return items.total(_hinge(items), agg)
 
 
 @_loss
@@ -436,50 +361,73 @@ def squared_hinge_loss(
         >>> fl.squared_hinge_loss([2.0, 2.0], [1, -1], agg=None).tolist()
         [0.0, 9.0]
     """
-    items = _pairs(prediction, target, mask)
-    return items.total(jax.nn.relu(1 - items.prediction * items.target) ** 2, agg)
+    items = pairs(prediction, target, mask)
+    return items.total(_hinge(items) ** 2, agg)
 
 
 def _overlap_loss(
-    items: _Items, shared: jax.Array, whole: jax.Array, smooth: float, agg: Agg
+    items: Items, shared: jax.Array, whole: jax.Array, smooth: float, axis: Axes, agg: Agg
 ) -> jax.Array:
-    top, bottom = (items.total(terms, jnp.sum) + smooth for terms in (shared, whole))
-    loss = jnp.where(bottom == 0, 0, 1 - top / jnp.where(bottom == 0, 1, bottom))
-    return loss if agg is None else agg(loss)
+    """`1 - (sum(shared) + smooth) / (sum(whole) + smooth)` over some axes, joined by `agg`."""
+    if axis is not None:
+        axis = normalize_axis_tuple(axis, shared.ndim)
+    top, bottom = (masks.zeroed(x, items.mask).sum(axis) + smooth for x in (shared, whole))
+    losses = jnp.where(bottom == 0, 0, 1 - top / jnp.where(bottom == 0, 1, bottom))
+    # A sample that is all padding has no loss of its own.
+    counted = None if items.mask is None or not losses.ndim else items.mask.any(axis)
+    return items._replace(mask=counted).total(losses, agg)
 
 
 @_loss
 def dice_coeff_loss(
-    prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None, smooth: float = 1.0
+    prediction: Any,
+    target: Any,
+    *,
+    agg: Agg = jnp.mean,
+    mask: Any = None,
+    smooth: float = 1.0,
+    axis: Axes = None,
 ) -> jax.Array:
-    """`1 - (2 * sum(p * t) + smooth) / (sum(p**2 + t**2) + smooth)`, over the whole batch.
+    """`1 - (2 * sum(p * t) + smooth) / (sum(p**2 + t**2) + smooth)`, for probabilities `p`.
+
+    The target has the prediction's shape, or is integer classes for its last axis. `axis` names
+    the prediction's axes that are summed, by default all; `agg` joins the losses that remain. For
+    `(N, H, W, classes)`, `(0, 1, 2)` gives a loss for each class and `(1, 2, 3)` for each sample.
 
     Examples:
         >>> float(fl.dice_coeff_loss([1.0, 0.0], [1.0, 0.0]))
         0.0
+        >>> fl.dice_coeff_loss([[1.0, 0.0], [1.0, 0.0]], [0, 1], axis=0, agg=None).tolist()
+        [0.25, 0.5]
     """
-    items = _pairs(prediction, target, mask, binary=True)
-    p, t = items.prediction, items.target
-    return _overlap_loss(items, 2 * p * t, p**2 + t**2, checks.real("smooth", smooth), agg)
+    items = overlaps(prediction, target, mask)
+    p, t = items.probabilities("apply sigmoid or softmax first"), items.target
+    return _overlap_loss(items, 2 * p * t, p**2 + t**2, checks.real("smooth", smooth), axis, agg)
 
 
 @_loss
 def tversky_loss(
-    prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None, beta: float = 0.7
+    prediction: Any,
+    target: Any,
+    *,
+    agg: Agg = jnp.mean,
+    mask: Any = None,
+    beta: float = 0.7,
+    axis: Axes = None,
 ) -> jax.Array:
-    """`1 - (TP + 1) / (TP + beta * FP + (1 - beta) * FN + 1)`, one number for the whole batch.
+    """`1 - (TP + 1) / (TP + beta * FP + (1 - beta) * FN + 1)`, for probabilities.
 
-    TP, FP and FN are the soft counts of true positives, false positives and false negatives.
+    TP, FP and FN are the soft counts of true positives, false positives and false negatives. The
+    target and `axis` are as in `dice_coeff_loss`.
 
     Examples:
         >>> round(float(fl.tversky_loss([1.0], [0.0], beta=1)), 3)
         0.5
     """
-    items, beta = _pairs(prediction, target, mask, binary=True), checks.real("beta", beta, 0, 1)
-    p, t = items.prediction, items.target
-    return _overlap_loss(
-        items, p * t, p * t + beta * p * (1 - t) + (1 - beta) * (1 - p) * t, 1, agg
-    )
+    items, beta = overlaps(prediction, target, mask), checks.real("beta", beta, 0, 1)
+    p, t = items.probabilities("apply sigmoid or softmax first"), items.target
+    whole = p * t + beta * p * (1 - t) + (1 - beta) * (1 - p) * t
+    return _overlap_loss(items, p * t, whole, 1, axis, agg)
 
 
 @_loss
@@ -492,7 +440,7 @@ def siamese_contrastive_loss(
         >>> fl.siamese_contrastive_loss([0.25, 0.25], [0, 1], agg=None).tolist()
         [0.0625, 0.5625]
     """
-    items, margin = _pairs(prediction, target, mask, binary=True), checks.real("margin", margin)
+    items, margin = pairs(prediction, target, mask, binary=True), checks.real("margin", margin)
     d, y = items.prediction, items.target
     return items.total((1 - y) * d**2 + y * jax.nn.relu(margin - d) ** 2, agg)
 
@@ -507,12 +455,23 @@ def accuracy(
         >>> float(fl.accuracy([[0.9, 0.1], [0.8, 0.2]], [0, 1]))
         0.5
     """
-    if not is_inexact(prediction := host_or_jax(prediction, "the prediction")):
+    if not is_inexact(prediction := host_or_jax(prediction, "the prediction", mask)):
         raise TypeError(
             f"expected a score for each class, got {prediction.dtype}. For predicted classes, "
             "use (prediction == target).mean()"
         )
-    items = _classes(prediction, target, mask, axis)
-    classes = items.target.argmax(-1) if is_inexact(items.target) else items.target
-    hits = (items.prediction.argmax(-1) == classes).astype(jnp.float32)
-    return items.total(jnp.where(jnp.isnan(items.prediction).any(-1), jnp.nan, hits), agg)
+    items = classes(prediction, target, mask, axis)
+    wanted, broken = items.target, jnp.isnan(items.prediction).any(-1)
+    if is_inexact(wanted):
+        named = checks.require(
+            lambda count: count < 2,
+            jnp.where(wanted.any(-1), (wanted == 1).sum(-1), 2),
+            lambda _, at: (
+                f"the target names several classes, or none, in {checks.row(at)}. For one score a "
+                "row or several labels a row, use ((prediction > 0) == target).mean()"
+            ),
+        )
+        wanted, broken = wanted.argmax(-1), broken | jnp.isnan(wanted).any(-1)
+        broken = broken if named is None else broken | ~named
+    hits = (items.prediction.argmax(-1) == wanted).astype(jnp.float32)
+    return items.total(jnp.where(broken, jnp.nan, hits), agg)

@@ -12,15 +12,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from fluxlike.core import checks
-from fluxlike.core.arrays import as_array, host_or_jax, is_inexact, is_traced, narrow
+from fluxlike.core.arrays import is_traced
+from fluxlike.core.convert import as_array, as_float, exact, from_foreign, host_or_jax, is_foreign
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.names import named
+from fluxlike.core.tree import is_array
+from fluxlike.kernels.precision import look_up
+from fluxlike.labels import Labels, LabelSet
 
 __all__ = ["OneHotArray", "onecold", "onehot", "onehotbatch"]
 
-Labels = int | Sequence[Any] | np.ndarray | jax.Array
+_OF_THE_INDICES = ("committed", "device", "devices", "is_deleted", "is_ready")
 _NO_DEFAULT: Any = type("NoDefault", (), {"__repr__": lambda _: "<none>"})()
 
 
@@ -34,12 +39,32 @@ def _dense_operator(op: Callable[[Any, Any], Any], *, reflected: bool = False) -
     return method
 
 
+def _entries(indices: jax.Array, columns: Any, count: int) -> jax.Array:
+    """Entries of a one-hot array. A label that was unknown under `jit` has a row of NaN."""
+    return jnp.where(checks.within(indices, count), indices == columns, jnp.nan).astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _dense(indices: jax.Array, count: int) -> jax.Array:
+    columns = jax.lax.broadcasted_iota(jnp.int32, (*indices.shape, count), indices.ndim)
+    return _entries(indices[..., None], columns, count)
+
+
+def _index(item: Any) -> Any:
+    if isinstance(item, list) and not item:
+        return np.zeros(0, int)
+    is_data = isinstance(item, list | range | np.ndarray) or is_foreign(item)
+    return exact(item, "an index") if is_data else item
+
+
 @named
 @jax.tree_util.register_pytree_with_keys_class
 class OneHotArray:
     """A float32 array of shape `(*indices.shape, count)` with a single 1 along its last axis.
 
-    Only `indices` is stored. It acts as an array, and `x @ matrix` looks rows up.
+    Only `indices` is stored. It acts as an array. Indexing, `sum`, `mean`, `argmax` and
+    `x @ matrix`, which looks rows up, work from the indices; other operations, `reshape` among
+    them, give the dense array. To reshape it cheaply, reshape the labels before encoding them.
 
     Examples:
         >>> y = fl.OneHotArray([2, 0], 3)
@@ -48,7 +73,8 @@ class OneHotArray:
     """
 
     __slots__ = ("count", "indices")
-    __array_priority__ = 1000  # NumPy's operators defer to ours, which stay on the device
+    # NumPy's and pandas's operators defer to ours, which stay on the device.
+    __array_priority__ = __pandas_priority__ = 10_000
     dtype = np.dtype(np.float32)
 
     def __init__(self, indices: Any, count: int) -> None:
@@ -78,22 +104,56 @@ class OneHotArray:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
     def dense(self) -> jax.Array:
         """The full array, on the same device."""
-        indices = jnp.asarray(self.indices)[..., None]
-        hot = indices == jax.lax.broadcasted_iota(jnp.int32, self.shape, self.ndim - 1)
-        return jnp.where(checks.within(indices, self.count), hot, jnp.nan).astype(self.dtype)
+        return _dense(self.indices, self.count)
 
     __jax_array__ = dense
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        hot = np.asarray(self.indices)[..., None] == np.arange(self.count)
-        return hot.astype(dtype or self.dtype)
+        indices = np.asarray(self.indices)
+        hot = (indices[..., None] == np.arange(self.count)).astype(self.dtype)
+        hot[~checks.within(indices, self.count)] = np.nan
+        return hot.astype(dtype or self.dtype, copy=False)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in self.__slots__ or not hasattr(jax.Array, name):
             raise AttributeError(f"OneHotArray has no attribute {name!r}")
+        if name in _OF_THE_INDICES:
+            return getattr(self.indices, name)
+        if name in ("sum", "mean", "argmax"):
+            return functools.partial(self._reduced, name)
         return getattr(self.dense(), name)
+
+    def _reduced(self, name: str, axis: Any = None, *more: Any, **options: Any) -> jax.Array:
+        """`sum`, `mean` or `argmax`, from the indices alone unless other options are given."""
+        last = self.ndim - 1
+        axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
+        plain = not more and all(value is None for value in options.values())
+        if not plain or (name == "argmax" and axes != (last,)):
+            return getattr(self.dense(), name)(axis, *more, **options)
+        indices = jnp.asarray(self.indices)
+        known = checks.within(indices, self.count)
+        if name == "argmax":
+            return jnp.where(known, indices, 0).astype(int)
+        leading = tuple(a for a in axes if a != last)
+        if last in axes:
+            totals = jnp.where(known, 1, jnp.nan).astype(self.dtype).sum(leading)
+        else:
+            places = jnp.indices(indices.shape, sparse=True)
+            where = [place for a, place in enumerate(places) if a not in axes]
+            shape = [n for a, n in enumerate(self.shape) if a not in axes]
+            counts = jnp.zeros(shape, jnp.int32).at[*where, indices].add(1)
+            totals = jnp.where(known.all(leading)[..., None], counts.astype(self.dtype), jnp.nan)
+        return totals if name == "sum" else totals / float(math.prod(self.shape[a] for a in axes))
 
     def tolist(self) -> list:
         return np.asarray(self).tolist()
@@ -110,29 +170,53 @@ class OneHotArray:
     def __getitem__(self, index: Any) -> Any:
         """A `OneHotArray` if the last axis stays whole, and a plain array otherwise."""
         items = index if isinstance(index, tuple) else (index,)
-        items = tuple(np.asarray(x) if isinstance(x, list) else x for x in items)
-        if not is_traced(*items):  # JAX would clamp an index that is out of range
-            np.broadcast_to(0, self.shape)[jax.device_get(items)]
+        items = tuple(map(_index, items))
         items = items[:-1] if items and items[-1] is ... else items
         used = sum(
-            x.ndim if getattr(x, "dtype", None) == np.bool_ else x is not None for x in items
+            x.ndim if getattr(x, "dtype", None) == np.bool_ else x is not None and x is not ...
+            for x in items
         )
         reaches_end = used >= self.ndim or any(x is ... for x in items)
-        if reaches_end and isinstance(items[-1], slice) and items[-1] == slice(None):
-            items = items[:-1]
-        elif reaches_end:
-            return self.dense()[items]
-        return self.tree_unflatten(self.count, [self.indices[items]])
+        if (
+            reaches_end
+            and used <= self.ndim
+            and isinstance(items[-1], slice)
+            and items[-1] == slice(None)
+        ):
+            items, reaches_end = items[:-1], False
+        if is_traced(*items):
+            return (
+                self.dense()[items] if reaches_end else self._of(jnp.asarray(self.indices)[items])
+            )
+        # NumPy refuses an index that is out of range, where JAX would clamp it.
+        items = jax.device_get(items)
+        if not reaches_end:
+            np.broadcast_to(False, self.indices.shape)[items]
+            return self._of(self.indices[items])
+        # Only the entries that are asked for are made.
+        rows = np.arange(self.indices.size, dtype=np.int32).reshape(*self.indices.shape, 1)
+        row, column = (
+            np.broadcast_to(x, self.shape)[items]
+            for x in (rows, np.arange(self.count, dtype=np.int32))
+        )
+        return _entries(jnp.ravel(self.indices)[row], column, self.count)
+
+    def _of(self, indices: Any) -> "OneHotArray":
+        return self.tree_unflatten(self.count, [indices])
 
     def __matmul__(self, other: Any) -> jax.Array:
-        table = as_array(other)
+        table = as_float(other)
         if table.ndim > 2:
             return self.dense() @ table
         if table.shape[:1] != (self.count,):
             raise ShapeError(f"cannot multiply a one-hot array {self.shape} by shape {table.shape}")
-        good = jnp.all(checks.within(self.indices, self.count))
-        rows = jnp.take(table, self.indices, axis=0, mode="clip")
-        return checks.poison(rows, good) if is_inexact(rows) else rows
+        good = checks.in_range(self.indices, self.count, "class")
+        return checks.poison(look_up(table, self.indices), good)
+
+    def __abs__(self) -> jax.Array:
+        return self.dense()
+
+    __pos__ = __abs__
 
     def __neg__(self) -> jax.Array:
         return -self.dense()
@@ -145,6 +229,9 @@ class OneHotArray:
     __rtruediv__ = _dense_operator(operator.truediv, reflected=True)
     __pow__ = _dense_operator(operator.pow)
     __rpow__ = _dense_operator(operator.pow, reflected=True)
+    __floordiv__ = _dense_operator(operator.floordiv)
+    __rfloordiv__ = _dense_operator(operator.floordiv, reflected=True)
+    __mod__, __rmod__ = _dense_operator(operator.mod), _dense_operator(operator.mod, reflected=True)
     __rmatmul__ = _dense_operator(operator.matmul, reflected=True)
     __eq__, __ne__ = _dense_operator(operator.eq), _dense_operator(operator.ne)
     __lt__, __le__ = _dense_operator(operator.lt), _dense_operator(operator.le)
@@ -160,63 +247,14 @@ class OneHotArray:
         )
 
 
-class _Labels:
-    """A set of labels, with a look-up that is as fast as their type allows."""
-
-    def __init__(self, labels: Labels) -> None:
-        if isinstance(labels, numbers.Integral):
-            labels = range(checks.integer("the count of labels", labels))
-        if isinstance(labels, set | frozenset) or not hasattr(labels, "__len__") or not len(labels):
-            raise TypeError(
-                f"labels must be a count or an ordered, non-empty sequence; got {labels!r:.60}"
+def _encode(xs: Any, labels: LabelSet, default: Any) -> OneHotArray:
+    if np.ma.is_masked(xs := from_foreign(xs)):
+        if default is _NO_DEFAULT:
+            raise ValueError(
+                "the labels are a masked array that hides some; pass default= for those"
             )
-        arrayed = isinstance(labels, jax.Array | np.ndarray)
-        self.items: list[Any] = jax.device_get(labels).tolist() if arrayed else list(labels)  # type: ignore[arg-type]
-        self.numeric = all(isinstance(item, numbers.Real) for item in self.items)
-        self._positions: dict[Any, int] | None
-        try:
-            self._positions = {item: i for i, item in reversed(list(enumerate(self.items)))}
-        except TypeError:
-            self._positions = None
-        for position, item in enumerate(self.items):
-            if self.find(item) != position:
-                raise ValueError(f"the label {item!r} is repeated; each label must appear once")
-
-    def find(self, x: Any) -> int:
-        """The position of a label, or -1."""
-        if self._positions is not None and not isinstance(x, list | dict | set):
-            return self._positions.get(x, -1)
-        return next((i for i, item in enumerate(self.items) if item == x), -1)
-
-    def find_all(self, xs: Any) -> Any:
-        """Nested lists of positions. A list or tuple that is no label is an axis."""
-        xs = jax.device_get(xs).tolist() if hasattr(xs, "tolist") else xs
-        position = self.find(xs)
-        return (
-            [*map(self.find_all, xs)] if position < 0 and isinstance(xs, list | tuple) else position
-        )
-
-    def search(self, xs: Any) -> Any:
-        """Positions for an array of numbers, found where the array is."""
-        xp = jnp if isinstance(xs, jax.Array) else np
-        values = np.asarray(self.items)
-        if values.dtype.kind == "f" and is_inexact(xs):
-            values = values.astype(xs.dtype)  # so that 0.1 in float32 matches the label 0.1
-        order = np.argsort(values).astype(np.int32)
-        ordered = xp.asarray(narrow(values[order], "labels") if xp is jnp else values[order])
-        at = xp.minimum(xp.searchsorted(ordered, xs), len(order) - 1)
-        return xp.where(ordered[at] == xs, xp.asarray(order)[at], -1)
-
-    def unknown(self, x: Any, where: str = "") -> ValueError:
-        shown = repr(self.items) if len(self.items) <= 12 else f"{repr(self.items[:12])[:-1]}, ...]"
-        return ValueError(f"{x!r}{where} is not among the labels {shown}. Add it, or pass default=")
-
-
-def _encode(xs: Any, labels: _Labels, default: Any) -> OneHotArray:
-    is_numbers = isinstance(xs, jax.Array) or (
-        isinstance(xs, np.ndarray) and xs.dtype.kind in "biuf"
-    )
-    if labels.numeric and is_numbers:
+        xs = xs.astype(object).filled(default)
+    if labels.numeric and is_array(xs):
         indices = labels.search(xs)
     else:
         try:
@@ -230,27 +268,23 @@ def _encode(xs: Any, labels: _Labels, default: Any) -> OneHotArray:
         if fallback < 0:
             raise ValueError(f"the default {default!r} must itself be one of the labels")
         indices = indices + (indices < 0) * (fallback + 1)
-    elif not is_traced(indices) and len(missing := np.argwhere(jax.device_get(indices) < 0)):
-        where = tuple(map(int, missing[0]))
-        value = functools.reduce(operator.getitem, where, xs)
-        value = jax.device_get(value).item() if hasattr(value, "item") else value
-        raise labels.unknown(
-            value, f" at position {where[0] if len(where) == 1 else where}" if where else ""
-        )
+    else:
+        checks.require(lambda found: found >= 0, indices, lambda _, at: labels.unknown(xs, at))
     return OneHotArray.tree_unflatten(len(labels.items), [jnp.asarray(indices, jnp.int32)])
 
 
 @public
 def onehot(x: Any, labels: Labels, default: Any = _NO_DEFAULT) -> OneHotArray:
-    """A one-hot vector for one label. `labels` is a count or a sequence, matched by `==`.
+    """A one-hot vector for one label. `labels` is a count, a sequence, or a dict of ids.
 
-    An unknown `x` is an error, unless `default` names the label to use for it.
+    Labels are matched by `==`. A dict gives each label's position, from 0 and with no gaps. An
+    unknown `x` is an error, unless `default` names the label to use for it.
 
     Examples:
         >>> fl.onehot("b", ["a", "b", "c"]).tolist()
         [0.0, 1.0, 0.0]
     """
-    encoded = _encode(x, _Labels(labels), default)
+    encoded = _encode(x, LabelSet(labels), default)
     if encoded.ndim != 1:
         raise ShapeError(f"onehot takes one label, got shape {encoded.shape[:-1]}; use onehotbatch")
     return encoded
@@ -264,48 +298,42 @@ def onehotbatch(xs: Any, labels: Labels, default: Any = _NO_DEFAULT) -> OneHotAr
         >>> fl.onehotbatch("abca", "abc")
         OneHotArray([0, 1, 2, 0], 3)
     """
-    if not isinstance(xs, jax.Array | np.ndarray):
+    if not isinstance(xs := from_foreign(xs), jax.Array | np.ndarray):
         if not isinstance(xs, Iterable):
             raise TypeError(f"onehotbatch takes a sequence of labels, got {xs!r:.60}; use onehot")
         xs = list(xs)
-    return _encode(xs, _Labels(labels), default)
+    return _encode(xs, LabelSet(labels), default)
 
 
 @public
 def onecold(y: Any, labels: Labels | None = None) -> Any:
     """The label of the largest score along the last axis.
 
-    With no labels, or numeric ones, the result is an array on `y`'s device. Other labels give
-    nested lists. A NaN score is an error; under `jit` it gives -1, or NaN for float labels.
+    With no labels, or numeric ones, the result is an array on `y`'s device; it is NumPy's if the
+    labels need more than JAX's 32 bits. Other labels give nested lists. A NaN score is an error;
+    under your own `jit` it gives -1, or NaN for float labels.
 
     Examples:
         >>> fl.onecold([[0.2, 0.8], [0.9, 0.1]], ["cat", "dog"])
         ['dog', 'cat']
     """
-    scores = y if isinstance(y, OneHotArray) else as_array(y, "the scores")
-    known = None if labels is None else _Labels(labels)
+    scores = y if isinstance(y, OneHotArray) else exact(y, "the scores")
+    known = None if labels is None else LabelSet(labels)
     if not scores.ndim or not scores.shape[-1] or (known and scores.shape[-1] != len(known.items)):
         expected = f"{len(known.items)} scores, one for each label," if known else "scores"
         raise ShapeError(f"onecold expected {expected} on the last axis, got shape {scores.shape}")
     if isinstance(scores, OneHotArray):
-        indices = jnp.asarray(scores.indices)
+        indices, problem = jnp.asarray(scores.indices), "was encoded from an unknown label"
     else:
-        indices = jnp.where(jnp.isnan(scores).any(-1), -1, jnp.argmax(scores, -1))
-        if not is_traced(indices) and jax.device_get((indices < 0).any()):
-            where = tuple(map(int, np.argwhere(jax.device_get(jnp.isnan(scores)))[0]))
-            raise ValueError(f"the score at position {where} is NaN, so there is no largest one")
-    if known is None:
-        return indices
-    if known.numeric:
-        values = as_array(known.items, "labels")
-        return jnp.where(
-            indices < 0, jnp.nan if is_inexact(values) else -1, values[indices]
-        ).astype(values.dtype)
-    if is_traced(indices):
-        raise TypeError("under jit, onecold needs numeric labels; look these up outside it")
-    table = np.fromiter(known.items, object, len(known.items))
-    found = jax.device_get(indices)
-    return table[found].tolist() if found.ndim else table[int(found)]
+        # NumPy's scores are compared before they lose any precision.
+        broken, indices = (scores != scores).any(-1), scores.argmax(-1)
+        indices, problem = jnp.where(broken, -1, indices), "has a score that is NaN"
+    checks.require(
+        lambda found: checks.within(found, scores.shape[-1]),
+        indices,
+        lambda _, at: f"{checks.row(at)} {problem}, so it has no label",
+    )
+    return indices if known is None else known.at(indices)
 
 
 class _CallableModule(ModuleType):

@@ -33,6 +33,8 @@ def to_tensors(
         name, kind = path or "value", type_name(array)
         if kind not in (*_NATIVE, *_AS_BYTES, *_KEYS):
             raise TypeError(f"cannot save {name}: a checkpoint cannot hold {kind}")
+        if np.ma.is_masked(array):
+            raise TypeError(f"cannot save {name}, a masked array: save its data and its mask apart")
         while name in tensors or name == "__metadata__":  # dict keys such as 1 and "1"
             name += "_"
         host = np.asarray(

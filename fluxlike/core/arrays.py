@@ -1,19 +1,22 @@
-"""Turning what users pass into arrays, without changing a value in silence."""
+"""Small questions about arrays: their types, and where they are."""
 
-import contextlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.errors import DeviceError, claim, warn
-from fluxlike.core.tree import map_items, split
+from fluxlike.core.errors import DeviceError, IntegerOverflow, claim
 
 
 def is_inexact(array: Any) -> bool:
     """Whether an array holds floating-point or complex numbers."""
     return jnp.issubdtype(array.dtype, jnp.inexact)
+
+
+def is_half(array: Any) -> bool:
+    """Whether an array holds floating-point numbers that are narrower than float32."""
+    return is_inexact(array) and array.dtype.itemsize < 4
 
 
 def is_key(array: Any) -> bool:
@@ -37,52 +40,6 @@ def narrow(array: np.ndarray, name: str = "an array") -> np.ndarray:
                     "values, or turn on 64-bit mode: jax.config.update('jax_enable_x64', True)"
                 )
     return array.astype(dtype)
-
-
-class IntegerOverflow(OverflowError, ValueError):
-    """A 64-bit integer does not fit the 32 bits that JAX would keep."""
-
-
-def host_or_jax(value: Any, name: str = "the input") -> Any:
-    """A JAX array as it is, and anything else as a NumPy array of a type that JAX keeps."""
-    if isinstance(value, jax.Array):
-        return value
-    if hasattr(value, "__jax_array__"):
-        return value.__jax_array__()
-    if isinstance(value, tuple) and any(
-        isinstance(x, tuple) or getattr(x, "ndim", 0) for x in value
-    ):
-        raise TypeError(
-            f"{name} must be one array, got a tuple of {len(value)}. Pick one item, with "
-            "`lambda out: out[0]` in a Chain, or stack them"
-        )
-    if isinstance(value, list | tuple) and any(
-        isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
-    ):
-        return jnp.asarray(value)
-    array = np.asarray(value)
-    if array.dtype.kind in "OUSTMm":
-        raise TypeError(f"{name} must be an array of numbers, got {value!r:.60}")
-    return narrow(array, name)
-
-
-def as_array(value: Any, name: str = "the input") -> jax.Array:
-    return jnp.asarray(host_or_jax(value, name))
-
-
-def as_float(value: Any, dtype: Any = None) -> jax.Array:
-    """A layer's input in `dtype`, or with no `dtype` in its own floating-point type."""
-    array = host_or_jax(value)
-    if array.dtype == np.uint8 and dtype is not None:
-        warn(
-            "a uint8 array reached a floating-point layer, which reads it as 0 to 255. "
-            "Images usually need scaling first: x / 255"
-        )
-    if dtype is None:
-        dtype = array.dtype if is_inexact(array) else jnp.float32
-    elif array.dtype.kind == "c":
-        dtype = jnp.promote_types(dtype, jnp.complex64)
-    return jnp.asarray(array).astype(dtype)
 
 
 def at_least_f32(array: jax.Array) -> jax.Array:
@@ -123,30 +80,3 @@ def different_devices(**trees: Any) -> DeviceError | None:
 def device_clash(error: Exception, **trees: Any) -> DeviceError | None:
     """A better error, if JAX raised this one because two named trees are on different devices."""
     return different_devices(**trees) if "incompatible devices" in str(error) else None
-
-
-def lists_to_arrays(tree: Any, *, floats: bool = False) -> Any:
-    """Outside layers, turn lists of plain numbers, and with `floats` lone ones too, into arrays."""
-    with contextlib.suppress(RecursionError):
-        return _listed(tree, floats, {})
-    split(tree)  # names the cycle
-    raise ValueError("the structure is nested too deeply")
-
-
-def _all_numbers(node: Any) -> bool:
-    if isinstance(node, list):
-        return bool(node) and all(map(_all_numbers, node))
-    return isinstance(node, int | float | complex | np.number | np.bool_)
-
-
-def _listed(node: Any, floats: bool, made: dict[int, np.ndarray]) -> Any:
-    if floats and isinstance(node, float | complex | np.inexact):
-        return np.asarray(node)
-    if isinstance(node, list) and _all_numbers(node):
-        with contextlib.suppress(ValueError):  # a ragged list is a list of arrays
-            made.setdefault(id(node), np.asarray(node))
-        if id(node) in made:
-            if made[id(node)].dtype == object:
-                raise IntegerOverflow(f"{node!r:.60} holds an integer that overflows 64 bits")
-            return made[id(node)]
-    return node if callable(node) else map_items(lambda _, item: _listed(item, floats, made), node)

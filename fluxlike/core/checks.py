@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import math
 import numbers
@@ -13,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from fluxlike.core.arrays import host_or_jax, is_traced
-from fluxlike.core.errors import BadValue, ShapeError
+from fluxlike.core.arrays import is_traced
+from fluxlike.core.errors import BadValue, ShapeError, warn
 
-_COLLECTOR: contextvars.ContextVar[Any] = contextvars.ContextVar("checks", default=(None, ()))
+_COLLECTOR: contextvars.ContextVar[Any] = contextvars.ContextVar("checks", default=(None, None))
 
 
 def integer(name: str, value: Any, *, least: int = 1) -> int:
@@ -91,33 +92,26 @@ def features(x: Any, expected: Sequence[int], name: str = "input") -> None:
     )
 
 
-def boolean_mask(mask: Any) -> Any:
-    """A mask as booleans. Floats are refused: an additive mask means the opposite."""
-    mask = host_or_jax(mask, "mask")
-    if jnp.issubdtype(mask.dtype, jnp.inexact):
-        raise TypeError(f"mask must be boolean, True where an item counts; got {mask.dtype}")
-    if isinstance(mask, np.ndarray) and mask.dtype != bool and (mask < 0).any():
-        raise ValueError("mask must be boolean, True where an item counts; got negative numbers")
-    return mask.astype(bool)
-
-
-def leading_mask(mask: Any, shape: Sequence[int]) -> Any:
-    """A mask over the leading axes of `shape`, given size-1 axes for the rest."""
-    mask, shape = boolean_mask(mask), tuple(shape)
-    if mask.shape != shape[: mask.ndim]:
-        raise ShapeError(f"the mask must cover the leading axes of {shape}, got shape {mask.shape}")
-    return mask.reshape(mask.shape + (1,) * (len(shape) - mask.ndim))
-
-
 def within(indices: Any, count: int) -> Any:
     """Which indices lie in `range(count)`."""
     return (indices >= 0) & (indices <= min(count - 1, jnp.iinfo(indices.dtype).max))
 
 
+@dataclasses.dataclass
+class Answers:
+    """What the checks in traced code found, as traced booleans."""
+
+    good: list[jax.Array] = dataclasses.field(default_factory=list)
+    doubts: dict[str, jax.Array] = dataclasses.field(default_factory=dict)  # by their warning
+
+    def all_good(self) -> jax.Array | None:
+        return functools.reduce(jnp.logical_and, self.good) if self.good else None
+
+
 @contextlib.contextmanager
-def collected() -> Iterator[list[jax.Array]]:
+def collected() -> Iterator[Answers]:
     """The answers of the traced checks in a block, since an `argmax` would hide their NaN."""
-    answers: list[jax.Array] = []
+    answers = Answers()
     token = _COLLECTOR.set((get_opaque_trace_state(), answers))
     try:
         yield answers
@@ -125,39 +119,64 @@ def collected() -> Iterator[list[jax.Array]]:
         _COLLECTOR.reset(token)
 
 
-def _noted(good: jax.Array) -> jax.Array:
+def _answers() -> Answers:
     trace, answers = _COLLECTOR.get()
-    if trace is not None and trace == get_opaque_trace_state():
-        answers.append(good)
-    return good
+    return answers if trace is not None and trace == get_opaque_trace_state() else Answers()
 
 
-def all_good(answers: list[jax.Array]) -> jax.Array | None:
-    return functools.reduce(jnp.logical_and, answers) if answers else None
+def require(
+    good: Callable[[Any], Any], values: Any, complaint: Callable[[Any, Any], str], mask: Any = None
+) -> jax.Array | None:
+    """Check that `good(values)` is true wherever a mask keeps an item.
+
+    Concrete values raise at once, with `complaint(value, position)`. For traced ones the answer is
+    a traced boolean, for `poison`.
+    """
+    if is_traced(values):
+        values = jax.lax.stop_gradient(values)  # concrete again, if only a gradient traced it
+    if is_traced(values, mask):
+        answer = jnp.all(good(values) if mask is None else good(values) | ~mask)
+        _answers().good.append(answer)
+        return answer
+    values, kept = jax.device_get((values, True if mask is None else mask))
+    bad = ~good(values) & kept
+    if bad.any():
+        where = tuple(int(i) for i in np.argwhere(bad)[0])
+        raise BadValue(complaint(values[where], where[0] if len(where) == 1 else where)).at(where)
+    return None
+
+
+def doubt(suspect: Any, message: str) -> None:
+    """Warn if any of `suspect` is true. `Trainer`, `evaluate` and `predict` do it when traced."""
+    found = suspect.any()
+    if is_traced(found):
+        doubts = _answers().doubts
+        doubts[message] = doubts.get(message, False) | found
+    elif jax.device_get(found):
+        warn(message)
+
+
+def row(position: int | tuple[int, ...]) -> str:
+    """A row, for a complaint."""
+    return "the only row" if position == () else f"the row at position {position}"
+
+
+def out_of_range(what: str, count: int) -> Callable[[Any, Any], str]:
+    """The complaint about an index."""
+    return lambda value, position: (
+        f"{what} {value} at position {position} is out of range: there are {count}, numbered 0 "
+        f"to {count - 1}. Renumber it, or if it is padding, pass mask="
+    )
 
 
 def in_range(indices: Any, count: int, what: str, mask: Any = None) -> jax.Array | None:
-    """Check that unmasked indices lie in `range(count)`.
-
-    Concrete values raise at once. For traced ones the answer is a traced boolean, for `poison`.
-    """
+    """`require` that indices are integers in `range(count)`."""
     if not jnp.issubdtype(indices.dtype, jnp.integer):
-        raise TypeError(
-            f"each {what} must be an integer, got {indices.dtype}; convert with astype(int)"
-        )
-    if is_traced(indices, mask):
-        good = within(indices, count)
-        return _noted(jnp.all(good if mask is None else good | ~mask))
-    values, kept = jax.device_get((indices, True if mask is None else mask))
-    bad = ~within(values, count) & kept
-    if bad.any():
-        where = tuple(int(i) for i in np.argwhere(bad)[0])
-        raise BadValue(
-            f"{what} {values[where]} at position {where[0] if len(where) == 1 else where} is out "
-            f"of range: there are {count}, numbered 0 to {count - 1}. Renumber it, or if it is "
-            "padding, pass mask="
-        ).at(where)
-    return None
+        fix = "convert with astype(int)"
+        if indices.shape[-1:] == (count,):
+            fix = "for one-hot rows use onecold(x), and for whole numbers astype(int)"
+        raise TypeError(f"each {what} must be an integer, got {indices.dtype}; {fix}")
+    return require(lambda x: within(x, count), indices, out_of_range(what, count), mask)
 
 
 def poison(result: jax.Array, good: jax.Array | None) -> jax.Array:

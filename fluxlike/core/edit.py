@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core import hidden
-from fluxlike.core.arrays import host_or_jax, is_inexact, is_key, is_traced, lists_to_arrays
+from fluxlike.core.arrays import is_inexact, is_key, is_traced
+from fluxlike.core.convert import host_or_jax, with_data_as_arrays
 from fluxlike.core.display import recorded
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.layer import Layer, remake
@@ -110,7 +111,7 @@ def replace(model: T, changes: Mapping[str, Any]) -> T:
             continue
         if problem := hidden.captured_layer(split({path: value})[0]):
             raise TypeError(problem)
-        swaps[path] = slotted = append_slots(lists_to_arrays(value), arrays)
+        swaps[path] = slotted = append_slots(with_data_as_arrays(value), arrays)
         if held := _slots_in(old):
             twins = [p for p, x in places.items() if type(x) is type(old) and _slots_in(x) == held]
             # A wrapper holds the same arrays as what it wraps, but is not another use of it.
@@ -233,7 +234,7 @@ def cast_arrays(arrays: Sequence[Any], form: Form, dtype: Any) -> list[Any]:
 
 
 def _cast(tree: T, dtype: Any) -> T:
-    arrays, form = flatten(tree)
+    arrays, form = flatten(with_data_as_arrays(tree, lists=False))
     return form.build(cast_arrays(arrays, form, dtype))
 
 

@@ -37,6 +37,10 @@ class BadValue(ValueError):
         return self
 
 
+class IntegerOverflow(OverflowError, ValueError):
+    """A 64-bit integer does not fit the 32 bits that JAX would keep."""
+
+
 class CheckpointError(ValueError):
     """A file is damaged, of another kind, or does not fit the model."""
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from fluxlike.core.closures import captured, globals_used
+from fluxlike.core.convert import holds_numbers, is_foreign
 from fluxlike.core.names import name_of
 from fluxlike.core.tree import Part, Skeleton, is_array, statics
 
@@ -46,6 +47,8 @@ def _contents(value: Any, functions: bool, skip: tuple[type, ...]) -> Iterator[A
             if isinstance(item, _OPAQUE + skip) or id(item) in seen or name_of(item):
                 continue
             seen[id(item)] = item
+            if is_foreign(item) and not holds_numbers(item):
+                continue  # a column of names, whose arrays are its own bookkeeping
             yield item
             if isinstance(item, FunctionType):
                 below += _inside_function(item) if functions else []

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core import checks
-from fluxlike.core.arrays import as_array
+from fluxlike.core.convert import as_array, exact
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.seeding import checked_key, next_generator, next_key
 
@@ -23,6 +23,8 @@ class _HostDraws:
     """Random numbers from the global stream, drawn by NumPy: nothing is compiled."""
 
     xp: Any = np
+    # In deviations: where the normal's CDF is too near 1 to invert, and too near 0 to hold.
+    coarse, farthest = 6, 37
 
     def uniform(self, shape: Shape) -> Any:
         return next_generator().random(shape)
@@ -33,6 +35,8 @@ class _HostDraws:
     def truncated(self, shape: Shape, low: float, high: float) -> Any:
         from scipy.special import ndtr, ndtri  # JAX requires SciPy; the import is slow
 
+        if low > self.coarse:
+            return -self.truncated(shape, -high, -low)
         return ndtri(ndtr(low) + self.uniform(shape) * (ndtr(high) - ndtr(low)))
 
 
@@ -43,6 +47,7 @@ class _KeyDraws(_HostDraws):
     key: Any
     draws: int = 0
     xp = jnp
+    coarse, farthest = 4, 12
 
     def _next(self) -> jax.Array:
         self.draws += 1
@@ -55,6 +60,11 @@ class _KeyDraws(_HostDraws):
         return jax.random.normal(self._next(), shape, jnp.float32)
 
     def truncated(self, shape: Shape, low: float, high: float) -> Any:
+        if low > self.coarse:
+            return -self.truncated(shape, -high, -low)
+        if high < -self.coarse:
+            start, end = (math.erfc(-bound / math.sqrt(2)) / 2 for bound in (low, high))
+            return jax.scipy.special.ndtri(end - self.uniform(shape) * (end - start))
         return jax.random.truncated_normal(self._next(), low, high, shape, jnp.float32)
 
 
@@ -176,7 +186,13 @@ def truncated_normal(
     """
     if not (std > 0 and lo < hi):
         raise ValueError(f"truncated_normal needs std > 0 and lo < hi, got {std=}, {lo=}, {hi=}")
-    values = mean + std * draws.truncated(shape, (lo - mean) / std, (hi - mean) / std)
+    low, high = (lo - mean) / std, (hi - mean) / std
+    if max(low, -high) > draws.farthest:
+        raise ValueError(
+            f"truncated_normal's range, {lo} to {hi}, lies {max(low, -high):.0f} deviations from "
+            f"its mean of {mean}, too far to draw from. Move the mean, or raise std"
+        )
+    values = mean + std * draws.truncated(shape, low, high)
     return draws.xp.clip(values, lo, hi)
 
 
@@ -223,7 +239,9 @@ def identity_init(
 ) -> Any:
     """Weights that pass the input on, times `gain`: a diagonal, at a kernel's centre.
 
-    `shift` rolls the result: along the outputs, or with a tuple along each axis. Vectors are zero.
+    `shift` rolls the result: along the outputs, or with a tuple along each axis of our layout.
+    (In Flux one number rolls a kernel's first spatial axis, and a matrix's pair is outputs first.)
+    Vectors are zero.
 
     Examples:
         >>> fl.param((2, 3), fl.identity_init).tolist()
@@ -286,7 +304,7 @@ def param(
     elif callable(init):
         array = as_array(init(next_key() if key is None else key, shape, dtype), "init's result")
     else:
-        array = init if isinstance(init, jax.Array) else jnp.array(init, dtype)
+        array = init if isinstance(init, jax.Array) else jnp.array(exact(init, "init"), dtype)
     if array.shape != shape:
         raise ShapeError(f"init must give shape {shape}, got {array.shape}")
     return array

@@ -13,7 +13,8 @@ import jax
 import numpy as np
 
 from fluxlike.core import hidden, hints
-from fluxlike.core.arrays import as_array, device_clash, is_inexact, is_traced, narrow
+from fluxlike.core.arrays import device_clash, is_inexact, is_traced
+from fluxlike.core.convert import as_array, host_or_jax
 from fluxlike.core.display import header, printout, record_arguments, signature_of
 from fluxlike.core.errors import ShapeError, TrainingError, is_ours, trim
 from fluxlike.core.names import named
@@ -270,7 +271,7 @@ def _seal(layer: Layer, arguments: dict[str, Any]) -> None:
         if isinstance(part, Layer) and part._blueprint is None:
             raise TypeError(f"{path} refers to the layer that is being built; call self directly")
         if isinstance(part, np.ndarray) and id(part) not in moved:
-            moved[id(part)] = jax.device_put(np.array(narrow(part, path)))
+            moved[id(part)] = jax.device_put(np.array(host_or_jax(part, path)))
     parts = [(path, moved.get(id(part), part)) for path, part in parts]
     _install(layer, *_plan(type(layer), skeleton, parts, arguments=arguments))
     if layer._blueprint.structure.treedef is not None:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors
 
+from fluxlike.core.arrays import is_half
+from fluxlike.core.convert import from_foreign, is_foreign
 from fluxlike.core.errors import CheckpointError
 from fluxlike.core.tree import is_array, join
 
@@ -35,12 +37,9 @@ class Entry(NamedTuple):
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    """A tensor or an array in NumPy."""
-    if not hasattr(value, "detach"):
-        return np.asarray(value)
-    tensor = value.detach().cpu()
-    narrow = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy lacks most of them
-    return (tensor.float() if narrow else tensor).numpy()
+    """A tensor or an array in NumPy, with a narrow tensor's floats in float32."""
+    array = np.asarray(from_foreign(value))
+    return array.astype(np.float32) if is_foreign(value) and is_half(array) else array
 
 
 def read(weights: Weights) -> dict[str, np.ndarray]:

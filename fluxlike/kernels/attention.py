@@ -1,7 +1,8 @@
 """Scaled dot-product attention.
 
-Queries are `(N, T, heads, D)`; keys and values are `(N, S, kv_heads, D)`. A mask has rank 4 and
-broadcasts to `(N, heads, T, S)`. With `causal`, the queries are the last `T` of the `S` positions.
+Queries are `(N, T, heads, D)`; keys and values are `(N, S, kv_heads, D)`. A mask or a bias has
+rank 4 and broadcasts to `(N, heads, T, S)`. With `causal`, the queries are the last `T` of the `S`
+positions.
 """
 
 import functools
@@ -25,7 +26,13 @@ def _for_each_head(x: jax.Array, heads: int) -> jax.Array:
     return x if x.shape[2] == heads else jnp.repeat(x, heads // x.shape[2], axis=2)
 
 
-def scores(q: jax.Array, k: jax.Array, mask: jax.Array | None, causal: bool) -> jax.Array:
+def scores(
+    q: jax.Array,
+    k: jax.Array,
+    mask: jax.Array | None,
+    causal: bool,
+    bias: jax.Array | None = None,
+) -> jax.Array:
     """The weights `(N, heads, T, S)`. A query with every key masked gives zeros."""
     wide = jnp.promote_types(q.dtype, jnp.float32)
     logits = jnp.einsum(
@@ -33,6 +40,10 @@ def scores(q: jax.Array, k: jax.Array, mask: jax.Array | None, causal: bool) -> 
     )
     logits = logits * q.shape[-1] ** -0.5
     mask = _allowed(q, k, mask, causal)
+    if bias is not None:
+        logits += bias.astype(wide)
+        # Minus infinity masks a key, and a row of it would otherwise give NaN.
+        mask = (bias != -jnp.inf) if mask is None else mask & (bias != -jnp.inf)
     if mask is None:
         return jax.nn.softmax(logits).astype(q.dtype)
     weights = jax.nn.softmax(jnp.where(mask, logits, jnp.finfo(wide).min))

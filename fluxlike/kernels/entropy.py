@@ -1,14 +1,17 @@
 """Cross-entropy between logits on the last axis and integer classes."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
 from fluxlike.core.arrays import at_least_f32
 
 
-def plain(logits: jax.Array, classes: jax.Array) -> jax.Array:
-    log_probabilities = jax.nn.log_softmax(at_least_f32(logits))
-    return -jnp.take_along_axis(log_probabilities, classes[..., None], -1, mode="clip")[..., 0]
+def plain(logits: jax.Array, classes: jax.Array, smoothing: float = 0) -> jax.Array:
+    costs = -jax.nn.log_softmax(at_least_f32(logits))
+    own = jnp.take_along_axis(costs, classes[..., None], -1, mode="clip")[..., 0]
+    return (1 - smoothing) * own + smoothing * costs.mean(-1) if smoothing else own
 
 
 def _shifted(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -17,25 +20,32 @@ def _shifted(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
     return top, jnp.log(jnp.exp(at_least_f32(logits) - top).sum(-1, keepdims=True))
 
 
-def _loss(logits: jax.Array, classes: jax.Array, top: jax.Array, log_sum: jax.Array) -> jax.Array:
-    picked = jnp.take_along_axis(logits, classes[..., None], -1, mode="clip")
-    return (top - at_least_f32(picked) + log_sum)[..., 0]
+def _loss(
+    logits: jax.Array, classes: jax.Array, smoothing: float, top: jax.Array, log_sum: jax.Array
+) -> jax.Array:
+    gap = top - at_least_f32(jnp.take_along_axis(logits, classes[..., None], -1, mode="clip"))
+    if smoothing:
+        mean_gap = (top - at_least_f32(logits)).mean(-1, keepdims=True)
+        gap = (1 - smoothing) * gap + smoothing * mean_gap
+    return (gap + log_sum)[..., 0]
 
 
-@jax.custom_jvp
-def cross_entropy(logits: jax.Array, classes: jax.Array) -> jax.Array:
-    """The loss of each row, in at least float32.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def cross_entropy(logits: jax.Array, classes: jax.Array, smoothing: float = 0) -> jax.Array:
+    """The loss of each row, in at least float32, with `smoothing` of the target on all classes.
 
     Its gradient is one elementwise pass over the logits in their own type, with no scatter and no
     float32 copy of them, which for a language model would be the largest array of all.
     """
-    return _loss(logits, classes, *_shifted(logits))
+    return _loss(logits, classes, smoothing, *_shifted(logits))
 
 
 @cross_entropy.defjvp
-def _jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+def _jvp(smoothing: float, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     logits, classes = primals
     top, log_sum = _shifted(logits)
     hot = classes[..., None] == jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
-    slope = jnp.exp(at_least_f32(logits) - top - log_sum) - hot
-    return _loss(logits, classes, top, log_sum), (slope * at_least_f32(tangents[0])).sum(-1)
+    target = hot * (1 - smoothing) + smoothing / logits.shape[-1] if smoothing else hot
+    slope = jnp.exp(at_least_f32(logits) - top - log_sum) - target
+    loss = _loss(logits, classes, smoothing, top, log_sum)
+    return loss, (slope * at_least_f32(tangents[0])).sum(-1)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 
 from fluxlike.core.arrays import at_least_f32
 from fluxlike.kernels.conv import taps
+from fluxlike.kernels.reduce import masked
 
 _MOST_TAPS = 32
 
@@ -80,13 +82,54 @@ def _max_jvp(window: Window, primals: tuple, tangents: tuple) -> tuple[jax.Array
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def max_pool(x: jax.Array, window: Window) -> jax.Array:
-    """The maximum of each window. Padding is ignored."""
+def max_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> jax.Array:
+    """The maximum of each window. Padding and masked positions are ignored."""
+    if mask is not None:
+        some = plain_max(jnp.broadcast_to(mask, x.shape).astype(x.dtype), window) > 0
+        return jnp.where(some, max_pool(jnp.where(mask, x, -jnp.inf), window), 0)
     tuned = window.tiles or math.prod(window.size) <= _MOST_TAPS
     return _max(x, window) if tuned else plain_max(x, window)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def mean_pool(x: jax.Array, window: Window) -> jax.Array:
-    """The mean of each window. Padding counts as zeros."""
+def mean_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> jax.Array:
+    """The mean of each window. Padding and masked positions count as zeros."""
+    x = x if mask is None else jnp.where(mask, x, 0)
     return jnp.mean(*_tiled(x, window.size)) if window.tiles else plain_mean(x, window)
+
+
+def kept_max(x: jax.Array, mask: jax.Array, axis: int) -> jax.Array:
+    """The first of the largest values that a mask keeps along an axis, or zero."""
+    x = jnp.where(mask, x, -jnp.inf)
+    top = lax.stop_gradient(x).max(axis, keepdims=True)
+    order = lax.broadcasted_iota(jnp.int32, x.shape, axis)
+    first = jnp.where((x == top) | jnp.isnan(x), order, x.shape[axis]).min(axis, keepdims=True)
+    return jnp.where(mask & (order == first), x, 0).sum(axis)
+
+
+def kept_mean(x: jax.Array, mask: jax.Array, axis: int) -> jax.Array:
+    """The mean of the values that a mask keeps along an axis, or zero."""
+    return masked(jnp.mean, x, mask, axis=axis)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def adaptive_pool(
+    reduce: Callable[..., jax.Array], x: jax.Array, size: tuple[int, ...], mask: jax.Array
+) -> jax.Array:
+    """Pool each row to `size` with `kept_max` or `kept_mean`, in windows for its own length."""
+    # The last axis goes first, so that the first of a tie is the first in row-major order.
+    for axis in reversed(range(1, x.ndim - 1)):
+        count, mask = size[axis - 1], jnp.broadcast_to(mask, (*x.shape[:-1], mask.shape[-1]))
+        others = tuple(a for a in range(1, x.ndim - 1) if a != axis)
+        present = jnp.expand_dims(mask.any(others, keepdims=True), axis)
+        place = jnp.cumsum(present, axis + 1) - 1  # among the row's own positions
+        length = present.sum(axis + 1, keepdims=True)
+        stride = length // count
+        start = stride * jnp.arange(count).reshape(
+            [-1 if a == axis else 1 for a in range(x.ndim + 1)]
+        )
+        inside = (start <= place) & (place < start + length - (count - 1) * stride)
+        inside &= jnp.expand_dims(mask, axis)
+        windows = jnp.broadcast_to(jnp.expand_dims(x, axis), (*inside.shape[:-1], x.shape[-1]))
+        x, mask = reduce(windows, inside, axis + 1), inside.any(axis + 1)
+    return x

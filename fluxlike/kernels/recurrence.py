@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fluxlike.core.arrays import at_least_f32
+
 State = tuple[jax.Array, ...]
 Gates = Callable[[jax.Array, Any, State, Any], State]
 GPU_UNROLL = 8
@@ -21,6 +23,10 @@ GPU_UNROLL = 8
 def _advance(gates: Gates, kept: Any, pre: jax.Array, side: Any, state: State, extra: Any) -> State:
     new = gates(pre, side, state, extra)
     return new if kept is None else jax.tree.map(lambda a, b: jnp.where(kept, a, b), new, state)
+
+
+def _like(x: jax.Array, other: jax.Array) -> jax.Array:
+    return x.astype(other.dtype)
 
 
 def _forward(
@@ -52,6 +58,7 @@ def _jvp(gates: Gates, unroll: int, primals: tuple, tangents: tuple) -> tuple:
     weight, extra, (_, side, mask), state = primals
     d_weight, d_extra, (d_x, d_side, _), d_state = tangents
     last, (outputs, pres, rest) = _forward(gates, unroll, *primals)
+    d_extra = jax.tree.map(at_least_f32, d_extra)  # its gradient is a sum over all steps
     before = jnp.concatenate([state[0][None], outputs[:-1]])
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # the gates are cheaper than storing them
@@ -60,7 +67,7 @@ def _jvp(gates: Gates, unroll: int, primals: tuple, tangents: tuple) -> tuple:
         d_new = jax.jvp(
             functools.partial(_advance, gates, kept),
             (pre, side, state, extra),
-            (d_pre + d_state[0] @ weight, d_side, d_state, d_extra),
+            (d_pre + d_state[0] @ weight, d_side, d_state, jax.tree.map(_like, d_extra, extra)),
         )[1]
         return d_new, d_new[0]
 

@@ -1,64 +1,86 @@
 """Reductions that respect a mask: means, extremes, and the moments that norms need."""
 
+import functools
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Axes = int | tuple[int, ...] | None
+from fluxlike.core.arrays import at_least_f32
+
+_PARTS = 32
+_STARTS: dict[Any, float] = {
+    **dict.fromkeys([jnp.max, jnp.amax, np.max, np.amax], -math.inf),
+    **dict.fromkeys([jnp.min, jnp.amin, np.min, np.amin], math.inf),
+}
 
 
-def masked(reduction: Callable[..., Any], x: jax.Array, axis: Axes, mask: Any) -> jax.Array:
-    """Reduce the items that a mask keeps. Where it keeps none, the result is zero."""
+def masked(reduction: Callable[..., Any], x: jax.Array, mask: Any, **options: Any) -> jax.Array:
+    """`reduction(x, **options)` of the items that a mask keeps, and zero where it keeps none."""
+    if isinstance(reduction, functools.partial) and not reduction.args:
+        return masked(reduction.func, x, mask, **reduction.keywords | options)
     mask = jnp.broadcast_to(mask, x.shape)
-    count, kept = mask.sum(axis), jnp.where(mask, x, 0)
+    kept = jnp.where(mask, x, 0)
     if reduction in (jnp.sum, np.sum, sum):
-        return kept.sum(axis)
-    if reduction in (jnp.mean, np.mean):
-        wide = jnp.promote_types(x.dtype, jnp.float32)
-        return (kept.sum(axis, wide) / jnp.maximum(count, 1)).astype(x.dtype)
-    if reduction in (jnp.max, jnp.min):
-        result = reduction(
-            x, axis, where=mask, initial=-jnp.inf if reduction is jnp.max else jnp.inf
-        )
-    elif "where" in inspect.signature(reduction).parameters:
-        result = reduction(kept, axis=axis, where=mask)
-    else:
+        return kept.sum(**options)
+    parameters = inspect.signature(reduction).parameters
+    if "where" not in parameters:
         raise TypeError(
             "with a mask, the reduction must be jnp.mean, sum, max or min, or take `axis` and "
             "`where` as they do; any other would count the masked items"
         )
-    return jnp.where(count > 0, result, 0)
+    own_axis = getattr(parameters.get("axis"), "default", None)
+    if own_axis is inspect.Parameter.empty:
+        options.setdefault("axis", None)
+    count = mask.sum(options.get("axis", own_axis), keepdims=options.get("keepdims", False))
+    if reduction in (jnp.mean, np.mean):
+        return (at_least_f32(kept).sum(**options) / jnp.maximum(count, 1)).astype(x.dtype)
+    if isinstance(reduction, Hashable) and reduction in _STARTS:
+        options.setdefault("initial", _STARTS[reduction])
+    result = reduction(kept, where=mask, **options)
+    # A reduction of the user's may choose axes that its signature does not show.
+    return jnp.where(
+        (count > 0).reshape(result.shape) if count.size == result.size else mask.any(), result, 0
+    )
+
+
+def squared(x: jax.Array) -> jax.Array:
+    """`abs(x) ** 2`, with a gradient at zero."""
+    return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
+
+
+def average(x: jax.Array, axes: tuple[int, ...], mask: Any = None) -> jax.Array:
+    """The mean of what a mask keeps, with the reduced axes kept."""
+    if mask is None:
+        return x.mean(axes, keepdims=True)
+    return masked(jnp.mean, x, mask, axis=axes, keepdims=True)
 
 
 def plain_moments(
     x: jax.Array, axes: tuple[int, ...], mask: Any = None
 ) -> tuple[jax.Array, jax.Array]:
     """Mean and biased variance in two passes, with the reduced axes kept."""
-
-    def mean(values: jax.Array) -> jax.Array:
-        if mask is None:
-            return values.mean(axes, keepdims=True)
-        return jnp.expand_dims(masked(jnp.mean, values, axes, mask), axes)
-
-    centre = mean(x)
-    return centre, mean(jnp.square(x - centre))
+    mean = average(x, axes, mask)
+    return mean, average(squared(x - mean), axes, mask)
 
 
 def moments(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
-    """Mean and biased variance in one pass.
+    """Mean and biased variance in one pass, after a look at a small part of the data.
 
-    Sums are taken around a value from the data, so that a large mean does not cancel the variance.
-    The value comes from the middle, since an image's padded corner is not typical of it.
+    Sums are taken around that part's mean, so that a large mean does not cancel the variance. The
+    mean of one part in `n` lies within `sqrt(n)` deviations of the whole's, whatever the data, so
+    no outlier can cost more than five of float32's 24 bits.
     """
-    middle = [
-        slice(n // 2, n // 2 + 1) if a in axes else slice(None) for a, n in enumerate(x.shape)
-    ]
-    pivot = jax.lax.stop_gradient(x[tuple(middle)])
+    length = x.shape[axes[0]]
+    if jax.export.is_symbolic_dim(length):
+        return plain_moments(x, axes)
+    part = jax.lax.slice_in_dim(x, 0, math.ceil(length / _PARTS), axis=axes[0])
+    pivot = jax.lax.stop_gradient(part).mean(axes, keepdims=True)
     offset = x - pivot
     shift = offset.mean(axes, keepdims=True)
-    variance = jnp.square(offset).mean(axes, keepdims=True) - jnp.square(shift)
+    variance = squared(offset).mean(axes, keepdims=True) - squared(shift)
     return pivot + shift, jnp.where(variance < 0, 0, variance)

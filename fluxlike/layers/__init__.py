@@ -54,7 +54,15 @@ from fluxlike.layers.pool import (
     MaxPool,
     MeanPool,
 )
-from fluxlike.layers.recurrent import GRU, LSTM, RNN, Bidirectional, GRUv3, Recurrence
+from fluxlike.layers.recurrent import (
+    GRU,
+    LSTM,
+    RNN,
+    Bidirectional,
+    GRUv3,
+    Recurrence,
+    initialstates,
+)
 from fluxlike.layers.reparam import SpectralNorm, WeightNorm
 from fluxlike.layers.resize import PixelShuffle, Upsample
 from fluxlike.layers.shapes import flatten, from_layout
@@ -69,8 +77,8 @@ __all__ = [
     "PairwiseFusion", "Parallel", "PixelShuffle", "RMSNorm", "RNN", "RNNCell", "Recurrence",
     "Remat", "Scale", "SkipConnection", "SpectralNorm", "Upsample", "WeightNorm", "activations",
     "autosize", "celu", "elu", "flatten", "from_layout", "gelu", "gelu_erf", "glu",
-    "hardsigmoid", "hardswish", "hardtanh", "identity", "leakyrelu", "lisht", "logcosh",
-    "logsigmoid", "logsoftmax", "logsumexp", "mish", "normalise", "outputsize", "relu", "relu6",
-    "selu", "sigmoid", "softmax", "softplus", "softshrink", "softsign", "summary", "swish",
-    "tanh", "tanhshrink", "trelu",
+    "hardsigmoid", "hardswish", "hardtanh", "identity", "initialstates", "leakyrelu", "lisht",
+    "logcosh", "logsigmoid", "logsoftmax", "logsumexp", "mish", "normalise", "outputsize", "relu",
+    "relu6", "selu", "sigmoid", "softmax", "softplus", "softshrink", "softsign", "summary",
+    "swish", "tanh", "tanhshrink", "trelu",
 ]  # fmt: skip

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import checks
-from fluxlike.core.arrays import as_float, is_traced
+from fluxlike.core import checks, masks
+from fluxlike.core.arrays import is_traced
+from fluxlike.core.convert import as_array, as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.init import Init, glorot_uniform
 from fluxlike.core.layer import Layer, Size
@@ -37,15 +38,34 @@ def _rotated(x: jax.Array, start: Any, base: float) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
 
+def _bias(bias: Any, q: jax.Array, k: jax.Array) -> jax.Array | None:
+    """A bias on the scores, with rank 4."""
+    if bias is None:
+        return None
+    bias, full = as_array(bias, "bias"), (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
+    if bias.dtype == bool:
+        raise TypeError("bias must be numbers to add to the scores; pass booleans as mask=")
+    if bias.ndim > 4 or any(
+        n not in (1, m) for n, m in zip(bias.shape[::-1], full[::-1], strict=False)
+    ):
+        raise ShapeError(f"expected a bias that broadcasts to {full}, got shape {bias.shape}")
+    return jnp.expand_dims(bias, range(4 - bias.ndim))
+
+
 class MultiHeadAttention(Layer):
     """`softmax(q @ k.T / sqrt(dim / heads)) @ v` for each head, between four projections.
 
     `mha(q, k=q, v=k, mask=None, causal=False)` takes `(N, T, dim)` or `(T, dim)`. In a mask, True
     means attend; it is `(N, keys)`, or has rank 4 and broadcasts to `(N, heads, queries, keys)`.
     A query with no keys attends to nothing. With `causal` or `rotary`, the queries are the last
-    positions of the keys. cuDNN's fused kernel is used whenever it applies.
+    positions of the keys. `bias=` in a call is added to the scores before the softmax, as ALiBi
+    and T5 need; it broadcasts to `(N, heads, queries, keys)`. Without one, cuDNN's fused kernel is
+    used whenever it applies.
 
     Args:
+        kdim: The width of the keys, if it is not `dim`.
+        vdim: The width of the values, if it is not `dim`.
+        bias: Whether the four projections have biases.
         kv_heads: Fewer heads for keys and values, each shared by a group of query heads.
         dropout: The probability of dropping an attention weight in training.
         rotary: Whether to rotate queries and keys by their position, with `rotary_base`.
@@ -53,6 +73,9 @@ class MultiHeadAttention(Layer):
     Examples:
         >>> mha = fl.MultiHeadAttention(16, heads=4)
         >>> mha(jnp.ones((2, 5, 16)), causal=True).shape
+        (2, 5, 16)
+        >>> cross = fl.MultiHeadAttention(16, heads=4, kdim=3, vdim=3)
+        >>> cross(jnp.ones((2, 5, 16)), jnp.ones((2, 7, 3)), bias=jnp.ones((4, 5, 7))).shape
         (2, 5, 16)
     """
 
@@ -62,6 +85,8 @@ class MultiHeadAttention(Layer):
         *,
         heads: int = 8,
         kv_heads: int | None = None,
+        kdim: int | None = None,
+        vdim: int | None = None,
         bias: bool = False,
         dropout: float = 0.0,
         rotary: bool = False,
@@ -80,24 +105,39 @@ class MultiHeadAttention(Layer):
             raise ValueError(f"rotary needs an even number of features a head, got {size // heads}")
         self.rotary, self.rotary_base = rotary, checks.real("rotary_base", rotary_base, 1)
         shared = size // heads * self.kv_heads
+        keys, values = checks.integers(
+            kdim=size if kdim is None else kdim, vdim=size if vdim is None else vdim
+        )
+        shapes = (size, size), (keys, shared), (values, shared), (size, size)
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            Dense(size, width, bias=bias, init=init, key=part)
-            for width, part in zip((size, shared, shared, size), split_key(key, 4), strict=True)
+            Dense(*shape, bias=bias, init=init, key=part)
+            for shape, part in zip(shapes, split_key(key, 4), strict=True)
         )
         self.dropout = checks.real("dropout", dropout, 0, 1)
 
     def __call__(
-        self, q: Any, k: Any = None, v: Any = None, *, mask: Any = None, causal: bool = False
+        self,
+        q: Any,
+        k: Any = None,
+        v: Any = None,
+        *,
+        mask: Any = None,
+        causal: bool = False,
+        bias: Any = None,
     ) -> jax.Array:
+        q, k, v = self._inputs(q, k, v, mask)
         (queries, keys, values), mask = self._heads(q, k, v, mask)
-        y = self._attend(queries, keys, values, mask, causal)
-        return y if np.ndim(q) == 3 else y[0]
+        y = self._attend(queries, keys, values, mask, causal, bias)
+        return y if q.ndim == 3 else y[0]
 
-    def scores(self, q: Any, k: Any = None, *, mask: Any = None, causal: bool = False) -> jax.Array:
+    def scores(
+        self, q: Any, k: Any = None, *, mask: Any = None, causal: bool = False, bias: Any = None
+    ) -> jax.Array:
         """The attention weights, `(N, heads, queries, keys)`, without dropout."""
-        (queries, keys, _), mask = self._heads(q, k, None, mask)
-        weights = attention.scores(queries, keys, mask, causal)
-        return weights if np.ndim(q) == 3 else weights[0]
+        q, k, _ = self._inputs(q, k, None, mask)
+        (queries, keys), mask = self._heads(q, k, None, mask)
+        weights = attention.scores(queries, keys, mask, causal, _bias(bias, queries, keys))
+        return weights if q.ndim == 3 else weights[0]
 
     def cache(self, batch: int, length: int) -> KVCache:
         """An empty cache for `decode`, with room for `length` positions."""
@@ -106,12 +146,19 @@ class MultiHeadAttention(Layer):
         empty = jnp.zeros((batch, length, self.kv_heads, width // self.heads), dtype)
         return KVCache(empty, jnp.zeros_like(empty), jnp.zeros((), jnp.int32))
 
-    def decode(self, x: Any, cache: KVCache, *, mask: Any = None) -> tuple[jax.Array, KVCache]:
+    def decode(
+        self, x: Any, cache: KVCache, *, mask: Any = None, bias: Any = None
+    ) -> tuple[jax.Array, KVCache]:
         """Causal self-attention for the next positions `x`, `(N, T, dim)`, and the longer cache.
 
-        A mask is `(N, room)`, over all the positions that the cache has room for.
+        A mask is `(N, room)`, and a bias broadcasts to `(N, heads, T, room)`, over all the
+        positions that the cache has room for.
         """
-        (q, k, v), _ = self._heads(x, None, None, None, cache.length)
+        x = self._inputs(x, None, None, None)[0]
+        if mask is not None and (mask := masks.boolean(mask)).ndim == 2 and x.ndim == 3:
+            new = jnp.take(mask, cache.length + jnp.arange(x.shape[1]), 1, mode="clip")
+            x = masks.tamed(x, new)  # or its NaN would stay in the cache
+        (q, k, v), _ = self._heads(x, x, x, None, cache.length)
         (batch, room), count = cache.keys.shape[:2], q.shape[1]
         if q.shape[0] != batch:
             raise ShapeError(f"the cache is for a batch of {batch}, got {q.shape[0]}")
@@ -124,8 +171,9 @@ class MultiHeadAttention(Layer):
         v = jax.lax.dynamic_update_slice_in_dim(cache.values, v, cache.length, 1)
         seen = (jnp.arange(room)[None] <= cache.length + jnp.arange(count)[:, None])[None, None]
         if mask is not None:
-            seen &= self._mask(checks.boolean_mask(mask), batch, count, room)
-        return checks.poison(self._attend(q, k, v, seen, False), end <= room), KVCache(k, v, end)
+            seen &= self._mask(mask, batch, count, room)
+        y = self._attend(q, k, v, seen, False, bias)
+        return checks.poison(y, end <= room), KVCache(k, v, end)
 
     def _input_type(self) -> tuple[Any, int]:
         weight = next(x for x in jax.tree.leaves(self.q_proj) if x.ndim == 2)
@@ -142,14 +190,15 @@ class MultiHeadAttention(Layer):
             )
         return jnp.asarray(mask)
 
-    def _heads(
-        self, q: Any, k: Any, v: Any, mask: Any, start: Any = 0
-    ) -> tuple[list[jax.Array], Any]:
-        """Queries, keys and values as `(N, T, heads, D)`, and the mask with rank 4."""
+    def _inputs(self, q: Any, k: Any, v: Any, mask: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Queries, keys and values as arrays. Those that were one object stay one."""
         dtype, width = self._input_type()
-        q = as_float(q, dtype)
-        k = q if k is None else as_float(k, dtype)
-        v = k if v is None else as_float(v, dtype)
+        k = q if k is None else k
+        v = k if v is None else v
+        arrays = {
+            id(x): as_float(x, dtype, None if x is q and q is not k else mask) for x in (q, k, v)
+        }
+        q, k, v = arrays[id(q)], arrays[id(k)], arrays[id(v)]
         if (
             q.ndim not in (2, 3)
             or k.ndim != q.ndim
@@ -157,35 +206,47 @@ class MultiHeadAttention(Layer):
             or k.shape[:-2] != q.shape[:-2]
         ):
             raise ShapeError(
-                f"expected queries (N, T, {width}), and keys and values (N, S, {width}); "
+                f"expected queries (N, T, {width}), and keys and values (N, S, features); "
                 f"got {q.shape}, {k.shape} and {v.shape}"
             )
-        mask = None if mask is None else checks.boolean_mask(mask)
+        return q, k, v
+
+    def _heads(
+        self, q: jax.Array, k: jax.Array, v: jax.Array | None, mask: Any, start: Any = 0
+    ) -> tuple[list[jax.Array], Any]:
+        """Queries, keys and any values as `(N, T, heads, D)`, and the mask with rank 4."""
+        attends_itself = q is k or q is v
+        inputs = [q, k] if v is None else [q, k, v]
+        mask = None if mask is None else masks.boolean(mask)
         if q.ndim == 2:
-            q, k, v = q[None], k[None], v[None]
+            inputs = [x[None] for x in inputs]
             mask = mask[None] if mask is not None and mask.ndim == 1 else mask
         if mask is not None:
-            mask = self._mask(mask, q.shape[0], q.shape[1], k.shape[1])
-            used = mask.any((1, 2))[..., None]  # padding may hold anything, even NaN
-            k, v = jnp.where(used, k, 0), jnp.where(used, v, 0)
-        projected = self._project(q, k, v)
+            (batch, queries, _), keys = inputs[0].shape, inputs[1].shape[1]
+            mask = self._mask(mask, batch, queries, keys)
+            # Padding may hold anything, even NaN.
+            asks = jnp.broadcast_to(mask.any((1, 3)), (batch, queries))
+            used = jnp.broadcast_to(mask.any((1, 2)), (batch, keys))
+            q = masks.tamed(inputs[0], asks & used if attends_itself else asks)
+            inputs = [q, *(masks.zeroed(x, used[..., None]) for x in inputs[1:])]
         counts = self.heads, self.kv_heads, self.kv_heads
-        q, k, v = (
+        heads = [
             x.reshape(*x.shape[:2], n, x.shape[-1] // n)
-            for x, n in zip(projected, counts, strict=True)
-        )
+            for x, n in zip(self._project(inputs), counts, strict=False)
+        ]
         if self.rotary:
-            q = _rotated(q, start + k.shape[1] - q.shape[1], self.rotary_base)
-            k = _rotated(k, start, self.rotary_base)
-        return [q, k, v], mask
+            q, k = heads[:2]
+            heads[0] = _rotated(q, start + k.shape[1] - q.shape[1], self.rotary_base)
+            heads[1] = _rotated(k, start, self.rotary_base)
+        return heads, mask
 
-    def _project(self, q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
+    def _project(self, inputs: list[jax.Array]) -> list[jax.Array]:
         layers: tuple[Any, ...] = self.q_proj, self.k_proj, self.v_proj
+        q = inputs[0]
         plain = all(type(x) is Dense and x.activation is identity for x in layers)
-        if not (
-            self.training and q is k is v and plain and len({x.bias is None for x in layers}) == 1
-        ):
-            return [layer(x) for layer, x in zip(layers, (q, k, v), strict=True)]
+        alike = plain and len({(len(x.weight), x.bias is None) for x in layers}) == 1
+        if not (self.training and alike and [x is q for x in inputs] == [True] * 3):
+            return [layer(x) for layer, x in zip(layers, inputs, strict=False)]
         # A training batch repays joining the weights, for one product each way instead of three.
         checks.features(q, self.q_proj.weight.shape[:1])
         weight = jnp.concatenate([x.weight for x in layers], -1)
@@ -195,12 +256,15 @@ class MultiHeadAttention(Layer):
         )
 
     def _attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, causal: bool
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, causal: bool, bias: Any
     ) -> jax.Array:
-        if self.dropout and training_or_warn(self):
-            weights = attention.scores(q, k, mask, causal)
-            kept = jax.random.bernoulli(self.rng(), np.float32(1 - self.dropout), weights.shape)
-            y = attention.mix(jnp.where(kept, weights / (1 - self.dropout or 1), 0), v)
+        drops, causal = self.dropout and training_or_warn(self), checks.flag("causal", causal)
+        if not drops and bias is None:
+            y = attention.attend(q, k, v, mask, causal)
         else:
-            y = attention.attend(q, k, v, mask, checks.flag("causal", causal))
+            weights = attention.scores(q, k, mask, causal, _bias(bias, q, k))
+            if drops:
+                kept = jax.random.bernoulli(self.rng(), np.float32(1 - self.dropout), weights.shape)
+                weights = jnp.where(kept, weights / (1 - self.dropout or 1), 0)
+            y = attention.mix(weights, v)
         return self.out_proj(y.reshape(*y.shape[:2], y.shape[2] * y.shape[3]))

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core import checks
-from fluxlike.core.arrays import as_float
+from fluxlike.core.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.init import Init, glorot_uniform, ones, param, zeros
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.provenance import note_output
+from fluxlike.kernels.precision import broadcast
 from fluxlike.layers.functions import Activation, identity
 from fluxlike.onehot import OneHotArray
 
@@ -24,7 +25,7 @@ def new_bias(bias: bool, shape: int | tuple[int, ...], dtype: Any) -> jax.Array 
 def finish(y: jax.Array, bias: jax.Array | None, activation: Activation = identity) -> jax.Array:
     """`activation(y + bias)`."""
     if bias is not None:
-        y = y + jnp.expand_dims(bias, range(y.ndim - bias.ndim))
+        y = y + broadcast(bias, y.shape)
     return note_output(activation, activation(y))
 
 
@@ -93,7 +94,7 @@ class Scale(Layer):
             n not in (1, m) for n, m in zip(self.weight.shape, last, strict=True)
         ):
             checks.features(x, self.weight.shape)
-        return finish(x * jnp.broadcast_to(self.weight, x.shape), self.bias, self.activation)
+        return finish(x * broadcast(self.weight, x.shape), self.bias, self.activation)
 
 
 class Bilinear(Layer):
@@ -148,10 +149,10 @@ class PReLU(Layer):
 
     def __init__(self, channels: Size = 1, *, slope: float = 0.25) -> None:
         count = checks.integer("channels", channels)
-        self.weight = np.full(count, checks.real("slope", slope, -math.inf), np.float32)
+        self.weight: Any = np.full(count, checks.real("slope", slope, -math.inf), np.float32)
 
     def __call__(self, x: Any) -> jax.Array:
         x = as_float(x, self.weight.dtype)
         if self.weight.size > 1:
             checks.features(x, self.weight.shape)
-        return jnp.where(x > 0, x, jnp.broadcast_to(self.weight.squeeze(), x.shape) * x)
+        return jnp.where(x > 0, x, broadcast(self.weight.squeeze(), x.shape) * x)

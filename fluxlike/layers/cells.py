@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from jax.nn import sigmoid
 
 from fluxlike.core import checks
-from fluxlike.core.arrays import as_float
+from fluxlike.core.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.init import Init, glorot_uniform, param
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.seeding import split_key
+from fluxlike.kernels.precision import broadcast
 from fluxlike.kernels.recurrence import Gates, State
 from fluxlike.layers.basic import finish, new_bias, product
 from fluxlike.layers.functions import Activation, tanh
@@ -55,7 +56,7 @@ class Cell(Layer):
     def _state_in(self, state: Any, batch: tuple[int, ...]) -> State:
         shape, dtype = (*batch, len(self.weight_hidden)), self.weight_hidden.dtype
         if state is None:
-            return (jnp.zeros(shape, dtype),) * self._states
+            return tuple(jnp.zeros(shape, dtype) for _ in range(self._states))
         if self._states > 1 and not (
             isinstance(state, tuple | list) and len(state) == self._states
         ):
@@ -66,7 +67,7 @@ class Cell(Layer):
                 raise ShapeError(
                     f"expected a state of shape {shape} or {shape[-1:]}, got {array.shape}"
                 )
-        return tuple(jnp.broadcast_to(array, shape) for array in arrays)
+        return tuple(broadcast(array, shape) for array in arrays)
 
     def _state_out(self, state: State) -> Any:
         return state if self._states > 1 else state[0]

@@ -1,5 +1,6 @@
 """Layers made of other layers and plain functions."""
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -10,12 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import checks
-from fluxlike.core.arrays import as_array
+from fluxlike.core import checks, masks
+from fluxlike.core.convert import as_array, is_foreign
 from fluxlike.core.display import header
 from fluxlike.core.edit import with_arrays
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.layer import Layer, remake
+from fluxlike.core.names import name_of
 from fluxlike.core.passes import Bridge, under_transform
 from fluxlike.core.paths import flatten
 from fluxlike.core.place import WATCHER, place_of, set_place
@@ -27,7 +29,7 @@ Function = Callable[..., Any]
 _FOLDED = (jnp.add, jnp.multiply, jnp.maximum, jnp.minimum, operator.add, operator.mul)
 
 
-def _takes_mask(f: Function) -> bool:
+def takes_mask(f: Function) -> bool:
     try:
         return "mask" in inspect.signature(f.__call__ if isinstance(f, Layer) else f).parameters
     except (TypeError, ValueError):  # some built-in functions have no signature
@@ -38,9 +40,11 @@ def run(
     owner: Layer, path: str, f: Function, /, *inputs: Any, mask: Any = None, **options: Any
 ) -> Any:
     """Call a container's member, with the mask if it takes one, and errors that name it."""
-    if mask is not None and _takes_mask(f):
-        options["mask"] = mask
     try:
+        if mask is not None and takes_mask(f):
+            options["mask"] = mask
+        elif mask is not None and (isinstance(f, Layer) or name_of(f)):
+            inputs = masks.tamed(inputs, mask)  # a function of the user's may want to see the NaN
         output = f(*inputs, **options)
     except Exception as error:
         place = place_of(error)
@@ -153,9 +157,10 @@ def activations(chain: Chain, x: Any, *, mask: Any = None) -> tuple:
     return tuple(x := run(chain, path, layer, x, mask=mask) for path, layer in chain._items())
 
 
-def _connect(owner: Any, *outputs: Any) -> Any:
+def _connect(owner: Any, *outputs: Any, mask: Any) -> Any:
+    outputs = masks.tamed(outputs, mask)  # what skipped the layers still holds its padding
     if not any(owner.connection is known for known in _FOLDED):
-        return run(owner, "connection", owner.connection, *outputs)
+        return run(owner, "connection", owner.connection, *outputs, mask=mask)
     return run(owner, "connection", lambda: functools.reduce(owner.connection, outputs))
 
 
@@ -173,13 +178,14 @@ class SkipConnection(Layer):
 
     def __call__(self, x: Any, *, mask: Any = None) -> Any:
         y = run(self, "layer", self.layer, x, mask=mask)
-        return run(self, "connection", self.connection, y, _like(x, y))
+        return _connect(self, y, _like(x, y, mask), mask=mask)
 
 
-def _like(x: Any, y: Any) -> Any:
+def _like(x: Any, y: Any, mask: Any) -> Any:
     """An input that skips a layer, as an array that will not widen the layer's output."""
-    if isinstance(x, list | np.ndarray) and isinstance(y, jax.Array):
-        x = as_array(x)
+    if (isinstance(x, list | np.ndarray) or is_foreign(x)) and isinstance(y, jax.Array):
+        with contextlib.suppress(TypeError):  # a table with text, for a connection of the user's
+            x = as_array(x, mask=mask)
     both_float = all(
         isinstance(a, jax.Array) and jnp.issubdtype(a.dtype, jnp.floating) for a in (x, y)
     )
@@ -215,7 +221,9 @@ class Parallel(_Series):
         if len(items) == 1:
             items *= len(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple) else inputs)
         pairs = zip(items, _one_each(inputs, len(items)), strict=True)
-        return _connect(self, *(run(self, path, f, x, mask=mask) for (path, f), x in pairs))
+        return _connect(
+            self, *(run(self, path, f, x, mask=mask) for (path, f), x in pairs), mask=mask
+        )
 
 
 def _some(layers: Any) -> Any:
@@ -259,7 +267,11 @@ class PairwiseFusion(_Series):
     def __call__(self, *inputs: Any, mask: Any = None) -> tuple:
         outputs: list[Any] = []
         for (path, layer), x in zip(self._items(), _one_each(inputs, len(self)), strict=True):
-            fused = _connect(self, outputs[-1], _like(x, outputs[-1])) if outputs else x
+            fused = (
+                _connect(self, outputs[-1], _like(x, outputs[-1], mask), mask=mask)
+                if outputs
+                else x
+            )
             outputs.append(run(self, path, layer, fused, mask=mask))
         return tuple(outputs)
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core import checks
-from fluxlike.core.arrays import as_float
+from fluxlike.core import checks, masks
+from fluxlike.core.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.init import Init, glorot_uniform, param
 from fluxlike.core.layer import Layer, Size
@@ -70,9 +70,8 @@ class _Convolution(Layer):
         return correlate(x, weight.astype(x.dtype), geometry)
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
-        x = as_float(x, self.weight.dtype)
-        if mask is not None:
-            x = jnp.where(checks.leading_mask(mask, x.shape), x, 0)
+        x = as_float(x, self.weight.dtype, mask)
+        x = masks.zeroed(x, masks.leading(mask, x.shape))
         return finish(self._correlate(x), self.bias, self.activation)
 
 
@@ -144,11 +143,12 @@ class DepthwiseConv(Conv):
 
 
 class ConvTranspose(_Convolution):
-    """The adjoint of a `Conv` with the same options, which makes its input larger.
+    """The adjoint of a `Conv` with the same weight and padding, which makes its input larger.
 
     `weight` is `(*kernel, out_channels / groups, in_channels)`. An axis of size `n` becomes
-    `(n - 1) * stride + (kernel - 1) * dilation + 1 - low - high + outpad`. `pad="same"` totals
-    `(kernel - stride) * dilation`, and `outpad` extends the high end.
+    `(n - 1) * stride + (kernel - 1) * dilation + 1 - low - high + outpad`, where `outpad` extends
+    the high end. As in Flux, `pad="same"` totals `(kernel - stride) * dilation`. With a stride that
+    is less than `Conv`'s `"same"`, so those two are not adjoint; give both the same numbers.
 
     Examples:
         >>> fl.ConvTranspose((4, 4), 8, 1, stride=2, pad=1)(jnp.ones((5, 7, 7, 8))).shape

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core import checks
-from fluxlike.core.arrays import as_float
+from fluxlike.core.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.core.mode import training_or_warn

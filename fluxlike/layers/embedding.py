@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import checks
-from fluxlike.core.arrays import host_or_jax
+from fluxlike.core import checks, masks
+from fluxlike.core.convert import from_foreign, host_or_jax
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.init import Init, normal, param
 from fluxlike.core.layer import Layer
+from fluxlike.kernels.precision import look_up
 from fluxlike.kernels.reduce import masked
 from fluxlike.onehot import OneHotArray
 
@@ -21,14 +22,22 @@ def _indices(x: Any, vocab: int, mask: Any) -> tuple[Any, Any]:
     if isinstance(x, OneHotArray):
         checks.features(x, (vocab,))
         x = x.indices
-    x = host_or_jax(x)
-    return x, None if mask is None else checks.leading_mask(mask, x.shape)
+    x = host_or_jax(x, mask=mask)
+    if jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize < 4:
+        x = x.astype(jnp.int32)  # a row's number may not fit the tokens' own type
+    return x, masks.leading(mask, x.shape)
 
 
 def _rows(table: jax.Array, indices: Any, mask: Any) -> jax.Array:
     good = checks.in_range(indices, len(table), "index", mask)
-    rows = jnp.take(table, indices, axis=0, mode="clip")
+    rows = look_up(table, indices)
     return checks.poison(rows if mask is None else jnp.where(mask[..., None], rows, 0), good)
+
+
+def _is_ragged(x: Any) -> bool:
+    """Whether an input is a series of bags that need not have one size."""
+    boxed = isinstance(x, list) or (isinstance(x, np.ndarray) and x.dtype == object)
+    return boxed and len(x) > 0 and all(np.ndim(bag) == 1 for bag in x)
 
 
 class Embedding(Layer):
@@ -93,7 +102,7 @@ class EmbeddingBag(Layer):
         self.reduction = checks.function("reduction", reduction)
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
-        if mask is None and isinstance(x, list) and x and all(np.ndim(bag) == 1 for bag in x):
+        if mask is None and _is_ragged(x := from_foreign(x)):
             lengths = np.array([len(bag) for bag in x])
             width = max(lengths.max(), 1)
             mask = np.arange(width) < lengths[:, None]
@@ -102,6 +111,8 @@ class EmbeddingBag(Layer):
         if not indices.ndim:
             raise ShapeError("expected a bag of indices on the last axis, got one index")
         rows = _rows(self.weight, indices, mask)
+        if not indices.shape[-1]:
+            return rows.sum(-2)
         if mask is None:
             return self.reduction(rows, axis=-2)
-        return masked(self.reduction, rows, -2, mask[..., None])
+        return masked(self.reduction, rows, mask[..., None], axis=-2)

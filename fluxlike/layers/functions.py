@@ -8,7 +8,9 @@ from typing import Any, Concatenate, ParamSpec
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core.arrays import as_float, at_least_f32
+from fluxlike.core import checks
+from fluxlike.core.arrays import at_least_f32, is_half
+from fluxlike.core.convert import as_float
 from fluxlike.core.names import named
 from fluxlike.core.provenance import note_output
 
@@ -111,7 +113,7 @@ def celu(x: jax.Array, alpha: float = 1.0) -> jax.Array:
         >>> round(float(fl.celu(-1.0)), 3)
         -0.632
     """
-    return alpha * jax.nn.elu(x / alpha)
+    return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) / alpha))
 
 
 @_activation
@@ -125,10 +127,12 @@ def selu(x: jax.Array) -> jax.Array:
     return jax.nn.selu(x)
 
 
-@jax.jit
-@jax.checkpoint  # a transformer's widest arrays pass through here; only the input is kept
-def _gelu(x: jax.Array) -> jax.Array:
+def _plain_gelu(x: jax.Array) -> jax.Array:
     return jax.nn.gelu(at_least_f32(x), approximate=True).astype(x.dtype)
+
+
+# A transformer's widest arrays pass through here, so the gradient keeps only the input.
+_lean_gelu = jax.jit(jax.checkpoint(_plain_gelu))
 
 
 @_activation
@@ -139,7 +143,8 @@ def gelu(x: jax.Array) -> jax.Array:
         >>> round(float(fl.gelu(1.0)), 3)
         0.841
     """
-    return _gelu(x)
+    # `jet` has no rule for a checkpoint, and Taylor series are not taken in half precision.
+    return _lean_gelu(x) if is_half(x) else _plain_gelu(x)
 
 
 @_activation
@@ -282,6 +287,8 @@ def softshrink(x: jax.Array, threshold: float = 0.5) -> jax.Array:
         >>> round(float(fl.softshrink(2.0)), 3)
         1.5
     """
+    if isinstance(threshold, int | float):
+        checks.real("softshrink's threshold", threshold)
     return jax.nn.relu(x - threshold) - jax.nn.relu(-x - threshold)
 
 
@@ -304,7 +311,7 @@ def softmax(x: jax.Array, axis: int = -1) -> jax.Array:
         >>> fl.softmax([0.0, 0.0]).tolist()
         [0.5, 0.5]
     """
-    return jax.nn.softmax(x, axis)
+    return jax.nn.softmax(at_least_f32(x), axis).astype(x.dtype)
 
 
 @_activation
@@ -315,7 +322,7 @@ def logsoftmax(x: jax.Array, axis: int = -1) -> jax.Array:
         >>> round(float(fl.logsoftmax([0.0, 0.0])[0]), 3)
         -0.693
     """
-    return jax.nn.log_softmax(x, axis)
+    return jax.nn.log_softmax(at_least_f32(x), axis).astype(x.dtype)
 
 
 @_activation
@@ -326,7 +333,7 @@ def logsumexp(x: jax.Array, axis: int | None = -1) -> jax.Array:
         >>> round(float(fl.logsumexp([0.0, 0.0])), 3)
         0.693
     """
-    return jax.nn.logsumexp(x, axis)
+    return jax.nn.logsumexp(at_least_f32(x), axis).astype(x.dtype)
 
 
 @_activation

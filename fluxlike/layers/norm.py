@@ -6,24 +6,35 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fluxlike.core import checks
-from fluxlike.core.arrays import as_float, at_least_f32, host_or_jax, is_inexact
-from fluxlike.core.errors import ShapeError, TooFewValues, public
+from fluxlike.core import checks, masks
+from fluxlike.core.arrays import at_least_f32, is_inexact
+from fluxlike.core.convert import as_float, host_or_jax
+from fluxlike.core.errors import ShapeError, TooFewValues, public, warn
 from fluxlike.core.init import ones, param, zeros
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.mode import training_or_warn
 from fluxlike.core.names import name_of, named
 from fluxlike.core.provenance import note_output
 from fluxlike.kernels.norm import standardise
-from fluxlike.kernels.reduce import masked, moments, plain_moments
+from fluxlike.kernels.precision import broadcast
+from fluxlike.kernels.reduce import average, masked, moments, plain_moments, squared
 from fluxlike.layers.basic import finish
 from fluxlike.layers.functions import Activation, identity
 
 
 def _standardised(x: jax.Array, mean: Any, variance: jax.Array, eps: float) -> jax.Array:
     return (x - mean) * jax.lax.rsqrt(variance + eps)
+
+
+def _warn_of_one_value(count: Any, shape: tuple[int, ...]) -> None:
+    if count == 1:
+        warn(
+            f"a norm standardises one value at a time in an input of shape {shape}, which gives "
+            "zeros whatever the input. Use more features or fewer groups, or remove it"
+        )
 
 
 @named
@@ -36,8 +47,9 @@ def normalise(x: Any, *, axis: int | Sequence[int] = -1, eps: float = 1e-5) -> j
         [-1.0, 1.0]
     """
     x = as_float(x)
-    wide = at_least_f32(x)
-    mean, variance = plain_moments(wide, normalize_axis_tuple(axis, x.ndim))
+    wide, axes = at_least_f32(x), normalize_axis_tuple(axis, x.ndim)
+    _warn_of_one_value(math.prod(x.shape[a] for a in axes), x.shape)
+    mean, variance = plain_moments(wide, axes)
     return _standardised(wide, mean, variance, checks.real("eps", eps)).astype(x.dtype)
 
 
@@ -58,8 +70,8 @@ class _Norm(Layer):
         self.activation = checks.function("activation", activation)
         self.eps = checks.real("eps", eps)
 
-    def _input(self, x: Any) -> jax.Array:
-        x = host_or_jax(x)
+    def _input(self, x: Any, mask: Any) -> jax.Array:
+        x = host_or_jax(x, mask=mask)
         dtype = jnp.float32 if self.weight is None else self.weight.dtype
         # Arrays kept in float32 for their own sake must not widen a half-precision model.
         own = self.weight is None or (self.full_precision and x.dtype.itemsize == 2)
@@ -69,19 +81,30 @@ class _Norm(Layer):
 
     def _output(self, y: jax.Array, dtype: Any, mask: Any = None) -> jax.Array:
         if self.weight is not None:
-            y = y * jnp.broadcast_to(self.weight, y.shape)
+            y = y * broadcast(self.weight, y.shape)
         y = finish(finish(y, self.bias).astype(dtype), None, self.activation)
-        return y if mask is None else jnp.where(mask, y, 0)
+        return masks.zeroed(y, mask)
 
 
 def _positions(x: jax.Array, mask: Any) -> tuple[jax.Array, Any]:
-    """The input with its padding cleared, and the mask, unless its axes have been pooled away."""
-    if mask is None or (mask := checks.boolean_mask(mask)).ndim >= x.ndim == 2:
+    """The input with zeros for its padding, and the mask with as many axes.
+
+    A chain hands its `(N, T)` mask on after the positions have been pooled away. Then a row counts
+    if any of its positions did.
+    """
+    if mask is None:
         return x, None
-    if math.prod(x.shape[1:-1]) == 1 and mask.shape != x.shape[: mask.ndim]:
-        return x, None
-    mask = checks.leading_mask(mask, x.shape)
-    return jnp.where(mask, x, 0), mask
+    mask = masks.boolean(mask)
+    pooled = math.prod(x.shape[1:-1]) == 1 and (x.ndim == 2 or not masks.fits(mask, x.shape))
+    if x.ndim == 2 and mask.shape == x.shape:
+        checks.doubt(
+            mask != mask[:, :1],
+            f"a norm got a mask of its input's own shape, {x.shape}, and reads it as that of "
+            "sequences that were pooled: a row counts if any of it is True. If that is meant, put "
+            "the norm before flatten. To mask single values, pass x[:, None] and mask[:, None]",
+        )
+    mask = masks.rows(mask, x.shape) if pooled else masks.leading(mask, x.shape)
+    return masks.zeroed(x, mask), mask
 
 
 class _RunningNorm(_Norm):
@@ -108,13 +131,15 @@ class _RunningNorm(_Norm):
         self.momentum = checks.real("momentum", momentum, 0, 1)
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
-        x, mask = _positions(self._input(x), mask)
+        x, mask = _positions(self._input(x, mask), mask)
         if x.ndim < (least := 2 if self._over_batch else 3):
             raise ShapeError(
                 f"expected (N, *spatial, C) with at least {least} axes, got shape {x.shape}"
             )
         wide = at_least_f32(x)
         running_mean, running_var = self.running_mean, self.running_var
+        if running_mean is not None and jnp.iscomplexobj(x):
+            raise TypeError("running statistics are real; for complex input pass track_stats=False")
         if running_mean is not None and running_var is not None and not training_or_warn(self):
             mean, variance = (
                 jnp.expand_dims(s, range(x.ndim - 1)) for s in (running_mean, running_var)
@@ -128,7 +153,8 @@ class _RunningNorm(_Norm):
                 f"needs more than one value a channel to take a variance, got shape {x.shape}. "
                 + ("Use larger batches" if self._over_batch else "Use a larger input")
             )
-        if mask is None and name_of(self.activation):  # other functions may hold arrays or layers
+        # The kernel is for real numbers, and for functions that hold no arrays or layers.
+        if mask is None and name_of(self.activation) and not jnp.iscomplexobj(x):
             weight = jnp.ones(self.shape) if self.weight is None else self.weight
             bias = jnp.zeros(self.shape) if self.bias is None else self.bias
             scales = (jnp.expand_dims(a, range(x.ndim - 1)) for a in (weight, bias))
@@ -139,6 +165,11 @@ class _RunningNorm(_Norm):
             y = self._output(_standardised(wide, mean, variance, self.eps), x.dtype, mask)
         if mask is not None:
             count = jnp.broadcast_to(mask, x.shape).sum(axes, keepdims=True)
+            checks.doubt(
+                count == 1,
+                f"the mask leaves {type(self).__name__} one value a channel, which gives zeros "
+                "whatever it is. Leave out such a " + ("batch" if self._over_batch else "row"),
+            )
         if running_mean is not None and running_var is not None:
             unbiased = variance * (count / jnp.maximum(count - 1, 1))
             self.update(
@@ -150,7 +181,7 @@ class _RunningNorm(_Norm):
     def _blend(self, old: jax.Array, new: jax.Array, valid: Any) -> jax.Array:
         """Move a running value toward the mean of the samples' values, where they have one."""
         axes = tuple(range(new.ndim - 1))
-        target = masked(jnp.mean, new, axes, valid)
+        target = masked(jnp.mean, new, valid, axis=axes)
         return jnp.where(jnp.any(valid), (1 - self.momentum) * old + self.momentum * target, old)
 
 
@@ -229,12 +260,14 @@ class GroupNorm(_Norm):
         super().__init__((count,), activation, affine, eps)
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
-        x, mask = _positions(self._input(x), mask)
+        x, mask = _positions(self._input(x, mask), mask)
         if x.ndim < 2:
             raise ShapeError(f"expected (N, *spatial, C), got shape {x.shape}; add a batch axis")
-        grouped = at_least_f32(x).reshape(*x.shape[:-1], self.groups, x.shape[-1] // self.groups)
-        axes = (*range(1, x.ndim - 1), x.ndim)
-        mean, variance = plain_moments(grouped, axes, None if mask is None else mask[..., None])
+        shape = (*x.shape[:-1], self.groups, x.shape[-1] // self.groups)
+        grouped, axes = at_least_f32(x).reshape(shape), (*range(1, x.ndim - 1), x.ndim)
+        _warn_of_one_value(math.prod(shape[axis] for axis in axes), x.shape)
+        kept = None if mask is None else jnp.broadcast_to(mask, x.shape).reshape(shape)
+        mean, variance = plain_moments(grouped, axes, kept)
         return self._output(
             _standardised(grouped, mean, variance, self.eps).reshape(x.shape), x.dtype, mask
         )
@@ -244,8 +277,19 @@ def _shape(size: Size | Sequence[int]) -> tuple[int, ...]:
     return checks.sizes("size", size if isinstance(size, Sequence) else (size,))
 
 
+def _last_axes(x: jax.Array, count: int, mask: Any) -> tuple[jax.Array, tuple[int, ...], Any]:
+    """The input made safe, its last `count` axes, and the mask if it reaches into those."""
+    axes = tuple(range(x.ndim - count, x.ndim))
+    if count == 1 or mask is None or np.ndim(mask) <= axes[0]:
+        return masks.tamed(x, mask), axes, None
+    mask = masks.windowed(mask, x.shape)
+    return masks.zeroed(x, mask), axes, mask
+
+
 class LayerNorm(_Norm):
     """Standardises over the last axis, or over the last axes if `size` is a tuple.
+
+    If those include axes that a mask covers, masked positions are left out of the statistics.
 
     Examples:
         >>> fl.LayerNorm(2, eps=0)([[1.0, 3.0]]).tolist()
@@ -263,11 +307,12 @@ class LayerNorm(_Norm):
     ) -> None:
         super().__init__(_shape(size), activation, affine, eps, bias)
 
-    def __call__(self, x: Any) -> jax.Array:
-        x = self._input(x)
+    def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        x, axes, mask = _last_axes(self._input(x, mask), len(self.shape), mask)
+        _warn_of_one_value(math.prod(self.shape), x.shape)
         wide = at_least_f32(x)
-        mean, variance = moments(wide, tuple(range(x.ndim - len(self.shape), x.ndim)))
-        return self._output(_standardised(wide, mean, variance, self.eps), x.dtype)
+        mean, variance = moments(wide, axes) if mask is None else plain_moments(wide, axes, mask)
+        return self._output(_standardised(wide, mean, variance, self.eps), x.dtype, mask)
 
 
 class RMSNorm(_Norm):
@@ -288,8 +333,8 @@ class RMSNorm(_Norm):
     ) -> None:
         super().__init__(_shape(size), activation, affine, eps, bias=False)
 
-    def __call__(self, x: Any) -> jax.Array:
-        x = self._input(x)
+    def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        x, axes, mask = _last_axes(self._input(x, mask), len(self.shape), mask)
         wide = at_least_f32(x)
-        power = jnp.square(wide).mean(range(-len(self.shape), 0), keepdims=True)
-        return self._output(_standardised(wide, 0, power, self.eps), x.dtype)
+        power = average(squared(wide), axes, mask)
+        return self._output(_standardised(wide, 0, power, self.eps), x.dtype, mask)

@@ -1,17 +1,17 @@
 """Pools, which shrink the spatial axes of `(N, *spatial, channels)`."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core import checks
-from fluxlike.core.arrays import as_float
+from fluxlike.core import checks, masks
+from fluxlike.core.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
-from fluxlike.kernels.pool import Window, max_pool, mean_pool
-from fluxlike.kernels.reduce import masked
+from fluxlike.kernels.pool import Window, adaptive_pool, kept_max, kept_mean, max_pool, mean_pool
 from fluxlike.layers.shapes import Pad, check_fit, check_image, padding
 
 
@@ -30,17 +30,19 @@ class _Pool(Layer):
                 f"only padding; got {pad}"
             )
 
-    def __call__(self, x: Any) -> jax.Array:
-        x = as_float(x)
+    def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        x = as_float(x, mask=mask)
         check_image(x, len(self.window))
         check_fit(x, self.window, self.pad)
-        return type(self)._kernel(x, Window(self.window, self.stride, self.pad))
+        window = Window(self.window, self.stride, self.pad)
+        return type(self)._kernel(x, window, masks.windowed(mask, x.shape))
 
 
 class MaxPool(_Pool):
     """The maximum of each window. `stride` defaults to the window, and `pad` is as in `Conv`.
 
-    Padding is ignored, and a tie's gradient goes to its first element.
+    Padding is ignored, as are masked positions; a window that has only those gives zero. A tie's
+    gradient goes to its first element.
 
     Examples:
         >>> fl.MaxPool((2, 2))(jnp.ones((5, 8, 8, 3))).shape
@@ -51,7 +53,9 @@ class MaxPool(_Pool):
 
 
 class MeanPool(_Pool):
-    """The mean of each window, in which padding counts as zeros. Options are as in `MaxPool`.
+    """The mean of each window, in which padding and masked positions count as zeros.
+
+    Options are as in `MaxPool`.
 
     Examples:
         >>> fl.MeanPool((2,))([[[1.0], [3.0]]]).tolist()
@@ -74,26 +78,31 @@ def _adapted(x: jax.Array, size: Sequence[int]) -> Window:
 
 class _AdaptivePool(Layer):
     _kernel: ClassVar[Callable[..., jax.Array]]
+    _masked_kernel: ClassVar[Callable[..., jax.Array]]
 
     def __init__(self, size: Sequence[int]) -> None:
         self.size = checks.sizes("the output size", size)
 
-    def __call__(self, x: Any) -> jax.Array:
-        x = as_float(x)
-        return type(self)._kernel(x, _adapted(x, self.size))
+    def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        x = as_float(x, mask=mask)
+        window, mask = _adapted(x, self.size), masks.windowed(mask, x.shape)
+        if mask is None:
+            return type(self)._kernel(x, window)
+        return adaptive_pool(type(self)._masked_kernel, x, self.size, mask)
 
 
 class AdaptiveMaxPool(_AdaptivePool):
     """A `MaxPool` that gives an output of `size`.
 
-    The stride is `n // size`, and the window `n - (size - 1) * stride`.
+    The stride is `n // size`, and the window `n - (size - 1) * stride`. With a mask, `n` is each
+    row's own length.
 
     Examples:
         >>> fl.AdaptiveMaxPool((2, 2))(jnp.ones((5, 9, 7, 3))).shape
         (5, 2, 2, 3)
     """
 
-    _kernel = max_pool
+    _kernel, _masked_kernel = max_pool, kept_max
 
 
 class AdaptiveMeanPool(_AdaptivePool):
@@ -104,25 +113,26 @@ class AdaptiveMeanPool(_AdaptivePool):
         (5, 3, 2)
     """
 
-    _kernel = mean_pool
+    _kernel, _masked_kernel = mean_pool, kept_mean
 
 
 class _GlobalPool(Layer):
     _kernel: ClassVar[Callable[..., jax.Array]]
-    _reduction: ClassVar[Callable[..., jax.Array]]
+    _masked_kernel: ClassVar[Callable[..., jax.Array]]
 
     def __init__(self) -> None:
         pass
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
-        x = as_float(x)
+        x = as_float(x, mask=mask)
         if x.ndim < 3:
             raise ShapeError(f"expected shape (N, *spatial, C) with a spatial axis, got {x.shape}")
         if mask is None:
             return type(self)._kernel(x, _adapted(x, (1,) * (x.ndim - 2)))
-        axes = tuple(range(1, x.ndim - 1))
-        pooled = masked(type(self)._reduction, x, axes, checks.leading_mask(mask, x.shape))
-        return jnp.expand_dims(pooled, axes)
+        mask = jnp.broadcast_to(masks.leading(mask, x.shape), x.shape)
+        flat = (x.shape[0], math.prod(x.shape[1:-1]), x.shape[-1])
+        pooled = type(self)._masked_kernel(x.reshape(flat), mask.reshape(flat), 1)
+        return jnp.expand_dims(pooled, range(1, x.ndim - 1))
 
 
 class GlobalMaxPool(_GlobalPool):
@@ -133,7 +143,7 @@ class GlobalMaxPool(_GlobalPool):
         (5, 1, 1, 3)
     """
 
-    _kernel, _reduction = max_pool, jnp.max
+    _kernel, _masked_kernel = max_pool, kept_max
 
 
 class GlobalMeanPool(_GlobalPool):
@@ -144,4 +154,4 @@ class GlobalMeanPool(_GlobalPool):
         [[[2.0]]]
     """
 
-    _kernel, _reduction = mean_pool, jnp.mean
+    _kernel, _masked_kernel = mean_pool, kept_mean

@@ -1,14 +1,16 @@
 """Layers that run a cell along the time axis of `(N, T, features)`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core import checks
-from fluxlike.core.arrays import as_array
-from fluxlike.core.errors import ShapeError
+from fluxlike.core import checks, masks
+from fluxlike.core.convert import as_array
+from fluxlike.core.display import header
+from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.init import Init, glorot_uniform
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.names import name_of
@@ -16,40 +18,75 @@ from fluxlike.core.passes import Bridge
 from fluxlike.core.walk import walk
 from fluxlike.kernels.recurrence import recur
 from fluxlike.layers.cells import Cell, GRUCell, GRUv3Cell, LSTMCell, RNNCell
-from fluxlike.layers.containers import run
+from fluxlike.layers.containers import Remat, run, takes_mask
 from fluxlike.layers.functions import Activation, tanh
+from fluxlike.layers.norm import BatchNorm
+from fluxlike.layers.reparam import SpectralNorm, WeightNorm
 from fluxlike.onehot import OneHotArray
 
 
 def _sequence(x: Any, mask: Any) -> tuple[Any, Any, int]:
     """The checked input and mask, and their time axis."""
-    x = x if isinstance(x, OneHotArray) else as_array(x)
+    x = x if isinstance(x, OneHotArray) else as_array(x, mask=mask)
     time = 1 if x.ndim > 2 else 0
     if x.ndim < 2 or not x.shape[time]:
         raise ShapeError(
             f"expected (N, T, features) or (T, features) with T > 0, got shape {x.shape}"
         )
     if mask is not None:
-        mask = jnp.asarray(checks.boolean_mask(mask))
+        mask = jnp.asarray(masks.boolean(mask))
         if mask.shape != x.shape[: time + 1]:
             raise ShapeError(f"expected a mask of shape {x.shape[: time + 1]}, got {mask.shape}")
     return x, mask, time
 
 
-def _spread(mask: jax.Array, array: jax.Array) -> jax.Array:
-    return mask.reshape(mask.shape + (1,) * (array.ndim - mask.ndim))
-
-
-def _choose(mask: jax.Array | None, new: Any, old: Any = None) -> Any:
-    """`new` where the mask is true, and elsewhere `old` or zero."""
+def _cleared(mask: jax.Array | None, tree: Any) -> Any:
+    """Arrays with zeros wherever a mask over their leading axes is False."""
     if mask is None:
-        return new
-    old = jax.tree.map(jnp.zeros_like, new) if old is None else old
-    return jax.tree.map(lambda a, b: jnp.where(_spread(mask, a), a, b), new, old)
+        return tree
+    return jax.tree.map(lambda a: jnp.where(masks.spread(mask, a.ndim), a, jnp.zeros_like(a)), tree)
+
+
+def _carried(kept: jax.Array, axis: int, new: jax.Array, old: jax.Array) -> jax.Array:
+    """`new` in the rows that a mask keeps, which lie along `axis`, and `old` in the others."""
+    kept = jnp.expand_dims(kept, range(axis))
+    return jnp.where(masks.spread(kept, jnp.ndim(new)), new, old)
 
 
 def _reorder(tree: Any, order: jax.Array) -> Any:
-    return jax.tree.map(lambda a: jnp.take_along_axis(a, _spread(order, a), 0, mode="clip"), tree)
+    return jax.tree.map(
+        lambda a: jnp.take_along_axis(a, masks.spread(order, a.ndim), 0, mode="clip"), tree
+    )
+
+
+def _batch_axes(cell: Callable[..., Any], x: Any, state: Any) -> list[int]:
+    """For each array of the state that a cell gave for `x`, the axis that is the batch."""
+    rows, shapes = len(x), [jnp.shape(leaf) for leaf in jax.tree.leaves(state)]
+    found = [[axis for axis, size in enumerate(shape) if size == rows] for shape in shapes]
+    if rows != 1 and any(len(axes) > 1 for axes in found):
+        # Sizes coincide, so see which of them follow the batch's.
+        one, bridge = jax.tree.map(lambda a: a[:1], x), Bridge()
+        try:
+            more = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), x, one)
+            traced = jax.eval_shape(lambda: bridge.call(lambda: cell(more, None))[0][1])
+            grown = [leaf.shape for leaf in jax.tree.leaves(traced)]
+            found = [
+                [axis for axis in axes if shape[axis] != rows]
+                for axes, shape in zip(found, grown, strict=True)
+            ]
+        except Exception:  # it needs a state, or this batch; then features are last, as a rule
+            found = [
+                [axis for axis in axes if axis < max(len(shape) - 1, 1)]
+                for axes, shape in zip(found, shapes, strict=True)
+            ]
+    for axes, shape in zip(found, shapes, strict=True):
+        if shape and rows != 1 and len(axes) != 1:
+            raise ShapeError(
+                f"a mask must pick rows of the cell's state, but the batch of {rows} is not one "
+                f"clear axis of its shape {shape}. Give each array one batch axis, and let the "
+                "cell start from state=None"
+            )
+    return [axes[0] if axes else 0 for axes in found]
 
 
 class Recurrence(Layer):
@@ -57,7 +94,7 @@ class Recurrence(Layer):
 
     `layer(x, state=None, mask=None)` gives every step's `y`, and with `return_state` the last
     state too. A step that the `(N, T)` mask drops carries the state over and outputs zero. The
-    cell may use dropout and update buffers.
+    cell may use dropout and update buffers, and gets each step's `(N,)` mask if it takes `mask`.
 
     Examples:
         >>> fl.Recurrence(fl.GRUCell(3, 4))(jnp.ones((5, 7, 3))).shape
@@ -70,7 +107,7 @@ class Recurrence(Layer):
 
     def __call__(self, x: Any, state: Any = None, *, mask: Any = None) -> Any:
         x, mask, time = _sequence(x, mask)
-        x, mask = jax.tree.map(lambda a: jnp.moveaxis(a, time, 0), (_choose(mask, x), mask))
+        x, mask = jax.tree.map(lambda a: jnp.moveaxis(a, time, 0), (_cleared(mask, x), mask))
         cell: Any = self.cell
         if _is_built_in(cell):
             y, state = _run_built_in(cell, x, state, mask)
@@ -81,15 +118,28 @@ class Recurrence(Layer):
             y = _reorder(y, jnp.argsort(order, axis=0))
         else:
             y, state = self._run_any(x, state, mask)
-        y = jax.tree.map(lambda a: jnp.moveaxis(a, 0, time), _choose(mask, y))
+        y = jax.tree.map(lambda a: jnp.moveaxis(a, 0, time), _cleared(mask, y))
         return (y, state) if self.return_state else y
 
     def _run_any(self, x: Any, state: Any, mask: Any) -> tuple[Any, Any]:
+        axes: list[int] = []
+        told = takes_mask(self.cell)
+        if mask is not None and not told:
+            _warn_of_batch_statistics(self.cell)
+
         def advance(state: Any, x: Any, kept: Any) -> tuple[Any, Any]:
-            result = run(self, "cell", self.cell, x, state)
+            result = run(self, "cell", self.cell, x, state, mask=kept if told else None)
             if not isinstance(result, tuple) or len(result) != 2:
                 raise TypeError(f"the cell must return (y, state), got {type(result).__name__}")
-            return result[0], _choose(kept, result[1], state)
+            y, new = result
+            if kept is None:
+                return y, new
+            treedef: Any
+            leaves, treedef = jax.tree.flatten(new)
+            if not axes:
+                axes.extend(_batch_axes(self.cell, x, new) if kept.ndim else [0] * len(leaves))
+            old = jax.tree.map(jnp.zeros_like, new) if state is None else state
+            return y, jax.tree.map(partial(_carried, kept), treedef.unflatten(axes), new, old)
 
         def step(carry: tuple, now: tuple) -> tuple:
             (y, state), buffers = bridge.call(lambda: advance(carry[0], *now[1:]), carry[1], now[0])
@@ -111,6 +161,16 @@ class Recurrence(Layer):
         return jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, later), state
 
 
+def _warn_of_batch_statistics(cell: Any) -> None:
+    for use in walk(cell):
+        norm = use.value
+        if isinstance(norm, BatchNorm) and (norm.training or norm.running_mean is None):
+            warn(
+                f"the cell's {use.path} counts padded steps in its statistics, because the cell "
+                "takes no mask. Write its __call__(x, state=None, *, mask=None), and pass that on"
+            )
+
+
 def _is_built_in(cell: Any) -> bool:
     """Whether the tuned loop can run a cell: any other activation may hold layers or draw keys."""
     plain = name_of(getattr(cell, "activation", tanh)) is not None
@@ -120,7 +180,7 @@ def _is_built_in(cell: Any) -> bool:
 def _run_built_in(cell: Cell, x: Any, state: Any, mask: Any) -> tuple[jax.Array, Any]:
     pre, side = cell._project(x)
     gates, extra = cell._gates()
-    inputs = (pre, side, None if mask is None else _spread(mask, pre))
+    inputs = (pre, side, None if mask is None else masks.spread(mask, pre.ndim))
     y, last = recur(
         gates, cell.weight_hidden, extra, inputs, cell._state_in(state, pre.shape[1:-1])
     )
@@ -266,3 +326,40 @@ class Bidirectional(Layer):
         if not isinstance(ahead, tuple):
             return jnp.concatenate([ahead, flipped(behind)], -1)
         return jnp.concatenate([ahead[0], flipped(behind[0])], -1), (ahead[1], behind[1])
+
+
+@public
+def initialstates(layer: Any, batch: int | None = None) -> Any:
+    """The zero state of a built-in cell or recurrent layer, in the type of its weights.
+
+    A layer starts from it when given no state. A `scan` needs it written out.
+
+    Args:
+        layer: A cell, a `Recurrence` of one, a `Bidirectional`, or a wrapper around those.
+        batch: The number of rows. Without it each array is `(out_features,)`, which a batch shares.
+
+    Returns:
+        An array `(batch, out_features)`, an LSTM's `(h, c)`, or a `Bidirectional`'s pair of those.
+
+    Examples:
+        >>> cell = fl.LSTMCell(3, 4)
+        >>> step = lambda state, x: cell(x, state)[::-1]
+        >>> (h, c), ys = jax.lax.scan(step, fl.initialstates(cell, 5), jnp.ones((7, 5, 3)))
+        >>> h.shape, ys.shape
+        ((5, 4), (7, 5, 4))
+    """
+    match layer:
+        case Cell():
+            rows = () if batch is None else (checks.integer("batch", batch),)
+            return layer._state_out(layer._state_in(None, rows))
+        case Recurrence():
+            return initialstates(layer.cell, batch)
+        case Bidirectional():
+            return initialstates(layer.forward, batch), initialstates(layer.backward, batch)
+        case Remat() | SpectralNorm() | WeightNorm():
+            return initialstates(layer.layer, batch)
+    raise TypeError(
+        f"initialstates knows the state of built-in cells and recurrent layers, not of "
+        f"{header(layer)}. For a Chain, ask for each member's; for your own cell, call it once "
+        "with state=None"
+    )

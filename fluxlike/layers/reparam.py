@@ -12,12 +12,13 @@ from fluxlike.core.edit import replace, thaw
 from fluxlike.core.init import normal, param
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import flatten, unknown_path
+from fluxlike.kernels.reduce import squared
 from fluxlike.layers.containers import run
 
 
 def _norm(x: jax.Array, axes: Any = None) -> jax.Array:
     """The Euclidean norm, kept away from zero so that it can divide and be differentiated."""
-    return jnp.sqrt(jnp.square(x).sum(axes, keepdims=True) + 1e-24)
+    return jnp.sqrt(squared(x).sum(axes, keepdims=True) + 1e-24)
 
 
 class _Reparametrised(Layer):
@@ -52,8 +53,10 @@ class _Reparametrised(Layer):
 class WeightNorm(_Reparametrised):
     """Trains the length and direction of a layer's weight apart: `gain * v / norm(v)`.
 
-    `which` is the weight's path in the layer. There is one gain for each index of `axis`, the
-    outputs. At first it computes what the layer did.
+    `which` is the weight's path in the layer. There is one gain for each index of `axis`, by
+    default the weight's last: a `Dense`'s or a `Conv`'s outputs, as in PyTorch, but a
+    `ConvTranspose`'s inputs. (Flux's `WeightNorm(Conv)` takes the norm along the outputs instead,
+    with a gain for each other index.) At first it computes what the layer did.
 
     Examples:
         >>> fl.WeightNorm(fl.Dense(3, 2)).gain.shape
@@ -75,6 +78,8 @@ class SpectralNorm(_Reparametrised):
     """Divides a layer's weight by its largest singular value, with `axis` against all others.
 
     The singular vector is a buffer, improved by `iterations` power steps in each training call.
+    Test mode uses it as it is, so a weight that `replace` puts in is not divided by its own value
+    until training has caught up. To do that at once, wrap the new layer in a new `SpectralNorm`.
 
     Examples:
         >>> layer = fl.SpectralNorm(fl.Dense(2, 2, init=[[4.0, 0.0], [0.0, 1.0]]))
@@ -112,6 +117,6 @@ class SpectralNorm(_Reparametrised):
 def _power_steps(matrix: jax.Array, vector: jax.Array, count: int) -> jax.Array:
     for _ in range(count):
         left = matrix @ vector
-        new = (left / _norm(left)) @ matrix
+        new = (left / _norm(left)) @ matrix.conj()
         vector = jnp.where(jnp.any(new != 0), new / _norm(new), vector)  # a zero weight keeps it
     return vector

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import checks
-from fluxlike.core.arrays import as_float
+from fluxlike.core import checks, masks
+from fluxlike.core.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
+from fluxlike.kernels.precision import copies
 from fluxlike.layers.shapes import check_image
 
 _RANKS = {"nearest": None, "linear": 1, "bilinear": 2, "trilinear": 3}
@@ -59,17 +60,29 @@ class Upsample(Layer):
         if isinstance(given, tuple) and _RANKS[mode] not in (None, len(given)):
             raise ValueError(f"{mode} is for {_RANKS[mode]} spatial axes, got {given}")
 
-    def __call__(self, x: Any) -> jax.Array:
-        x = as_float(x)
+    def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        x = as_float(masks.tamed(x, mask))
         given = self.size or self.scale
         rank = len(given) if isinstance(given, tuple) else _RANKS[self.mode] or max(x.ndim - 2, 1)
         check_image(x, rank)
         sizes = self.size or np.floor(np.multiply(self.scale, x.shape[1:-1])).astype(int).tolist()
         if min(sizes) < 1:
             raise ShapeError(f"scale {self.scale} leaves nothing of shape {x.shape}")
-        for axis, size in enumerate(sizes, 1):
-            x = self._resize(x, axis, size)
-        return x
+        repeats = self.mode == "nearest" and self.size is None and not np.mod(self.scale, 1).any()
+        if mask is not None and not repeats:
+            mask = masks.boolean(mask)
+            checks.doubt(
+                mask != mask.any(tuple(range(1, mask.ndim)), keepdims=True),
+                "Upsample stretches a row's padding along with its items, unless it repeats each "
+                "one: use mode='nearest' with a whole scale, or resize rows before padding them",
+            )
+
+        def resized(x: jax.Array) -> jax.Array:
+            for axis, size in enumerate(sizes, 1):
+                x = self._resize(x, axis, size)
+            return x
+
+        return copies(resized, x)
 
     def _resize(self, x: jax.Array, axis: int, size: int) -> jax.Array:
         old, steps = x.shape[axis], np.arange(size)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.core import checks
+from fluxlike.core.convert import with_data_as_arrays
 from fluxlike.core.display import header
 from fluxlike.core.edit import append_slots, rewrite, with_arrays
 from fluxlike.core.errors import public
@@ -29,7 +30,7 @@ def _inputs(shapes: tuple[Shape, ...], dtype: Any) -> list[jax.ShapeDtypeStruct]
         jax.eval_shape(lambda x: x, shape)
         if hasattr(shape, "dtype")
         else jax.ShapeDtypeStruct(_checked(shape), dtype)
-        for shape in shapes
+        for shape in with_data_as_arrays(shapes, lists=False)
     ]
 
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from fluxlike.core import checks
+from fluxlike.core.convert import from_foreign, unhidden
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.seeding import next_words
 from fluxlike.core.tree import join, map_items
@@ -35,17 +36,8 @@ def parts_of(data: Any) -> dict[str, Any]:
     return found
 
 
-def from_foreign(value: Any) -> Any:
-    """A PyTorch tensor or a pandas table as a NumPy array, and anything else as it is."""
-    if isinstance(value, _ARRAYS):
-        return value
-    if hasattr(value, "to_numpy"):
-        return value.to_numpy()
-    return value.numpy(force=True) if hasattr(value, "detach") else value
-
-
 def _source(path: str, part: Any) -> Any:
-    part = from_foreign(part)
+    part = unhidden(from_foreign(part), join("data", path))
     if isinstance(part, range) or (
         isinstance(part, list) and part and isinstance(part[0], int | float | list)
     ):
@@ -90,7 +82,7 @@ def _collate(items: list[Any]) -> Any:
     if isinstance(first, tuple) or (isinstance(first, list) and _is_record(first)):
         columns = [_collate(list(column)) for column in zip(*items, strict=True)]
         return type(first)(*columns) if hasattr(first, "_fields") else tuple(columns)
-    items = [*map(from_foreign, items)]
+    items = [unhidden(from_foreign(item), "an item") for item in items]
     if isinstance(first, str | bytes) or len({np.shape(item) for item in items}) > 1:
         return items
     if isinstance(first, OneHotArray | jax.Array):

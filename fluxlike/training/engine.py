@@ -13,7 +13,7 @@ import numpy as np
 
 from fluxlike.core.arrays import different_devices, is_key
 from fluxlike.core.errors import TrainingError
-from fluxlike.training import tuning
+from fluxlike.training import doubts, tuning
 from fluxlike.training.diagnose import diagnose
 from fluxlike.training.feed import Batch, Span, gather
 from fluxlike.training.history import Tally
@@ -108,6 +108,7 @@ class Engine:
         self._latest: collections.deque[tuple] = collections.deque(maxlen=1)
         self._sent: collections.deque[_Sent] = collections.deque()
         self._polled = time.monotonic()
+        self._warned: set[str] = set()
         self._light: dict[Any, bool] = {}
         self._shapes = _shapes(state)
         self._load(state)
@@ -230,16 +231,19 @@ class Engine:
                     data = record.data
                     record.tally.add(
                         losses,
-                        metrics,
+                        doubts.without(metrics),
                         data.size if isinstance(data, Span) else batch_size(data.arguments),
                     )
-            if not failed:
+            if failed:
+                status, state = self.status(), self.state()
+                self._load(state._replace(status=status._replace(halted=0).vector()))
+            else:
                 for _ in records:
                     self._sent.popleft()
-                return
-            status, state = self.status(), self.state()
-            self._load(state._replace(status=status._replace(halted=0).vector()))
-        raise self._explain(records, state, status)
+        for _, metrics in results:
+            doubts.report(metrics, self._warned)
+        if failed:
+            raise self._explain(records, state, status)
 
     def _explain(self, records: list[_Sent], state: State, status: Status) -> TrainingError:
         record = next((r for r in reversed(records) if r.first <= status.steps), records[0])

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fluxlike.core.arrays import committed_devices, lists_to_arrays, narrow
+from fluxlike.core.arrays import committed_devices
+from fluxlike.core.convert import host_or_jax, is_foreign, is_numbers, unhidden, with_data_as_arrays
 from fluxlike.core.tree import map_items
 from fluxlike.device import move
 from fluxlike.onehot import OneHotArray
-from fluxlike.training.data import DataLoader, Epoch, from_foreign, parts_of
+from fluxlike.training.data import DataLoader, Epoch, parts_of
 from fluxlike.training.placement import Placement
 from fluxlike.training.prefetch import prefetched
 
@@ -22,12 +23,11 @@ _UPLOAD_BYTES = 1 << 30
 def _leaf(value: Any, copy: bool) -> Any:
     if isinstance(value, jax.Array | OneHotArray | int | float | None):
         return value
-    value = from_foreign(value)
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OUSTMm":
-        narrowed = narrow(np.asarray(value), "the batch")
+    if isinstance(value, np.ndarray | np.generic) or is_foreign(value):
+        array = host_or_jax(unhidden(value, "a part of the batch"), "a part of the batch")
         # JAX reads host memory later, by which time the caller may have reused it.
-        return narrowed.copy() if copy and np.may_share_memory(narrowed, value) else narrowed
-    if isinstance(value, list) and isinstance(array := lists_to_arrays(value), np.ndarray):
+        return array.copy() if copy and (array is value or not array.flags.owndata) else array
+    if is_numbers(value) and isinstance(array := with_data_as_arrays(value), np.ndarray):
         return _leaf(array, False)
     if isinstance(value, Mapping) and type(value) is not dict:
         value = dict(value)
@@ -82,7 +82,10 @@ def is_arrays(data: Any) -> bool:
     """Whether data is bare arrays, and not a series of batches."""
     if isinstance(data, tuple) and all(isinstance(item, tuple | dict) for item in data):
         return False  # a tuple of batches
-    return all(hasattr(part, "shape") for part in parts_of(data).values())
+    return all(
+        hasattr(part, "shape") or (is_numbers(part) and part is not data)
+        for part in parts_of(data).values()
+    )
 
 
 class Feed:

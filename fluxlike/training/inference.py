@@ -18,6 +18,7 @@ from fluxlike.core.mode import run_pass
 from fluxlike.core.paths import Form, flatten
 from fluxlike.core.seeding import checked_key, key_words
 from fluxlike.layers import Chain
+from fluxlike.training import doubts
 from fluxlike.training.data import DataLoader
 from fluxlike.training.feed import Batch, Feed, arguments, is_arrays
 from fluxlike.training.history import Tally
@@ -27,27 +28,25 @@ from fluxlike.training.traced import TracedLoss
 
 
 def _in_test_mode(f: Callable[..., Any], model: Any, words: Any, index: Any, batch: tuple) -> tuple:
-    """The result, and whether all checks on values passed, if there were any."""
+    """The result, whether all checks on values passed if there were any, and their doubts."""
     key = jax.random.fold_in(checked_key(words), index)
     with checks.collected() as answers:
         result, _ = run_pass(lambda m: f(m, *batch), model, key, training=False)
-    return result, checks.all_good(answers)
+    return result, answers.all_good(), doubts.as_metrics(answers.doubts)
 
 
 def _measure(
     f: Callable[..., Any], form: Form, arrays: list, words: Any, index: Any, batch: tuple
 ) -> tuple:
     """The loss, or None if `f` gives only metrics, and the metrics: NaN if a check failed."""
-    (result, good), size = (
-        _in_test_mode(f, form.build(arrays), words, index, batch),
-        batch_size(batch),
-    )
+    result, good, doubted = _in_test_mode(f, form.build(arrays), words, index, batch)
+    size = batch_size(batch)
     if isinstance(result, Mapping):
         totals: tuple = None, tallied(result, size)
     else:
         loss, metrics = loss_and_metrics(result, size)
         totals = tallied({"loss": loss}, size), metrics
-    return jax.tree.map(lambda x: checks.poison(x, good), totals)
+    return jax.tree.map(lambda x: checks.poison(x, good), totals), doubted
 
 
 class Evaluator:
@@ -66,10 +65,12 @@ class Evaluator:
     ) -> tuple[dict, dict]:
         """The mean loss by its name, if there is one, and the mean metrics."""
         tallies, waiting = (Tally(), Tally()), collections.deque[tuple]()
+        warned: set[str] = set()
 
         def settle() -> None:
             index, batch, results = waiting.popleft()
-            results = jax.device_get(results)
+            results, doubted = jax.device_get(results)
+            doubts.report(doubted, warned)
             if any(np.isnan(x).any() for x in jax.tree.leaves(results)):
                 self._eager(
                     form, placement.gather(arrays), words, index, placement.gather(batch)
@@ -145,9 +146,11 @@ _forward_compiled = jax.jit(_forward)
 
 def _predict(model: Layer, words: Any, index: int, batch: tuple) -> Any:
     try:
-        output, good = _forward_compiled(model, words, index, batch)
+        output, good, doubted = _forward_compiled(model, words, index, batch)
     except ValueError as error:
         raise device_clash(error, model=model, input=batch) or error from error.__cause__
+    if not is_traced(*doubted.values()):
+        doubts.report(jax.device_get(doubted), set())
     if good is not None and not is_traced(good) and not jax.device_get(good):
         _forward(model, words, index, batch)  # names the index that is out of range
     return output

@@ -16,6 +16,8 @@ from fluxlike.core.edit import cast_arrays
 from fluxlike.core.errors import ShapeError, warn
 from fluxlike.core.mode import run_pass
 from fluxlike.core.paths import Form, flatten, substitute
+from fluxlike.kernels.precision import with_wide_sums
+from fluxlike.training import doubts
 from fluxlike.training.optimise import View
 
 Metrics = dict[str, jax.Array]  # for each name, a total and a count
@@ -94,8 +96,8 @@ class Objective:
             )
         loss, metrics = loss_and_metrics(result, batch_size(batch))
         new = flatten(after)[0]
-        return checks.poison(loss, checks.all_good(answers)), (
-            metrics,
+        return checks.poison(loss, answers.all_good()), (
+            metrics | doubts.as_metrics(answers.doubts),
             [new[index] for index in kept],
         )
 
@@ -109,7 +111,8 @@ class Objective:
                 )
             return loss * scale, (loss, *rest)
 
-        grads, (loss, metrics, buffers) = jax.grad(scaled, has_aux=True)(self.view.pick(arrays))
+        gradient = jax.grad(scaled, has_aux=True)
+        grads, (loss, metrics, buffers) = with_wide_sums(gradient, self.view.pick(arrays))
         return Outcome(loss, metrics, buffers, [(g.conj() / scale).astype(g.dtype) for g in grads])
 
     def parts(self, batch: tuple) -> list[tuple[np.ndarray, int]]:

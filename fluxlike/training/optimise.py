@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import optax
 
-from fluxlike.core.arrays import as_array, device_clash
+from fluxlike.core.arrays import device_clash
+from fluxlike.core.convert import as_array
 from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.paths import Form, by_path, flatten, substitute
 from fluxlike.core.tree import Slot, statics

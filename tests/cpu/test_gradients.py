@@ -1,15 +1,23 @@
 """`gradient`, `destructure`, `setup` and `update`."""
 
+from collections import OrderedDict
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import fluxlike as fl
 from tests.checks.catalogue import Noisy
 from tests.cpu.test_layer import Holder
 from tests.helpers import KEY, assert_close, assert_equal, randn
+
+# None is a weakly typed float64.
+KINDS = [None, "float8_e4m3fn", "bfloat16", "float16", "float32", "float64", "complex64"]
 
 
 def test_each_argument_gets_its_own_kind_of_gradient():
@@ -131,3 +139,40 @@ def test_update_refuses_a_tuple_of_gradients_and_a_changed_model():
         fl.update(opt, model, (model,))
     with pytest.raises(ValueError, match="setup again"):
         fl.update(opt, fl.freeze(model, "bias"), model)
+
+
+def test_an_integer_beside_floats_has_no_gradient():
+    (grads,) = fl.gradient(
+        lambda p: p["w"] * p["b"], {"w": 2.0, "b": 5, "shape": (np.int8(1), True)}
+    )
+    assert grads == {"w": 5, "b": None, "shape": (None, None)}
+
+
+def test_a_table_reaches_the_function_as_it_is_with_a_warning():
+    with pytest.warns(UserWarning, match="no gradient"):
+        grads = fl.gradient(lambda w, table: w * table["a"].sum(), 1.0, pd.DataFrame({"a": [2.0]}))
+    assert grads == (2, None)
+
+
+@given(st.lists(st.sampled_from(KINDS), min_size=1, max_size=4), st.floats(-100, 100))
+def test_destructure_and_back_is_exact_for_any_mix_of_types(kinds, value):
+    with jax.enable_x64():
+        model = [
+            jnp.array(value + 0.1) if kind is None else jnp.full(2, value, kind) for kind in kinds
+        ]
+        flat, rebuild = fl.destructure(model)
+        assert_equal(rebuild(flat), model)
+
+
+def test_a_vector_that_its_gradients_would_not_line_up_with_is_a_warning():
+    w, b = jnp.ones(1), jnp.full(1, 2.0)
+    with pytest.warns(UserWarning, match="not sorted"):
+        assert fl.destructure({"w": w, "b": b})[0].tolist() == [1, 2]
+    for quiet in ({"b": b, "w": w, "a": "text"}, Holder(p={"w": w, "b": b}), OrderedDict(w=w, b=b)):
+        flat, _ = fl.destructure(quiet)
+        doubled = jax.tree.map(lambda x: 2 * x, quiet)
+        assert_close(fl.destructure(doubled)[0], 2 * flat)
+    with pytest.warns(UserWarning, match="b holds numbers but is not an array"):
+        fl.destructure({"a": w, "b": [1.0]})
+    with pytest.warns(UserWarning, match="imaginary part"):
+        fl.restructure(w, [1j])

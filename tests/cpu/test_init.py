@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fluxlike as fl
-from tests.helpers import assert_close, assert_equal, compilations, host
+from tests.helpers import KEY, assert_close, assert_equal, compilations, host
 
 SHAPE = (3, 3, 40, 80)  # 360 in, 720 out
 
@@ -71,3 +71,13 @@ def test_jaxs_initialisers_work_and_an_array_makes_a_tie():
     assert len(fl.params(fl.Parallel(jnp.add, dense, fl.Dense(2, 3, init=dense.weight)))) == 3
     with pytest.raises(fl.ShapeError, match="init must give"):
         fl.Dense(3, 2, init=dense.weight)
+
+
+@pytest.mark.parametrize("key", [None, KEY], ids=["stream", "key"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_truncated_normal_far_in_its_tail_stays_near_its_bound(key, sign):
+    lo, hi = sorted([0.1 * sign, sign])
+    x = sign * np.asarray(fl.param(2000, fl.truncated_normal(std=0.01, lo=lo, hi=hi), key=key))
+    assert (x.min(), x.mean()) == pytest.approx((0.1, 0.10098), abs=1e-4)
+    with pytest.raises(ValueError, match="100 deviations"):
+        fl.param(2, fl.truncated_normal(std=0.001, lo=lo, hi=hi), key=key)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.jet import jet
 
 import fluxlike as fl
 from tests.checks.catalogue import NAMES, DropCell
@@ -333,3 +334,105 @@ def test_a_cell_with_layers_in_its_activation_trains_also_in_a_new_recurrence():
     cell = fl.RNNCell(3, 2, fl.Chain(fl.BatchNorm(2), fl.Dropout(0.5)))
     _, after = fl.in_training(lambda m: fl.Recurrence(m)(randn(4, 3, 3)))(cell, key=KEY)
     assert after.activation[0].running_mean.all()
+
+
+def test_byte_tokens_are_not_confused_with_a_padding_row_beyond_their_type():
+    layer, tokens = fl.Embedding(257, 1, padding_idx=256), np.array([0, 255], np.uint8)
+    for gradient in (fl.gradient, lambda f, m: jax.jit(lambda m: fl.gradient(f, m))(m)):
+        (grads,) = gradient(lambda m: m(jnp.asarray(tokens)).sum() + m(tokens).sum(), layer)
+        assert grads.weight[np.array([0, 255, 256]), 0].tolist() == [2, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("code", "shape"),
+    [
+        ("normalise", (4,)),
+        ("LayerNorm(4)", (4,)),
+        ("RMSNorm(4)", (4,)),
+        ("BatchNorm(1, track_stats=False)", (4, 1)),
+        ("InstanceNorm(1)", (1, 4, 1)),
+        ("GroupNorm(4, 1)", (1, 4)),
+    ],
+)
+def test_a_norm_of_complex_values_uses_their_modulus(code, shape):
+    x = np.array([1, 1j, -1, -1j]).reshape(shape)
+    assert_close(eval(code, NAMES)(x), x, 1e-4)
+
+
+def test_complex_values_elsewhere_in_norms():
+    with pytest.raises(TypeError, match="track_stats=False"):
+        fl.BatchNorm(1)(np.array([[1], [1j]]))
+    dense = fl.Dense(2, 2, init=jnp.array([[3, 0], [4j, 1j]]))
+    assert_close(fl.WeightNorm(dense).gain, [[5, 1]])
+    assert np.linalg.norm(fl.SpectralNorm(dense).unwrap().weight, 2) == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("code", "shape"),
+    [("GroupNorm(2, 2)", (2, 1, 2)), ("LayerNorm(1)", (3, 1)), ("normalise", (3, 1))],
+)
+def test_a_norm_over_one_value_is_a_warning(code, shape):
+    with pytest.warns(UserWarning, match="one value at a time"):
+        eval(code, NAMES)(randn(*shape))
+
+
+def test_a_mask_that_leaves_a_norm_one_value_is_a_warning():
+    with pytest.warns(UserWarning, match="one value a channel"):
+        trained(fl.BatchNorm(2), randn(3, 2), mask=[True, False, False])
+
+
+def test_activations_follow_their_formulas_for_any_parameter():
+    x = np.array([-2.0, 0.5, 200.0])
+    assert_close(fl.celu(x, -1.0), [-np.expm1(2), 0.5, 200])
+    assert_close(jax.grad(lambda x: fl.celu(x, 0.5).sum())(x), [np.exp(-4), 1, 1])
+    with pytest.raises(ValueError, match="threshold must be at least 0"):
+        fl.softshrink(x, -1.0)
+
+
+def test_taylor_series_pass_through_gelu():
+    series = (np.float32(0.3),), ([np.float32(1), np.float32(0)],)
+    assert_close(jet(fl.gelu, *series), jet(jax.nn.gelu, *series))
+
+
+def test_attention_takes_keys_and_values_of_other_widths():
+    layer = fl.MultiHeadAttention(4, heads=2, kdim=3, vdim=5)
+    q, k, v = randn(2, 3, 4), randn(2, 6, 3), randn(2, 6, 5)
+    values = np.asarray(layer.v_proj(v)).reshape(2, 6, 2, 2)
+    mixed = np.einsum("nhts,nshd->nthd", layer.scores(q, k), values).reshape(2, 3, 4)
+    assert_close(trained(layer, q, k, v)[0], layer.out_proj(mixed))
+    with pytest.raises(fl.ShapeError, match=r"^k_proj: Dense\(3, 4.*got 4"):
+        trained(layer, q)
+
+
+def test_a_bias_is_added_to_the_scores_and_has_a_gradient():
+    layer, x, bias = fl.MultiHeadAttention(4, heads=2), randn(2, 3, 4), randn(2, 3, 3)
+    assert_close(layer.scores(x, bias=bias), fl.softmax(np.log(layer.scores(x)) + bias))
+    assert jax.grad(lambda b: layer(x, bias=b).sum())(bias).all()
+    assert_close(layer(x, bias=np.where(np.tri(3), 0, -np.inf)), layer(x, causal=True))
+    assert not layer(x, bias=-np.inf).any()
+    assert_close(layer.decode(x, layer.cache(2, 3), bias=bias)[0], layer(x, causal=True, bias=bias))
+    with pytest.raises(fl.ShapeError, match=r"broadcasts to \(2, 2, 3, 3\)"):
+        layer(x, bias=np.ones((3, 3, 3)))
+    with pytest.raises(TypeError, match="mask="):
+        layer(x, bias=bias > 0)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "RNNCell(3, 2)",
+        "bf16(LSTMCell(3, 2))",
+        "GRUv3(3, 2)",
+        "WeightNorm(GRUCell(3, 2), which='weight_input')",
+        "Bidirectional(LSTM(3, 2), Remat(GRU(3, 4)))",
+    ],
+)
+def test_initial_states_are_those_that_a_layer_starts_from(code):
+    layer = eval(code, NAMES)
+    x = randn(5, 3) if "Cell" in code else randn(5, 2, 3)
+    for batch in (None, 5):
+        assert_equal(layer(x, fl.initialstates(layer, batch)), layer(x))
+    if "Cell" in code:
+        assert_equal(fl.initialstates(layer, 5), jax.tree.map(jnp.zeros_like, layer(x)[1]))
+    with pytest.raises(TypeError, match="state=None"):
+        fl.initialstates(fl.Recurrence(DropCell(3, 2)))

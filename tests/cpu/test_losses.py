@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import fluxlike as fl
@@ -126,3 +127,105 @@ def test_accuracy_counts_hits_and_does_not_hide_nan():
 def test_integer_classes_are_not_mistaken_for_one_hot_values():
     with pytest.raises(ValueError, match="one-hot value 2"):
         fl.logitcrossentropy(P[0], [0, 1, 2])
+
+
+@pytest.mark.parametrize("weight", [None, [1.0, 2.0, 3.0]])
+@pytest.mark.parametrize("target", [CLASSES, HOT], ids=["classes", "one-hot"])
+def test_smoothing_equals_a_smoothed_target(target, weight):
+    def results(loss, x):
+        return [
+            jax.value_and_grad(loss)(x, target, weight=weight, label_smoothing=0.3),
+            jax.value_and_grad(loss)(x, fl.label_smoothing(HOT, 0.3), weight=weight),
+        ]
+
+    assert_close(*results(fl.logitcrossentropy, 3 * P))
+    assert_close(*results(fl.crossentropy, P))
+    with pytest.raises(ValueError, match="label_smoothing must be between 0 and 1"):
+        fl.crossentropy(P, target, label_smoothing=2)
+
+
+@pytest.mark.parametrize("loss", [fl.dice_coeff_loss, fl.tversky_loss], ids=name)
+def test_overlaps_take_classes_and_give_a_loss_for_each_class_or_sample(loss):
+    assert_close(loss(P, CLASSES), loss(P, HOT))
+    by_class = np.array([loss(P[:, c], HOT[:, c]) for c in range(3)])
+    by_sample = np.array([loss(p, t) for p, t in zip(P, HOT, strict=True)])
+    assert_close(loss(P, CLASSES, axis=0, agg=None), by_class)
+    assert_close(loss(P, fl.onehotbatch(CLASSES, 3), axis=(-1,)), by_sample.mean())
+    kept, padded = np.array([True, False, True, True]), np.array([1, -1, 0, 2])
+    for axis in (None, 0, 1):
+        assert_close(loss(P, padded, mask=kept, axis=axis), loss(P[kept], HOT[kept], axis=axis))
+    with pytest.raises(ValueError, match="class -1 at position 1"):
+        loss(P, padded)
+
+
+def test_a_one_hot_target_has_its_classes_last_whatever_the_axis():
+    logits, classes = np.arange(9.0).reshape(1, 3, 3) ** 1.5, np.array([[0, 0, 1]])
+    for loss in (fl.logitcrossentropy, fl.accuracy):
+        assert loss(logits, fl.onehotbatch(classes, 3), axis=1) == loss(logits, classes, axis=1)
+    with pytest.raises(fl.ShapeError, match="last axis"):
+        fl.label_smoothing(fl.onehotbatch(classes, 3), 0.1, axis=1)
+
+
+BINARY = [
+    fl.binarycrossentropy,
+    fl.logitbinarycrossentropy,
+    fl.binary_focal_loss,
+    fl.dice_coeff_loss,
+    fl.tversky_loss,
+    fl.siamese_contrastive_loss,
+]
+
+
+@pytest.mark.parametrize("loss", BINARY, ids=name)
+def test_a_float_label_out_of_range_is_the_error_of_an_integer_one(loss):
+    with pytest.raises(ValueError, match="label 2 at position 1 is out of range"):
+        loss([0.5, 0.5], [1.0, 2.0])
+    assert np.isnan(jax.jit(loss)(np.full(2, 0.5), np.array([1.0, -1.0])))
+    assert loss([0.5, 0.5], [1.0, 2.0], mask=[True, False]) == loss([0.5], [1.0])
+    with pytest.warns(UserWarning, match="target has values outside 0 to 1"):
+        loss([0.5, 0.5], [1.2, 0.0])
+
+
+@pytest.mark.parametrize("loss", CLASS + BINARY[:-1], ids=name)
+def test_logits_for_probabilities_are_a_warning(loss):
+    if "logit" in loss.__name__:
+        assert np.isfinite(loss([[3.0, 2.0]], [[1.0, 0.0]]))
+        return
+    with pytest.warns(UserWarning, match="For logits"):
+        loss([[3.0, 2.0]], [[1.0, 0.0]])
+
+
+def test_a_trainer_warns_of_logits_too():
+    trainer = fl.Trainer(lambda m, x: fl.crossentropy(m(x), [0]), fl.Scale(2), optax.sgd(0.1))
+    with pytest.warns(UserWarning, match="use logitcrossentropy"):
+        trainer.step(np.array([[3.0, 2.0]]))
+        trainer.sync()
+
+
+@pytest.mark.parametrize("loss", [fl.hinge_loss, fl.squared_hinge_loss], ids=name)
+@pytest.mark.parametrize("labels", [[0, 1], [False, True], [1.0, 2.0]])
+def test_a_hinge_loss_warns_of_labels_that_are_not_signs(loss, labels):
+    with pytest.warns(UserWarning, match="-1 and 1"):
+        loss([-5, 5], labels)
+
+
+@pytest.mark.parametrize(
+    "labels", [[1, 0, 0, 1], [1.0, 0.0, 0.0, 1.0], [0.0] * 4, [1.0, -1, -1, 1]]
+)
+def test_accuracy_refuses_one_score_a_row(labels):
+    scores = np.array([5.0, -5, -5, 6])
+    with pytest.raises(ValueError, match="one score a row"):
+        fl.accuracy(scores, labels)
+    assert np.isnan(jax.jit(fl.accuracy)(scores, np.array(labels)))
+
+
+def test_a_target_that_is_no_distribution_is_a_warning():
+    for target in ([1.0, 0.0, 1.0], [0.0, 1.0, 2.0]):
+        with pytest.warns(UserWarning, match="neither one-hot nor probabilities"):
+            fl.logitcrossentropy([1.0, 2.0, 3.0], target)
+    with pytest.raises(TypeError, match="onehotbatch"):
+        fl.label_smoothing([0.0, 1.0, 2.0], 0.1)
+
+
+def test_a_nan_among_the_other_probabilities_is_not_hidden():
+    assert np.isnan(fl.crossentropy([[0.5, np.nan]], [0]))

@@ -1,10 +1,16 @@
+import collections
 import operator
 import pickle
+import tracemalloc
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
 
 import fluxlike as fl
 from tests.helpers import assert_close, randn
@@ -113,3 +119,90 @@ def test_a_product_is_a_look_up_with_the_dense_gradient():
         *(fl.withgradient(lambda m, x=x: jnp.sin(m(x)).sum(), layer) for x in (hot, DENSE))
     )
     assert_close(randn(5, 3) @ hot[0], randn(5, 3) @ DENSE[0])
+
+
+def test_a_vocabularys_ids_are_obeyed():
+    ids = {"cat": 1, "dog": 0}
+    assert fl.onehotbatch(["cat", "dog"], ids).indices.tolist() == [1, 0]
+    assert fl.onecold([[0.9, 0.1]], ids) == ["dog"]
+    for ordered in (dict.fromkeys(ids), collections.Counter(ids)):
+        assert fl.onehotbatch(["cat", "dog"], ordered).indices.tolist() == [0, 1]
+    for odd in ({"cat": 1, "dog": 2}, {1: "dog", 0: "cat"}):
+        with pytest.warns(UserWarning, match="not the ids 0 to 1"):
+            fl.onecold([0.9, 0.1], odd)
+
+
+def test_a_table_of_labels_gives_a_row_for_each_of_its_own():
+    hot = fl.onehotbatch(pd.DataFrame([2, 1, 1, 0]), 3)
+    assert hot.indices.tolist() == [[2], [1], [1], [0]]
+    hidden = np.ma.masked_equal([1, -9], -9)
+    assert fl.onehotbatch(hidden, 3, default=2).indices.tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("labels", [[20240102.0, 20240103.0], [3, 2**40], [1.0, 1 + 1e-10]])
+def test_a_label_that_32_bits_would_change_comes_back_whole(labels):
+    assert fl.onecold([[0.1, 0.9]], labels).tolist() == [labels[1]]
+    assert fl.onehotbatch(np.array(labels), labels).indices.tolist() == [0, 1]
+    with pytest.raises(TypeError, match="32 bits"):
+        jax.jit(lambda y: fl.onecold(y, labels))(np.ones(2))
+
+
+@pytest.mark.parametrize("xp", [np, jnp])
+@pytest.mark.parametrize("labels", [1000, np.arange(1000.0), range(-500, 500)], ids=type)
+def test_a_label_in_a_narrow_type_is_itself(xp, labels):
+    for value, dtype in ((300, jnp.bfloat16), (255, np.uint8), (100, np.int8), (1, bool)):
+        hot = fl.onehotbatch(xp.array([value], dtype), labels)
+        assert fl.onecold(hot, labels).tolist() == [value]
+
+
+def test_scores_are_compared_before_they_are_narrowed():
+    assert int(fl.onecold(np.array([1e-60, 2e-60]))) == 1
+
+
+def test_a_label_that_was_unknown_under_jit_never_becomes_a_known_one():
+    hot = jax.jit(lambda xs: fl.onehotbatch(xs, 2))(np.array([1, 5]))
+    for labels in ("ab", [7, 8], None):
+        with pytest.raises(ValueError, match="position 1 was encoded from an unknown label"):
+            fl.onecold(hot, labels)
+    assert np.isnan([np.asarray(hot)[1, 0], hot[1, 0], hot.sum(0)[0], hot.sum()]).all()
+    with pytest.raises(ValueError, match="5 at position 1 is not among"):
+        fl.predict(lambda xs: fl.onecold(fl.onehotbatch(xs, 2)), np.array([1, 5]))
+
+
+def test_an_embedding_of_dense_one_hot_rows_names_onecold():
+    layer, rows = fl.Embedding(4, 2), fl.OneHotArray(INDICES, 4).reshape(-1, 4)
+    with pytest.raises(TypeError, match="onecold"):
+        layer(rows)
+    assert_close(layer(fl.onecold(rows)), layer(INDICES.ravel()))
+
+
+@given(st.data())
+def test_any_index_and_reduction_is_the_dense_arrays(data):
+    hot = fl.OneHotArray(INDICES, 4)
+    arrays = npst.integer_array_indices(DENSE.shape[: data.draw(st.integers(1, 3))])
+    for index in (
+        data.draw(npst.basic_indices(DENSE.shape, allow_newaxis=True)),
+        data.draw(arrays),
+    ):
+        assert_close(np.asarray(hot[index]), DENSE[index])
+    axis = data.draw(st.none() | st.integers(-3, 2) | npst.valid_tuple_axes(3))
+    assert_close((hot.sum(axis), np.mean(hot, axis=axis)), (DENSE.sum(axis), DENSE.mean(axis)))
+    if not isinstance(axis, tuple):
+        assert_close(hot.argmax(axis), DENSE.argmax(axis))
+    assert_close(hot.sum(axis, keepdims=True), DENSE.sum(axis, keepdims=True))
+
+
+def test_a_product_with_integers_is_in_floats_as_the_dense_one_is():
+    assert (fl.OneHotArray([0], 1) @ np.array([200], np.uint8) * 2).tolist() == [400]
+
+
+def test_a_large_array_costs_only_its_indices(monkeypatch):
+    hot, order = fl.OneHotArray(np.arange(2000), 50_000), np.arange(2000)[::-1]
+    monkeypatch.delattr(fl.OneHotArray, "dense")
+    tracemalloc.start()
+    picked = hot[order], hot[:, 3], hot[order, order], hot[order > 5], hot[..., :2], hot[[]]
+    reduced = hot.sum(0), hot.mean(), hot.argmax(-1), hot.nbytes, hot.device
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20e6
+    assert (picked[0].indices.tolist(), float(reduced[0].sum())) == (order.tolist(), 2000)

@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 from fluxlike.core import checks
-from fluxlike.core.arrays import lists_to_arrays, narrow
+from fluxlike.core.arrays import narrow
+from fluxlike.core.convert import with_data_as_arrays
 from fluxlike.core.errors import ShapeError, optional, public
 from fluxlike.core.paths import flatten
 from fluxlike.interop.onnx import rules  # noqa: F401  (registers them)
@@ -51,7 +52,7 @@ def export_onnx(
     weights, model_form = flatten(checks.function("model", model))
     arguments = example if isinstance(example, tuple) else (example,)
     call = {"input": arguments if len(arguments) != 1 else arguments[0]}
-    arrays, call_form = flatten(lists_to_arrays((call, keywords)), tie=False)
+    arrays, call_form = flatten(with_data_as_arrays((call, keywords)), tie=False)
     names = [_label(path.partition(".")[2]) for path in call_form.paths]
     inputs = [_input(name, array) for name, array in zip(names, arrays, strict=True)]
     output_names: list[str] = []

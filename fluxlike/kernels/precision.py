@@ -1,0 +1,160 @@
+"""Making long sums in float32 when their terms are in half precision.
+
+A bfloat16 total stops growing once it is 256 times its next term. Most such sums are hidden: the
+gradient of an array that is broadcast, looked up or used at each turn of a loop is one.
+`broadcast` and `look_up` keep the built-in layers right under any JAX transform.
+`with_wide_sums` does the same for anyone's code, by rewriting its traced program.
+"""
+
+import collections
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun
+
+from fluxlike.core.arrays import at_least_f32, is_half
+
+_SUMS = {"reduce_sum", "reduce_window_sum", "cumsum", "scatter-add", "scatter-sub"}
+_CALLS = {"jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call"}
+_CONTROL = {"cond", "scan", "while"}
+# JAX finds a compiled program by its identity, so each one is rewritten only once.
+_REWRITTEN: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def copies(spread: Callable[..., jax.Array], x: jax.Array, *indices: Any) -> jax.Array:
+    """`spread(x, *indices)`, for a linear `spread`, with its gradient added up in float32."""
+    if not is_half(x):
+        return spread(x, *indices)
+
+    def jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+        y = spread(*primals)
+        return y, spread(at_least_f32(tangents[0]), *primals[1:]).astype(y.dtype)
+
+    function = jax.custom_jvp(spread)
+    function.defjvp(jvp)
+    return function(x, *indices)
+
+
+def broadcast(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """A parameter, repeated for each item of a batch."""
+    return copies(lambda x: jnp.broadcast_to(x, shape), x)
+
+
+def look_up(table: jax.Array, indices: Any) -> jax.Array:
+    """Rows of a table. An index that is out of range gives the nearest row."""
+    return copies(lambda table, at: jnp.take(table, at, axis=0, mode="clip"), table, indices)
+
+
+def with_wide_sums(f: Callable[..., Any], *args: Any) -> Any:
+    """`f(*args)`, traced, with each of its half-precision sums made in float32."""
+    program, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
+    outputs = jaxpr_as_fun(_rewritten(program))(*jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _rewritten(program: Any) -> Any:
+    """A program with wide sums. If it has no narrow ones, it is the same object."""
+    if program not in _REWRITTEN:
+        jaxpr = program if isinstance(program, Jaxpr) else program.jaxpr
+        equations = [_equation(equation) for equation in jaxpr.eqns]
+        new = None  # and not the program itself, which would keep its own entry alive
+        if any(a is not b for a, b in zip(equations, jaxpr.eqns, strict=True)):
+            new = jaxpr.replace(eqns=equations)
+            new = new if jaxpr is program else program.replace(jaxpr=new)
+        _REWRITTEN[program] = new
+    return _REWRITTEN[program] or program
+
+
+def _equation(equation: JaxprEqn) -> JaxprEqn:
+    name = equation.primitive.name
+    if name in _SUMS and is_half(equation.outvars[0].aval):
+        return _replaced(equation, functools.partial(_wide_sum, equation))
+    if name not in _CALLS | _CONTROL:
+        return equation
+    changes = {}
+    for key, value in equation.params.items():
+        programs = value if key == "branches" else (value,)
+        if all(isinstance(program, Jaxpr | ClosedJaxpr) for program in programs):
+            new = tuple(map(_rewritten, programs))
+            if any(a is not b for a, b in zip(new, programs, strict=True)):
+                changes[key] = new if key == "branches" else new[0]
+    if changes:
+        equation = equation.replace(params=equation.params | changes)
+    if name == "scan" and (totals := _running_totals(equation)):
+        return _replaced(equation, functools.partial(_wide_scan, equation, totals))
+    return equation
+
+
+def _replaced(equation: JaxprEqn, f: Callable[..., list]) -> JaxprEqn:
+    """An equation that calls `f` in the place of another."""
+    types = [var.aval for var in equation.invars]
+    (call,) = jax.make_jaxpr(jax.jit(f))(*types).eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+def _wide_sum(equation: JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
+    wide = [at_least_f32(x) if is_half(x) else x for x in operands]
+    params = equation.params
+    if "update_jaxpr" in params:  # a scatter carries its own addition, in the narrow type
+        add = jax.lax.add if equation.primitive.name == "scatter-add" else jax.lax.sub
+        zero = jnp.zeros((), jnp.float32)
+        params = params | {"update_jaxpr": jax.make_jaxpr(add)(zero, zero).jaxpr}
+    return [equation.primitive.bind(*wide, **params).astype(operands[0].dtype)]
+
+
+def _carry(scan: JaxprEqn) -> slice:
+    """Where the carry is among a scan's operands, after the constants and before what is scanned.
+
+    JAX versions describe these groups differently, but ranks always tell them apart.
+    """
+    body = scan.params["jaxpr"].jaxpr
+
+    def unstacked(outer: Any, inner: Any) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    end = unstacked(scan.invars, body.invars)
+    return slice(end - unstacked(scan.outvars, body.outvars), end)
+
+
+def _running_totals(scan: JaxprEqn) -> set[int]:
+    """The half-precision items of a scan's carry that only collect a gradient, term by term."""
+    body = scan.params["jaxpr"].jaxpr
+    readers = collections.defaultdict(list)
+    for equation in body.eqns:
+        for var in equation.invars:
+            readers[id(var)].append(equation)
+    returned = collections.Counter(map(id, body.outvars))
+
+    def collects(var: Var, result: Any) -> bool:
+        while len(readers[id(var)]) == 1 and not returned[id(var)]:
+            (equation,) = readers[id(var)]
+            if equation.primitive.name != "add_any":
+                return False
+            (var,) = equation.outvars
+        return var is result and returned[id(var)] == 1 and not readers[id(var)]
+
+    pairs = enumerate(zip(body.invars[_carry(scan)], body.outvars, strict=False))
+    return {i for i, (var, result) in pairs if is_half(var.aval) and collects(var, result)}
+
+
+def _wide_scan(scan: JaxprEqn, totals: set[int], *operands: jax.Array) -> list[jax.Array]:
+    """The same loop, whose body adds to zeros. The totals are kept outside it, in float32."""
+    body, place = jaxpr_as_fun(scan.params["jaxpr"]), _carry(scan)
+    constants, first, xs = operands[: place.start], operands[place], operands[place.stop :]
+
+    def step(carry: list, x: tuple) -> tuple[list, list]:
+        given = [jnp.zeros_like(first[i]) if i in totals else c for i, c in enumerate(carry)]
+        results = body(*constants, *given, *x)
+        new = [
+            c + at_least_f32(results[i]) if i in totals else results[i] for i, c in enumerate(carry)
+        ]
+        return new, results[len(carry) :]
+
+    start = [at_least_f32(c) if i in totals else c for i, c in enumerate(first)]
+    options = {name: scan.params[name] for name in ("length", "reverse", "unroll")}
+    last, stacked = jax.lax.scan(step, start, xs, **options)
+    return [c.astype(first[i].dtype) if i in totals else c for i, c in enumerate(last)] + stacked
