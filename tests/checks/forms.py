@@ -1,0 +1,173 @@
+"""One table of the functions that take data, and one of the forms that data comes in."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import fluxlike as fl
+from tests.checks.catalogue import LAYERS, build
+from tests.helpers import assert_close, assert_on, host
+
+# Every type holds these exactly.
+FLOATS = np.array([[0.25, 0.5, 0.25], [0.5, 0.125, 0.375], [0.0, 0.0, 1.0], [0.75, 0.25, 0.0]])
+CLASSES = np.array([2, 0, 1, 1])
+KEPT = np.array([True, False, True, True])
+
+
+def pandas(x, **options):
+    pd = pytest.importorskip("pandas")
+    index = np.arange(len(x))[::-1]  # an index must not reorder anything
+    return (pd.Series if x.ndim == 1 else pd.DataFrame)(x, index=index, **options)
+
+
+def polars(x):
+    pl = pytest.importorskip("polars")
+    return pl.Series(x) if x.ndim == 1 else pl.from_numpy(x, orient="row")
+
+
+def narrow(x, floats, integers):
+    return x.astype({"f": floats, "i": integers, "b": bool}[x.dtype.kind])
+
+
+FORMS = {
+    "list": lambda x: x.tolist(),
+    "list of rows": list,
+    "objects": lambda x: x.astype(object),
+    "big-endian": lambda x: x.astype(x.dtype.newbyteorder(">")),
+    "masked, with nothing hidden": np.ma.masked_array,
+    "float16 and int8": lambda x: narrow(x, np.float16, np.int8),
+    "bfloat16 and uint16": lambda x: jnp.asarray(narrow(x, jnp.bfloat16, np.uint16)),
+    "pandas": pandas,
+    "pandas, nullable": lambda x: pandas(x).convert_dtypes(),
+    "polars": polars,
+}
+
+
+def _step(x, y, mask):
+    def loss(m, x, y, mask):
+        return fl.logitcrossentropy(m(x), y, mask=mask)
+
+    trainer = fl.Trainer(loss, fl.Dense(3, 3), optax.sgd(1))
+    trainer.step(x, y, mask)
+    trainer.fit(fl.DataLoader((x, y, mask), 4))
+    return trainer.model, fl.evaluate(loss, trainer.model, (x, y, mask))
+
+
+def _each(names, call):
+    return {name: lambda *data, name=name: call(getattr(fl, name), *data) for name in names.split()}
+
+
+# Each takes floats, classes and a mask.
+FUNCTIONS = {
+    **_each(
+        "crossentropy logitcrossentropy kldivergence focal_loss accuracy dice_coeff_loss "
+        "tversky_loss",
+        lambda f, x, y, mask: f(x, y, mask=mask),
+    ),
+    **_each(
+        "mae mse msle huber_loss poisson_loss binarycrossentropy logitbinarycrossentropy "
+        "binary_focal_loss siamese_contrastive_loss",
+        lambda f, x, y, mask: (f(x, FLOATS[::-1], mask=mask), f(FLOATS[::-1], x)),
+    ),
+    **_each("hinge_loss squared_hinge_loss", lambda f, x, y, mask: f(x, -np.ones((4, 3)))),
+    **_each("relu flatten onecold", lambda f, x, y, mask: f(x)),
+    "class weights": lambda x, y, mask: fl.logitcrossentropy(FLOATS.T, CLASSES[:3], weight=y),
+    "label_smoothing": lambda x, y, mask: fl.label_smoothing(x, 0.1),
+    "from_layout": lambda x, y, mask: fl.from_layout(x, "HW"),
+    "onehotbatch": lambda x, y, mask: (fl.onehotbatch(y, 3), fl.onehotbatch(x, np.arange(9) / 8)),
+    "one-hot arrays": lambda x, y, mask: (
+        fl.OneHotArray(y, 4)[mask] @ x,
+        fl.onehot(0, 3)[None] - x,
+    ),
+    "Embedding": lambda x, y, mask: fl.Embedding(3, 2, padding_idx=1)(y, mask=mask),
+    "EmbeddingBag": lambda x, y, mask: fl.EmbeddingBag(3, 2)(y, mask=mask),
+    "Dense": lambda x, y, mask: fl.SkipConnection(fl.Dense(3, 3), jnp.add)(x, mask=mask),
+    "LayerNorm": lambda x, y, mask: fl.LayerNorm(3)(x, mask=mask),
+    "GRU": lambda x, y, mask: fl.GRU(3, 2)(x, mask=mask),
+    "a state": lambda x, y, mask: fl.RNNCell(3, 3)(FLOATS, x),
+    "attention": lambda x, y, mask: fl.MultiHeadAttention(3, heads=1)(x, mask=mask),
+    "init": lambda x, y, mask: fl.f32(fl.Dense(4, 3, init=x)),
+    "replace": lambda x, y, mask: fl.replace(fl.Dense(4, 3), {"weight": x}),
+    "restructure": lambda x, y, mask: fl.restructure(fl.Dense(3, 1), y),
+    "predict": lambda x, y, mask: [fl.predict(fl.Dense(3, 2), x, batchsize=n) for n in (None, 2)],
+    "DataLoader": lambda *data: list(fl.DataLoader(fl.splitobs(data, 3)[0], 2)),
+    "training": _step,
+}
+every_function = pytest.mark.parametrize("name", FUNCTIONS)
+
+
+def assert_one_result(function, forms):
+    def result(form):
+        fl.seed(0)
+        return function(*map(form, (FLOATS, CLASSES, KEPT)))
+
+    expected = result(np.asarray)
+    for label, form in forms.items():
+        try:
+            assert_close(result(form), expected, 0.01 if "float16" in label else 1e-6)
+        except Exception as error:
+            error.add_note(f"The form: {label}")
+            raise
+
+
+@every_function
+def test_every_form_of_data_gives_one_result(name, move):
+    # A trainer compiles again for each type, and batches all go the way of a loader's.
+    few = ("list", "pandas, nullable", "masked, with nothing hidden")
+    forms = {label: FORMS[label] for label in (few if name == "training" else FORMS)}
+    with jax.default_device(move.device):
+        assert_one_result(FUNCTIONS[name], forms)
+
+
+@every_function
+def test_what_a_masked_array_hides_never_counts_in_silence(name):
+    x, y = (
+        np.ma.masked_array(a, np.arange(a.size).reshape(a.shape) == 0) for a in (FLOATS, CLASSES)
+    )
+    with pytest.raises((ValueError, UserWarning), match="masked array"):
+        FUNCTIONS[name](x, y, KEPT)
+
+
+@pytest.mark.parametrize("code", LAYERS)
+def test_every_layer_takes_lists_and_refuses_hidden_values(code):
+    layer, x = build(code)
+    assert_close(jax.jit(lambda: layer(x.tolist()))(), jax.jit(lambda: layer(x))())
+    with pytest.raises(ValueError, match="masked array"):
+        layer(np.ma.masked_array(x, np.ones(x.shape, bool)))
+
+
+def test_a_masked_array_may_hide_what_a_mask_leaves_out():
+    hidden = np.ma.masked_equal([1.0, -999.0, 3.0], -999)
+    assert float(fl.mse([1.0, 2.0, 3.0], hidden, mask=~hidden.mask).item()) == 0
+    with pytest.warns(UserWarning, match="becomes NaN"):
+        (batch,) = fl.DataLoader(hidden, 3)
+    assert np.isnan(batch).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("label", FORMS)
+def test_a_mover_takes_every_form(label, move):
+    for x in (FLOATS, CLASSES):
+        data = FORMS[label](x)
+        if label == "objects" or (label == "list of rows" and x.ndim > 1):
+            continue  # a mover leaves objects alone, and a list of arrays a list
+        piped = [] if label == "polars" and x.ndim == 1 else [data | move]  # polars takes the |
+        for moved in (move(data), move({"x": data})["x"], *piped):
+            assert_on(moved, move)
+            assert_close(moved, x)
+
+
+def test_a_table_with_mixed_columns_works_or_names_the_column(move):
+    frame = pandas(FLOATS).set_axis(["a", "flag", "count"], axis=1)
+    frame = frame.assign(flag=KEPT, count=pandas(CLASSES, dtype="Int64"))
+    expected = np.stack([FLOATS[:, 0], KEPT, CLASSES], 1)
+    assert_close((fl.relu(frame), move(frame), *fl.DataLoader(frame, 4)), (expected,) * 3)
+    gap = frame.assign(count=frame["count"].where(KEPT))
+    for table, words in ((frame.assign(flag="yes"), "'flag' holds 'yes'"), (gap, "'count' holds")):
+        for take in (fl.relu, move, lambda x: fl.predict(fl.relu, x)):
+            with pytest.raises(TypeError, match=words):
+                take(table)
+    names = pandas(np.array(["a", "b"]))
+    assert move({"names": names})["names"] is names
+    assert host(fl.onehotbatch(names, "ba"))[0].tolist() == [1, 0]
