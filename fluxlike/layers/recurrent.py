@@ -61,7 +61,7 @@ def _reorder(tree: Any, order: jax.Array) -> Any:
 
 def _batch_axes(cell: Callable[..., Any], x: Any, state: Any) -> list[int]:
     """For each array of the state that a cell gave for `x`, the axis that is the batch."""
-    rows, shapes = len(x), [jnp.shape(leaf) for leaf in jax.tree.leaves(state)]
+    rows, shapes = x.shape[0], [jnp.shape(leaf) for leaf in jax.tree.leaves(state)]
     found = [[axis for axis, size in enumerate(shape) if size == rows] for shape in shapes]
     if rows != 1 and any(len(axes) > 1 for axes in found):
         # Sizes coincide, so see which of them follow the batch's.
