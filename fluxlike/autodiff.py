@@ -81,6 +81,9 @@ def _zero(array: Any) -> jax.Array:
     return array if is_key(array) else jnp.zeros_like(array)
 
 
+_one = jax.jit(jnp.ones_like, keep_unused=True)
+
+
 @public
 def withgradient(f: Callable[..., Any], *args: Any) -> tuple[Any, tuple]:
     """`f(*args)` and its `gradient`. `f` may return `(loss, extras)`, which comes back whole.
@@ -107,7 +110,7 @@ def withgradient(f: Callable[..., Any], *args: Any) -> tuple[Any, tuple]:
     # Tracing costs time and hides values from a debugger, so only half precision pays for it.
     seen = jax.tree.leaves((inputs, pullback, [argument.arrays for argument in arguments]))
     half = any(is_array(x) and is_half(x) for x in seen)
-    one = jnp.ones_like(loss)
+    one = _one(loss)
     (cotangents,) = with_wide_sums(pullback, one) if half else pullback(one)
     bridge.commit(buffers)
     grads = tuple(arg.gradient(part) for arg, part in zip(arguments, cotangents, strict=True))

@@ -29,7 +29,8 @@ def is_traced(*arrays: Any) -> bool:
 
 def narrow(array: np.ndarray, name: str = "an array") -> np.ndarray:
     """Apply JAX's 64-to-32-bit rule on the host, refusing integers that would wrap."""
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
+    native = np.float64 if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
+    dtype = jax.dtypes.canonicalize_dtype(native)
     if dtype == array.dtype:
         return array
     if dtype.kind in "iu" and array.size:

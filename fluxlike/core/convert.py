@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+from decimal import Decimal
 from typing import Any
 
 import jax
@@ -25,6 +26,8 @@ def from_foreign(value: Any) -> Any:
     """Another library's array or table as NumPy's, strings too. Anything else stays as it is."""
     if not is_foreign(value):
         return value
+    if hasattr(type(value), "iter_rows") and any(kind.is_temporal() for kind in value.dtypes):
+        return np.array(value.rows(), object)  # polars would count its dates from 1970
     if hasattr(type(value), "to_numpy"):
         return _unboxed(np.asarray(value) if hasattr(value, "__array__") else value.to_numpy())
     kind = str(value.dtype).removeprefix("torch.")
@@ -39,6 +42,10 @@ def _unboxed(array: np.ndarray) -> np.ndarray:
         with contextlib.suppress(ValueError):
             if is_array(typed := np.array(array.tolist())):
                 return typed
+        if any(isinstance(x, Decimal) for x in array.flat) and all(
+            isinstance(x, numbers.Number) for x in array.flat
+        ):
+            return array.astype(float)
     return array
 
 

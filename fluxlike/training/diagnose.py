@@ -65,6 +65,8 @@ def _replay(
             else f"every layer's output is finite, but the loss itself is {loss}"
         )
         advice = "Lower the learning rate, or look for a bad log: logits need logitcrossentropy"
+    if objective.compute_dtype == jnp.float16:
+        advice += ". And float16 ends at 65,504: scale the data and its padding, or use bfloat16"
     for path, value, where in _flaws(batch):
         raise BadValue(
             f"input {path} of the batch holds {value} at position {where}. Clean or mask the data"

@@ -1,5 +1,7 @@
 """One table of the functions that take data, and one of the forms that data comes in."""
 
+import datetime
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -133,14 +135,14 @@ def test_what_a_masked_array_hides_never_counts_in_silence(name):
 @pytest.mark.parametrize("code", LAYERS)
 def test_every_layer_takes_lists_and_refuses_hidden_values(code):
     layer, x = build(code)
-    assert_close(jax.jit(lambda: layer(x.tolist()))(), jax.jit(lambda: layer(x))())
+    assert_close(*jax.jit(lambda m: (m(x.tolist()), m(x)))(layer))
     with pytest.raises(ValueError, match="masked array"):
         layer(np.ma.masked_array(x, np.ones(x.shape, bool)))
 
 
 def test_a_masked_array_may_hide_what_a_mask_leaves_out():
     hidden = np.ma.masked_equal([1.0, -999.0, 3.0], -999)
-    assert float(fl.mse([1.0, 2.0, 3.0], hidden, mask=~hidden.mask).item()) == 0
+    assert fl.read(fl.mse([1.0, 2.0, 3.0], hidden, mask=~hidden.mask)) == 0
     with pytest.warns(UserWarning, match="becomes NaN"):
         (batch,) = fl.DataLoader(hidden, 3)
     assert np.isnan(batch).tolist() == [False, True, False]
@@ -171,3 +173,11 @@ def test_a_table_with_mixed_columns_works_or_names_the_column(move):
     names = pandas(np.array(["a", "b"]))
     assert move({"names": names})["names"] is names
     assert host(fl.onehotbatch(names, "ba"))[0].tolist() == [1, 0]
+
+
+def test_decimals_and_long_doubles_are_numbers_and_dates_are_not():
+    pl = pytest.importorskip("polars")
+    assert_close(fl.relu(pl.DataFrame(FLOATS).cast(pl.Decimal(10, 3))), FLOATS)
+    assert_close(fl.relu(FLOATS.astype(np.longdouble)), FLOATS)
+    with pytest.raises(TypeError, match="column 'day' holds"):
+        fl.relu(pl.DataFrame({"a": [1.0], "day": [datetime.date(2024, 1, 1)]}))

@@ -65,10 +65,12 @@ def test_a_masked_batch_equals_its_rows_in_value_and_gradient(code, move):
 def test_batchnorm_trains_as_on_the_real_positions_together(code, move):
     layer, x = move((eval(code, NAMES), padded_input(randn(1, 3))))
 
-    def gradient(f):
-        return jax.jit(lambda m: fl.withgradient(fl.in_training(lambda m: score(f(m))), m))(layer)
+    @jax.jit
+    def both(layer, x):
+        losses = (lambda m: score(m(x, mask=MASK)[MASK]), lambda m: score(m(x[MASK])))
+        return [fl.withgradient(fl.in_training(loss), layer) for loss in losses]
 
-    assert_close(gradient(lambda m: m(x, mask=MASK)[MASK]), gradient(lambda m: m(x[MASK])), 1e-4)
+    assert_close(*both(layer, x), 1e-4)
 
 
 @pytest.mark.parametrize("shape", [(4,), (4, 1), (4, 5)])

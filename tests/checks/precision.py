@@ -1,5 +1,7 @@
 """In half precision, long sums are made in float32: gradients, statistics and users' own code."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -171,7 +173,7 @@ def test_a_softmax_over_a_vocabulary_has_a_good_gradient(f, move):
     ],
 )
 def test_statistics_are_float64s_wherever_an_outlier_sits(code, axes, move):
-    layer = jax.jit(move(eval(code, NAMES)))
+    layer = functools.partial(jax.jit(lambda m, x: m(x)), move(eval(code, NAMES)))
     for where in (np.s_[0, 0, 0], np.s_[16, 32, 32], np.s_[-1, -1, -1], np.s_[0], np.s_[:, :2]):
         for offset in (0, 1000):
             x = randn(32, 64, 64, 3) + offset
