@@ -3,29 +3,13 @@
 import typing as _typing
 
 from fluxlike import models as models
+from fluxlike import pickles as _pickles  # noqa: F401
 from fluxlike.autodiff import gradient, withgradient
 from fluxlike.checkpoint import load, save
-from fluxlike.core.edit import bf16, f16, f32, f64, freeze, replace, testmode, thaw
+from fluxlike.core.edit import freeze, testmode, thaw
 from fluxlike.core.errors import CheckpointError, DeviceError, ShapeError, TrainingError
-from fluxlike.core.hints import NAMES as _NAMES
-from fluxlike.core.init import (
-    glorot_normal,
-    glorot_uniform,
-    identity_init,
-    kaiming_normal,
-    kaiming_uniform,
-    lecun_normal,
-    ones,
-    orthogonal,
-    param,
-    sparse_init,
-    truncated_normal,
-    zeros,
-)
 from fluxlike.core.layer import Layer
-from fluxlike.core.mode import in_training
-from fluxlike.core.paths import fmap, params, state
-from fluxlike.core.seeding import seed
+from fluxlike.data.loader import DataLoader, splitobs
 from fluxlike.device import (
     allowscalar,
     backends,
@@ -44,9 +28,23 @@ from fluxlike.device import (
     to_gpu,
 )
 from fluxlike.flat import destructure, restructure
+from fluxlike.init import (
+    glorot_normal,
+    glorot_uniform,
+    identity_init,
+    kaiming_normal,
+    kaiming_uniform,
+    lecun_normal,
+    ones,
+    orthogonal,
+    param,
+    sparse_init,
+    truncated_normal,
+    zeros,
+)
 from fluxlike.interop.onnx import export_onnx
-from fluxlike.interop.torch_modules import from_torch
-from fluxlike.interop.torch_weights import load_torch
+from fluxlike.interop.torch.modules import from_torch
+from fluxlike.interop.torch.weights import load_torch
 from fluxlike.layers import (
     GRU,
     LSTM,
@@ -66,6 +64,7 @@ from fluxlike.layers import (
     Dropout,
     Embedding,
     EmbeddingBag,
+    Ensemble,
     GlobalMaxPool,
     GlobalMeanPool,
     GroupNorm,
@@ -90,6 +89,7 @@ from fluxlike.layers import (
     Scale,
     SkipConnection,
     SpectralNorm,
+    Stack,
     Upsample,
     WeightNorm,
     activations,
@@ -151,12 +151,22 @@ from fluxlike.losses import (
     tversky_loss,
 )
 from fluxlike.onehot import OneHotArray, onecold, onehotbatch
+from fluxlike.seeding import seed
 from fluxlike.training.callbacks import EarlyStopping, SaveBest
-from fluxlike.training.data import DataLoader, splitobs
 from fluxlike.training.history import History
 from fluxlike.training.inference import evaluate, predict
 from fluxlike.training.optimise import setup, update
 from fluxlike.training.trainer import Trainer, train
+from fluxlike.training_pass import in_training, record, recorded
+from fluxlike.transforms import scan, vmap
+from fluxlike.values import bf16, f16, f32, f64, fmap, map_layers, params, replace, state
+
+# What to write instead of a name that comes from PyTorch.
+_NAMES = {
+    **{"Linear": "Dense", "Sequential": "Chain", "Module": "Layer", "Parameter": "param"},
+    **{"Conv2d": "CrossCor", "BatchNorm2d": "BatchNorm", "MaxPool2d": "MaxPool", "ReLU": "relu"},
+    **{"Flatten": "flatten", "cross_entropy": "logitcrossentropy", "manual_seed": "seed"},
+}
 
 if _typing.TYPE_CHECKING:  # at run time, `onehot` is the module, which can be called as well
     from fluxlike.onehot import onehot
@@ -170,30 +180,29 @@ else:
 __version__ = "0.1.0"
 
 __all__ = [
-    "AdaptiveMaxPool", "AdaptiveMeanPool", "AlphaDropout", "BatchNorm", "Bidirectional",
-    "Bilinear", "Chain", "CheckpointError", "Conv", "ConvTranspose", "CrossCor", "DataLoader",
-    "Dense", "DepthwiseConv", "DeviceError", "Dropout", "EarlyStopping", "Embedding",
-    "EmbeddingBag", "GRU", "GRUCell", "GRUv3", "GRUv3Cell", "GlobalMaxPool", "GlobalMeanPool",
+    "AdaptiveMaxPool", "AdaptiveMeanPool", "AlphaDropout", "BatchNorm", "Bidirectional", "Bilinear",
+    "Chain", "CheckpointError", "Conv", "ConvTranspose", "CrossCor", "DataLoader", "Dense",
+    "DepthwiseConv", "DeviceError", "Dropout", "EarlyStopping", "Embedding", "EmbeddingBag",
+    "Ensemble", "GRU", "GRUCell", "GRUv3", "GRUv3Cell", "GlobalMaxPool", "GlobalMeanPool",
     "GroupNorm", "History", "InstanceNorm", "LSTM", "LSTMCell", "Layer", "LayerNorm", "MaxPool",
     "Maxout", "MeanPool", "MultiHeadAttention", "OneHotArray", "PReLU", "PairwiseFusion",
     "Parallel", "PixelShuffle", "RMSNorm", "RNN", "RNNCell", "Recurrence", "Remat", "SaveBest",
-    "Scale", "ShapeError", "SkipConnection", "SpectralNorm", "Trainer", "TrainingError",
+    "Scale", "ShapeError", "SkipConnection", "SpectralNorm", "Stack", "Trainer", "TrainingError",
     "Upsample", "WeightNorm", "accuracy", "activations", "allowscalar", "autosize", "backends",
-    "bf16", "binary_focal_loss", "binarycrossentropy", "celu", "cpu", "cpu_device",
-    "crossentropy", "destructure", "dice_coeff_loss", "elu", "evaluate", "export_onnx", "f16",
-    "f32", "f64", "flatten", "fmap", "focal_loss", "freeze", "from_layout", "from_torch",
-    "gelu", "gelu_erf", "get_device", "glorot_normal", "glorot_uniform", "glu", "gpu",
-    "gpu_device", "gradient", "hardsigmoid", "hardswish", "hardtanh", "has_cudnn", "has_gpu",
-    "hinge_loss", "huber_loss", "identity", "identity_init", "in_training", "initialstates",
-    "kaiming_normal",
+    "bf16", "binary_focal_loss", "binarycrossentropy", "celu", "cpu", "cpu_device", "crossentropy",
+    "destructure", "dice_coeff_loss", "elu", "evaluate", "export_onnx", "f16", "f32", "f64",
+    "flatten", "fmap", "focal_loss", "freeze", "from_layout", "from_torch", "gelu", "gelu_erf",
+    "get_device", "glorot_normal", "glorot_uniform", "glu", "gpu", "gpu_device", "gradient",
+    "hardsigmoid", "hardswish", "hardtanh", "has_cudnn", "has_gpu", "hinge_loss", "huber_loss",
+    "identity", "identity_init", "in_training", "initialstates", "kaiming_normal",
     "kaiming_uniform", "kldivergence", "label_smoothing", "leakyrelu", "lecun_normal", "lisht",
-    "load", "load_torch", "logcosh", "logitbinarycrossentropy", "logitcrossentropy",
-    "logsigmoid", "logsoftmax", "logsumexp", "mae", "memory", "mish", "mse", "msle",
-    "normalise", "onecold", "onehot", "onehotbatch", "ones", "orthogonal", "outputsize",
-    "param", "params", "poisson_loss", "predict", "read", "read_async", "ready", "relu",
-    "relu6", "replace", "restructure", "save", "seed", "selu", "setup",
-    "siamese_contrastive_loss", "sigmoid", "softmax", "softplus", "softshrink", "softsign",
-    "sparse_init", "splitobs", "squared_hinge_loss", "state", "summary", "swish", "tanh",
-    "tanhshrink", "testmode", "thaw", "to_cpu", "to_gpu", "train", "trelu", "truncated_normal",
-    "tversky_loss", "update", "withgradient", "zeros",
+    "load", "load_torch", "logcosh", "logitbinarycrossentropy", "logitcrossentropy", "logsigmoid",
+    "logsoftmax", "logsumexp", "mae", "map_layers", "memory", "mish", "mse", "msle", "normalise",
+    "onecold", "onehot", "onehotbatch", "ones", "orthogonal", "outputsize", "param", "params",
+    "poisson_loss", "predict", "read", "read_async", "ready", "record", "recorded", "relu", "relu6",
+    "replace", "restructure", "save", "scan", "seed", "selu", "setup", "siamese_contrastive_loss",
+    "sigmoid", "softmax", "softplus", "softshrink", "softsign", "sparse_init", "splitobs",
+    "squared_hinge_loss", "state", "summary", "swish", "tanh", "tanhshrink", "testmode", "thaw",
+    "to_cpu", "to_gpu", "train", "trelu", "truncated_normal", "tversky_loss", "update", "vmap",
+    "withgradient", "zeros",
 ]  # fmt: skip

@@ -1,5 +1,6 @@
 """Gradients of functions of models and other structures."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlike.convert import as_array, from_foreign, is_foreign, with_data_as_arrays
 from fluxlike.core.arrays import is_half, is_inexact, is_key
-from fluxlike.core.convert import as_array, from_foreign, is_foreign, with_data_as_arrays
+from fluxlike.core.blueprint import rescoped
+from fluxlike.core.crossing import Crossing
 from fluxlike.core.errors import ShapeError, public, warn
-from fluxlike.core.mode import differentiating
-from fluxlike.core.passes import Bridge
+from fluxlike.core.layer import scope_of
+from fluxlike.core.passes import Scope, open_passes
 from fluxlike.core.paths import apart, flatten, substitute
 from fluxlike.core.tree import is_array, map_items, statics
 from fluxlike.kernels.precision import with_wide_sums
+from fluxlike.wrong_mode import differentiating
 
 
 def loss_and_extras(result: Any) -> tuple[jax.Array, tuple]:
@@ -40,7 +44,7 @@ class _Argument:
         data = with_data_as_arrays(value, foreign=False, floats=True)
         # Outside layers each use of an array has its own gradient, as it would under `jit`.
         self.arrays, self.form = flatten(data, tie=False)
-        for path, item in statics(self.form.structure.skeleton):
+        for path, item in statics(self.form.outside.skeleton):
             if is_foreign(item) and is_inexact(from_foreign(item)):
                 warn(
                     f"{path or 'an argument'} is a {type(item).__name__}, which reaches the "
@@ -66,7 +70,13 @@ class _Argument:
                 zip(self.arrays, self.form.first_uses, strict=True)
             )
         )
-        return _without_constants(self.form.build(apart(arrays, self.form)))
+        grads = _without_constants(self.form.build(apart(arrays, self.form)))
+        return rescoped(grads, _not_following) if open_passes() else grads
+
+
+def _not_following(_: str, layer: Any) -> Scope | None:
+    scope = scope_of(layer)
+    return scope and dataclasses.replace(scope, follows=False)
 
 
 def _without_constants(node: Any) -> Any:
@@ -94,25 +104,25 @@ def withgradient(f: Callable[..., Any], *args: Any) -> tuple[Any, tuple]:
         (9.0, 6.0)
     """
     arguments = [_Argument(arg) for arg in args]
-    bridge = Bridge()
+    crossing = Crossing()
     forms = []
 
     def objective(inputs: list[list[jax.Array]]) -> tuple[jax.Array, Any]:
         values = [arg.value(part) for arg, part in zip(arguments, inputs, strict=True)]
-        with differentiating(values):
-            result, buffers = bridge.call(lambda: f(*values))
-        arrays, form = flatten(result, tie=False)  # extras may hold strings and functions
+        with differentiating(values), crossing.entered() as effects:
+            result = f(*values)
+            arrays, form = flatten(result, tie=False)  # extras may hold strings and functions
         forms.append(form)
-        return loss_and_extras(result)[0], (arrays, buffers)
+        return loss_and_extras(result)[0], (arrays, effects)
 
     inputs = [argument.inputs for argument in arguments]
-    loss, pullback, (arrays, buffers) = jax.vjp(objective, inputs, has_aux=True)
+    loss, pullback, (arrays, effects) = jax.vjp(objective, inputs, has_aux=True)
     # Tracing costs time and hides values from a debugger, so only half precision pays for it.
     seen = jax.tree.leaves((inputs, pullback, [argument.arrays for argument in arguments]))
     half = any(is_array(x) and is_half(x) for x in seen)
     one = _one(loss)
     (cotangents,) = with_wide_sums(pullback, one) if half else pullback(one)
-    bridge.commit(buffers)
+    crossing.commit(effects)
     grads = tuple(arg.gradient(part) for arg, part in zip(arguments, cotangents, strict=True))
     return forms[0].build(arrays), grads
 

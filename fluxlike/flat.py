@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
@@ -10,21 +11,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.convert import as_array, with_data_as_arrays
+from fluxlike.convert import as_array, with_data_as_arrays
 from fluxlike.core.errors import ShapeError, public, warn
-from fluxlike.core.layer import Layer
+from fluxlike.core.layer import Layer, assemble, scope_of
+from fluxlike.core.mode import join_pass
 from fluxlike.core.paths import Form, flatten, substitute
-from fluxlike.core.tree import Slot
+from fluxlike.core.tree import Slot, join
 
 T = TypeVar("T")
+_AT_ONCE = 16
+
+
+class Untrained(Layer):
+    """The arrays that a flat vector leaves out, by path. A layer that holds them trains none."""
+
+    buffers = ("arrays",)
+    arrays: dict[str, Any]
+
+
+def untrained(form: Form, arrays: Sequence[Any]) -> Untrained:
+    """`arrays` has None in the place of each that is in the vector."""
+    uses = [(use.path, arrays[use.value.index]) for use in form.uses]
+    return assemble(Untrained, {"arrays": {path: x for path, x in uses if x is not None}})
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Restructure(Generic[T]):
-    """Builds a model from a flat vector. It is a pytree of the model's other arrays."""
+    """Builds a model from a flat vector. It is a pytree of the model's other arrays.
 
-    _kept: list[Any]
+    A layer may hold it. In that layer's pass, the model that it builds is in the pass too.
+    """
+
+    _kept: Untrained
     _form: Form = dataclasses.field(metadata={"static": True})
     _pieces: tuple[tuple[int, tuple[int, ...], Any], ...] = dataclasses.field(
         metadata={"static": True}
@@ -40,15 +59,34 @@ class Restructure(Generic[T]):
             raise ShapeError(f"expected a vector of {len(self)} parameters, got shape {flat.shape}")
         if jnp.iscomplexobj(flat) and not any(dtype.kind == "c" for _, _, dtype in self._pieces):
             warn("the vector is complex and the model is real, so the imaginary part is dropped")
-        pieces = jnp.split(flat, list(accumulate(math.prod(s) for _, s, _ in self._pieces)))
-        arrays = [
-            (piece if dtype.kind == "c" else piece.real).reshape(shape).astype(dtype)
-            for piece, (_, shape, dtype) in zip(pieces[:-1], self._pieces, strict=True)
-        ]
-        return self._form.build(substitute(self._kept, [i for i, _, _ in self._pieces], arrays))
+        arrays = [self._kept.arrays.get(path) for path in self._form.paths]
+        indices = [index for index, _, _ in self._pieces]
+        model = self._form.build(substitute(arrays, indices, _split(flat, self._pieces)))
+        if (scope := scope_of(self._kept)) is None:
+            return model
+        prefix = join(scope.path, "arrays")
+        addresses = {join(scope.path, path): address for path, address in scope.addresses}
+        return join_pass(model, scope.pass_, addresses, prefix)
 
     def __repr__(self) -> str:
         return f"Restructure({len(self):,} parameters)"
+
+
+def _split(flat: jax.Array, pieces: tuple) -> list[jax.Array]:
+    """The arrays in a vector. A split into thousands would take XLA minutes to compile."""
+    if len(pieces) <= _AT_ONCE:
+        return _split_few(flat, tuple(piece[1:] for piece in pieces))
+    half = len(pieces) // 2
+    edge = sum(math.prod(shape) for _, shape, _ in pieces[:half])
+    return _split(flat[:edge], pieces[:half]) + _split(flat[edge:], pieces[half:])
+
+
+def _split_few(flat: jax.Array, types: tuple) -> list[jax.Array]:
+    parts = jnp.split(flat, list(accumulate(math.prod(shape) for shape, _ in types)))
+    return [
+        (part if dtype.kind == "c" else part.real).reshape(shape).astype(dtype)
+        for part, (shape, dtype) in zip(parts[:-1], types, strict=True)
+    ]
 
 
 def _holding(dtypes: set[Any]) -> Any:
@@ -100,7 +138,8 @@ def destructure(model: T) -> tuple[jax.Array, Restructure[T]]:
     dtype = _holding({x.dtype for x in trained.values()})
     flat = jnp.concatenate([x.ravel().astype(dtype) for x in trained.values()] or [jnp.zeros(0)])
     pieces = tuple((index, x.shape, x.dtype) for index, x in trained.items())
-    return flat, Restructure(substitute(arrays, trained, [None] * len(trained)), form, pieces)
+    kept = untrained(form, substitute(arrays, trained, [None] * len(trained)))
+    return flat, Restructure(kept, form, pieces)
 
 
 @public

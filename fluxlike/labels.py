@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import checks
+from fluxlike import checks
+from fluxlike.convert import from_foreign
 from fluxlike.core.arrays import is_inexact, is_traced
-from fluxlike.core.convert import from_foreign
 from fluxlike.core.errors import warn
 
 Labels = int | Sequence[Any] | Mapping[Any, int] | np.ndarray | jax.Array

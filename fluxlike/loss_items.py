@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_index
 
-from fluxlike.core import checks, masks
+from fluxlike import checks, masks
+from fluxlike.convert import as_float, host_or_jax
 from fluxlike.core.arrays import at_least_f32, is_inexact
-from fluxlike.core.convert import as_float, host_or_jax
 from fluxlike.core.errors import ShapeError
 from fluxlike.kernels.reduce import masked
 from fluxlike.onehot import OneHotArray

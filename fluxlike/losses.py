@@ -15,12 +15,11 @@ import jax
 import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fluxlike.core import checks, masks
+from fluxlike import checks, masks
+from fluxlike.convert import as_float, host_or_jax
 from fluxlike.core.arrays import at_least_f32, device_clash, is_inexact, is_traced
-from fluxlike.core.convert import as_float, host_or_jax
 from fluxlike.core.errors import ShapeError, is_ours
 from fluxlike.core.place import place_of, set_place
-from fluxlike.core.provenance import warn_if_output_of
 from fluxlike.kernels.entropy import cross_entropy
 from fluxlike.loss_items import (
     Agg,
@@ -32,6 +31,7 @@ from fluxlike.loss_items import (
     times,
 )
 from fluxlike.onehot import OneHotArray
+from fluxlike.provenance import warn_if_output_of
 
 __all__ = [
     "accuracy", "binary_focal_loss", "binarycrossentropy", "crossentropy", "dice_coeff_loss",

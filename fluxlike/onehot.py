@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fluxlike.core import checks
+from fluxlike import checks
+from fluxlike.convert import as_array, as_float, exact, from_foreign, host_or_jax, is_foreign
 from fluxlike.core.arrays import is_traced
-from fluxlike.core.convert import as_array, as_float, exact, from_foreign, host_or_jax, is_foreign
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.names import named
 from fluxlike.core.tree import is_array

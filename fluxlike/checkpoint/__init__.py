@@ -12,8 +12,9 @@ from fluxlike.checkpoint.structure import check_depth, children, decode, encode,
 from fluxlike.checkpoint.tensors import from_tensor, to_tensors, type_name
 from fluxlike.core.edit import rewrite, with_arrays
 from fluxlike.core.errors import CheckpointError, claim, public
-from fluxlike.core.paths import concrete, flatten
+from fluxlike.core.paths import flatten
 from fluxlike.core.tree import Slot, join, map_items
+from fluxlike.transfer import concrete
 
 __all__ = ["load", "save"]
 

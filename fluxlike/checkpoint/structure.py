@@ -54,15 +54,15 @@ def encode(value: Any, depth: int = 0) -> Any:
     if name := name_of(value):
         return {"type": "name", "name": name}
     if isinstance(value, Layer):
-        plan, attributes = value._blueprint, fields(value)
+        blueprint, attributes = value._blueprint, fields(value)
         return {
             "type": "layer",
             "name": kind.__name__,
             "known": name_of(kind) is not None,
             "items": pairs(attributes, attributes.values()),
-            "frozen": sorted(plan.frozen),
-            "testmode": plan.testmode,
-            "arguments": plan.arguments,
+            "frozen": sorted(blueprint.frozen),
+            "testmode": blueprint.testmode,
+            "arguments": blueprint.arguments,
         }
     if kind is OneHotArray:
         return {

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import transfer
+from fluxlike import transfer
 from fluxlike.core.arrays import is_key
 from fluxlike.core.errors import CheckpointError
 

@@ -1,15 +1,14 @@
 """A model prints as the code that builds it."""
 
+import difflib
 import functools
 import inspect
 import math
 from typing import Any
 
-from fluxlike.core.errors import claim
-from fluxlike.core.hints import unknown_option
 from fluxlike.core.names import code
 from fluxlike.core.paths import flatten
-from fluxlike.core.tree import Part, split
+from fluxlike.core.tree import is_layer, split
 
 _INDENT = "    "
 _HIDDEN = ("key", "init", "init_hidden")  # they shaped the first weights, not the layer
@@ -22,7 +21,7 @@ def signature_of(cls: type) -> inspect.Signature:
 
 def recorded(value: Any) -> str | None:
     """An argument as code. A layer gives None, and is printed from the attribute that holds it."""
-    return None if isinstance(value, Part) else code(value)
+    return None if is_layer(value) else code(value)
 
 
 def _bound(signature: inspect.Signature, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -32,7 +31,11 @@ def _bound(signature: inspect.Signature, args: tuple, kwargs: dict[str, Any]) ->
         parameters = list(signature.parameters.values())[1:]
         options = [p.name for p in parameters if p.default is not p.empty]
         if unknown := [name for name in kwargs if name not in signature.parameters]:
-            raise claim(unknown_option(unknown[0], options)) from None
+            near = [option for option in options if option in unknown[0]]
+            near += difflib.get_close_matches(unknown[0], options)
+            guess = f"Did you mean {near[0]}=? " if near else ""
+            known = ", ".join(options) or "none"
+            raise TypeError(f"there is no option {unknown[0]!r}. {guess}It takes {known}") from None
         named = ", ".join(f"{p.name}=" if p.kind is p.KEYWORD_ONLY else p.name for p in parameters)
         raise TypeError(f"{error}. It takes ({named})") from None
 
@@ -60,7 +63,7 @@ def _arguments(layer: Any) -> list[tuple[str, Any]]:
         return [*(("", code(value)) for value in layer.args), *keywords]
 
     def shown(value: Any) -> Any:
-        return value if isinstance(value, Part) else code(value)
+        return value if is_layer(value) else code(value)
 
     result: list[tuple[str, Any]] = []
     by_name = named_children = False
@@ -71,6 +74,8 @@ def _arguments(layer: Any) -> list[tuple[str, Any]]:
             named_children = True
         elif parameter.kind is parameter.VAR_POSITIONAL and isinstance(value, tuple | list):
             result += [("", shown(item)) for item in value]
+        elif parameter.kind is parameter.VAR_POSITIONAL and is_layer(value):  # stacked members
+            result.append(("*[", value))
         elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             result += [] if named_children else [("", text) for text in record.get(name, [])]
         elif name not in _HIDDEN:
@@ -90,10 +95,10 @@ def _name(layer: Any) -> str:
 
 def header(layer: Any) -> str:
     """One line for a layer or a function, without the layers inside it."""
-    if not isinstance(layer, Part):
+    if not is_layer(layer):
         return code(layer)
     arguments = _arguments(layer)
-    if any(isinstance(value, Part) for _, value in arguments):
+    if any(is_layer(value) for _, value in arguments):
         return f"{_name(layer)}(...)"
     return f"{_name(layer)}({', '.join(prefix + value for prefix, value in arguments)})"
 
@@ -110,12 +115,16 @@ def _counts(layer: Any) -> str:
 
 def _lines(layer: Any, prefix: str, suffix: str) -> list[tuple[str, str]]:
     """The printout, as pairs of code and comment."""
-    if not isinstance(layer, Part):
+    if not is_layer(layer):
         return [(prefix + layer + suffix, "")]
     arguments = _arguments(layer)
-    printed = [id(value) for _, value in arguments if isinstance(value, Part)]
+    printed = [id(value) for _, value in arguments if is_layer(value)]
     if printed:
-        inner = [line for lead, value in arguments for line in _lines(value, lead, ",")]
+        inner = []
+        for lead, value in arguments:
+            inner += _lines(
+                value, lead, f" for _ in range({len(layer)})]," if lead == "*[" else ","
+            )
         lines = [(f"{prefix}{_name(layer)}(", ""), *((_INDENT + a, b) for a, b in inner)]
         lines.append((")" + suffix, _counts(layer)))
     else:
@@ -123,7 +132,7 @@ def _lines(layer: Any, prefix: str, suffix: str) -> list[tuple[str, str]]:
     if not type(layer).__module__.startswith("fluxlike.layers"):
         # Children that the constructor made itself are shown, but are not part of the call.
         for path, part in split(vars(layer))[1]:
-            if isinstance(part, Part) and id(part) not in printed:
+            if is_layer(part) and id(part) not in printed:
                 inner = _lines(part, f"{path}: ", "")
                 lines += [(f"#   {text.replace('#   ', _INDENT, 1)}", note) for text, note in inner]
     return lines

@@ -1,4 +1,4 @@
-"""Changed copies of a model: new arrays or parts, frozen flags, modes and types."""
+"""Changed copies of a model: new parts, frozen flags and modes."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -8,14 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core import hidden
-from fluxlike.core.arrays import is_inexact, is_key, is_traced
-from fluxlike.core.convert import host_or_jax, with_data_as_arrays
 from fluxlike.core.display import recorded
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.errors import public
 from fluxlike.core.layer import Layer, remake
-from fluxlike.core.paths import Form, apart, flatten, matches, unknown_path
-from fluxlike.core.tree import Slot, is_array, join, map_items, split
-from fluxlike.core.walk import fields, walk
+from fluxlike.core.paths import Form, apart, flatten, matching, unknown_path
+from fluxlike.core.tree import Slot, attribute_of, is_array, join, map_items, split
+from fluxlike.core.walk import fields, layers_in, walk
 
 T = TypeVar("T")
 
@@ -46,8 +44,10 @@ def with_arrays(slotted: Any, arrays: Sequence[Any] | Mapping[int, Any]) -> Any:
     return form.build(arrays[slot.index] for slot in slots)
 
 
-def append_slots(value: Any, arrays: list[Any]) -> Any:
+def append_slots(value: Any, arrays: list[Any], path: str = "") -> Any:
     """A new part as slots, with its arrays added to the end of `arrays`."""
+    if problem := hidden.captured_layer(split({path: value})[0]):
+        raise TypeError(problem)
     new, form = flatten(value)
     start = len(arrays)
     arrays += [jnp.array(x) if isinstance(x, np.ndarray) else x for x in new]
@@ -59,90 +59,59 @@ def remark(arrays: Sequence[Any], form: Form, marks: Callable[[str, Layer], dict
     return with_arrays(rewrite(form.slots(), marks, {}), arrays)
 
 
-def _fitted(path: str, value: Any, old: Any) -> jax.Array:
-    """A new value for an array, in its type and on its device."""
-    array = host_or_jax(value, path)
-    if array.shape != old.shape:
-        raise ShapeError(
-            f"{path} has shape {old.shape}, but its new value has {array.shape}. "
-            "To change a size, replace the whole layer"
-        )
-    if is_inexact(array) and not is_inexact(old):
-        raise TypeError(f"{path} holds {old.dtype}, but its new value is {array.dtype}")
-    if not is_key(array) and not jnp.iscomplexobj(array):
-        array = array.astype(old.dtype)  # a copy if it is NumPy's, which the caller may change
-    bound = isinstance(old, jax.Array) and not is_traced(old, array) and old.committed
-    return jax.device_put(array, old.sharding) if bound else jnp.asarray(array)
+def uses_of_parts(form: Form) -> dict[str, list[str]]:
+    """For the path of each layer or array, the paths of all its uses."""
+    groups: dict[tuple, list[str]] = {}
+    for use in form.places:
+        slots = [inner.value.index for inner in walk(use.value) if isinstance(inner.value, Slot)]
+        key = jax.tree.structure(use.value), tuple(slots) or use.path
+        groups.setdefault(key, []).append(use.path)
+    return {path: paths for paths in groups.values() for path in paths}
 
 
-def _slots_in(value: Any) -> list[int]:
-    return [use.value.index for use in walk(value) if isinstance(use.value, Slot)]
-
-
-@public
-def replace(model: T, changes: Mapping[str, Any]) -> T:
-    """A copy of a model with other values at some paths.
-
-    A new array must have the old one's shape, and takes its type and device. A path may also
-    name a whole layer, a function or a setting. Every use of a tied array or layer changes.
-
-    Examples:
-        >>> model = fl.Chain(fl.Dense(3, 4), fl.Dense(4, 10))
-        >>> fl.replace(model, {"layers.0.bias": [1, 2, 3, 4], "layers.1": fl.Dense(4, 2)})
-        Chain(
-            Dense(3, 4),  # 16 parameters
-            Dense(4, 2),  # 10 parameters
-        )                 # 26 parameters
-    """
-    if not isinstance(changes, Mapping):
-        raise TypeError(
-            "replace takes {path: value}; to copy from another model, pass state(other)"
-        )
-    arrays, form = flatten(model)
-    places = {use.path: use.value for use in form.places}
-    swaps: dict[str, Any] = {}
-    setters: dict[int, str] = {}
-    for path, value in changes.items():
-        old = places.get(path)
-        if isinstance(old, Slot) and value is not None:
-            if changes[setters.setdefault(old.index, path)] is not value:
-                raise ValueError(f"{setters[old.index]} and {path} are one array; give one value")
-            arrays[old.index] = _fitted(path, value, arrays[old.index])
-            continue
-        if problem := hidden.captured_layer(split({path: value})[0]):
-            raise TypeError(problem)
-        swaps[path] = slotted = append_slots(with_data_as_arrays(value), arrays)
-        if held := _slots_in(old):
-            twins = [p for p, x in places.items() if type(x) is type(old) and _slots_in(x) == held]
-            # A wrapper holds the same arrays as what it wraps, but is not another use of it.
-            others = [p for p in twins if not (matches(p, path) or matches(path, p) or not p)]
-            swaps |= dict.fromkeys(others, slotted)
+def swapped(arrays: list[Any], form: Form, parts: dict[str, Any]) -> Any:
+    """The model with new parts, given as slots, at every use of what is at their paths."""
+    uses = uses_of_parts(form) if parts else {}
+    swaps = {use: part for path, part in parts.items() for use in uses.get(path, [path])} | parts
 
     def marks(path: str, layer: Layer) -> dict[str, Any]:
-        plan = layer._blueprint
         shown = {k: recorded(swaps[join(path, k)]) for k in fields(layer) if join(path, k) in swaps}
-        return {"arguments": plan.arguments | shown}
+        return {"arguments": layer._blueprint.arguments | shown}
 
     edited = rewrite(form.slots(), marks, swaps) if swaps else form.slots()
     for path in swaps:
-        if any(path.startswith(f"{other}.") for other in changes):
+        if any(path.startswith(f"{other}.") for other in parts):
             raise ValueError(
                 f"{path} lies inside another replaced part; replace it in a second call"
             )
-        raise unknown_path(path, places)
+        raise unknown_path(path, [use.path for use in form.places])
     flatten(edited)[1].places  # noqa: B018 (checks the ties)
     return with_arrays(edited, apart(arrays, form))
 
 
+def sliced(layer: T, attribute: str, index: slice) -> T:
+    """A container with only some of the members in one attribute, a tuple or a dict."""
+    arrays, form = flatten(layer)
+    whole = form.slots()
+    members, frozen = fields(whole)[attribute], whole._blueprint.frozen
+    if isinstance(members, dict):
+        kept: Any = dict(list(members.items())[index])
+    else:
+        kept = members[index]
+        # Arrays inside a partial are the container's own, and their paths are renumbered.
+        frozen = {path for path in frozen if attribute_of(path) != attribute} | {
+            f"{attribute}.{new}.{path.removeprefix(f'{attribute}.{old}.')}"
+            for new, old in enumerate(range(len(members))[index])
+            for path in frozen
+            if path.startswith(f"{attribute}.{old}.")
+        }
+    part = remake(whole, fields(whole) | {attribute: kept}, frozen=frozenset(frozen))
+    return with_arrays(part, arrays)
+
+
 def _covered(form: Form, globs: Sequence[str]) -> set[str]:
     """The paths of the layers and arrays that globs reach; with no globs, all of them."""
-    paths = [use.path for use in form.places]
-    for glob in globs:
-        if not isinstance(glob, str):
-            raise TypeError(f"expected paths or globs such as 'layers.0', got {glob!r:.60}")
-        if not any(matches(glob, path) for path in paths):
-            raise unknown_path(glob, paths)
-    return {path for path in paths if not globs or any(matches(glob, path) for glob in globs)}
+    return set(matching(globs or ["**"], [use.path for use in form.places] or [""]))
 
 
 def _set_frozen(model: T, globs: Sequence[str], frozen: bool) -> T:
@@ -205,81 +174,8 @@ def testmode(model: T, *globs: str, on: bool = True) -> T:
         [1.0, 1.0, 1.0]
     """
     arrays, form = flatten(model)
-    layers = [use.path for use in form.places if isinstance(use.value, Layer)]
-    covered = _covered(form, globs)
-    for glob in globs:
-        if not any(matches(glob, path) for path in layers):
-            raise unknown_path(glob, layers)
+    covered = matching(globs, layers_in(model)) if globs else layers_in(model)
     return remark(arrays, form, lambda path, _: {"testmode": on} if path in covered else {})
 
 
 testmode.__test__ = False  # type: ignore[attr-defined]  # pytest collects imported test* names
-
-
-def cast_arrays(arrays: Sequence[Any], form: Form, dtype: Any) -> list[Any]:
-    """The arrays in a floating-point type, as far as their layers allow."""
-    half = jnp.dtype(dtype).itemsize < 4
-    kept = {
-        u.value.index for u in form.uses if half and u.owner is not None and u.owner.full_precision
-    }
-
-    def convert(index: int, array: Any) -> Any:
-        if not is_inexact(array):
-            return array
-        if jnp.issubdtype(array.dtype, jnp.complexfloating):
-            return array.astype(jnp.promote_types(dtype, jnp.complex64))
-        return array.astype(jnp.float32 if index in kept else dtype)
-
-    return [convert(index, array) for index, array in enumerate(arrays)]
-
-
-def _cast(tree: T, dtype: Any) -> T:
-    arrays, form = flatten(with_data_as_arrays(tree, lists=False))
-    return form.build(cast_arrays(arrays, form, dtype))
-
-
-def f16(model: T) -> T:
-    """Cast to float16. Integers stay; so do the arrays of Batch-, Instance- and GroupNorm.
-
-    Examples:
-        >>> fl.f16(fl.Dense(2, 2)).weight.dtype
-        dtype('float16')
-    """
-    return _cast(model, jnp.float16)
-
-
-def bf16(model: T) -> T:
-    """Cast to bfloat16. Integers stay; so do the arrays of Batch-, Instance- and GroupNorm.
-
-    Examples:
-        >>> fl.bf16(fl.BatchNorm(2)).weight.dtype
-        dtype('float32')
-    """
-    return _cast(model, jnp.bfloat16)
-
-
-def f32(model: T) -> T:
-    """Cast the floating-point arrays of any structure to float32.
-
-    Examples:
-        >>> fl.f32(np.ones(2)).dtype
-        dtype('float32')
-    """
-    return _cast(model, jnp.float32)
-
-
-@public
-def f64(model: T) -> T:
-    """Cast the floating-point arrays of any structure to float64, in JAX's 64-bit mode.
-
-    Examples:
-        >>> with jax.enable_x64():
-        ...     fl.f64(fl.Dense(2, 2)).weight.dtype
-        dtype('float64')
-    """
-    if jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
-        raise ValueError(
-            "f64 needs JAX's 64-bit mode, without which every array is cut to 32 bits. "
-            "Call jax.config.update('jax_enable_x64', True) first"
-        )
-    return _cast(model, jnp.float64)

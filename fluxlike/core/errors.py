@@ -2,12 +2,11 @@
 
 import dis
 import functools
-import importlib
 import os
 import sys
 import warnings
 from collections.abc import Callable
-from types import FrameType, ModuleType, TracebackType
+from types import FrameType, TracebackType
 from typing import Any, TypeVar, cast
 
 import jax
@@ -65,11 +64,6 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def in_notebook() -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return hasattr(shell, "kernel")
-
-
 def _entries(error: BaseException) -> list[TracebackType]:
     entries, entry = [], error.__traceback__
     while entry is not None:
@@ -121,14 +115,3 @@ def public(function: _F) -> _F:
             raise
 
     return cast(_F, entry)
-
-
-def optional(module: str, extra: str) -> ModuleType:
-    """Import a module that only an extra installs."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"this needs {module}, which comes with fluxlike's '{extra}' extra: "
-            f'run `pip install ".[{extra}]"` in a clone of fluxlike'
-        ) from error

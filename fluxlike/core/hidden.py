@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from fluxlike.core.closures import captured, globals_used
-from fluxlike.core.convert import holds_numbers, is_foreign
 from fluxlike.core.names import name_of
-from fluxlike.core.tree import Part, Skeleton, is_array, statics
+from fluxlike.core.paths import Form
+from fluxlike.core.tree import Skeleton, is_array, is_layer, statics
 
 _DEPTH = 8
 # These hold no model data of their own, or lead to the whole of the interpreter.
 _OPAQUE = (
     *(str, bytes, int, float, complex, type(None), np.generic, np.dtype),
-    *(type, ModuleType, CodeType, FrameType, logging.Logger),
+    *(type, ModuleType, CodeType, FrameType, logging.Logger, Form),
 )
 
 
@@ -29,10 +29,11 @@ def _inside_function(function: FunctionType) -> list[Any]:
     near = [
         value
         for value in globals_used(function)
-        if isinstance(value, Part | list | tuple | dict | functools.partial | SimpleNamespace)
+        if is_layer(value)
+        or isinstance(value, list | tuple | dict | functools.partial | SimpleNamespace)
         or dataclasses.is_dataclass(value)
         or (isinstance(value, FunctionType) and value.__globals__ is scope)
-        or isinstance(getattr(value, "__wrapped__", None), Part)
+        or is_layer(getattr(value, "__wrapped__", None))
     ]
     return [*captured(function), *near, *vars(function).values()]
 
@@ -47,8 +48,6 @@ def _contents(value: Any, functions: bool, skip: tuple[type, ...]) -> Iterator[A
             if isinstance(item, _OPAQUE + skip) or id(item) in seen or name_of(item):
                 continue
             seen[id(item)] = item
-            if is_foreign(item) and not holds_numbers(item):
-                continue  # a column of names, whose arrays are its own bookkeeping
             yield item
             if isinstance(item, FunctionType):
                 below += _inside_function(item) if functions else []
@@ -91,7 +90,7 @@ def _is_data(value: object) -> bool:
 
 def captured_layer(skeleton: Skeleton) -> str | None:
     """Say where a layer sits inside a closure or an unknown object."""
-    found = _find(skeleton, lambda item: isinstance(item, Part), functions=True)
+    found = _find(skeleton, is_layer, functions=True)
     return found and (
         f"{found[0]} is a {type(found[1]).__name__} that captures a layer, which would never be "
         "trained, moved or saved. Store the layer itself, or pass it with functools.partial"

@@ -1,13 +1,15 @@
-"""The state of one pass over a model: its mode, its random keys and its new buffers."""
+"""One pass over a model: its mode and keys, and its two effects, buffer writes and a log."""
 
 import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
 
 from fluxlike.core.errors import TrainingError
@@ -27,25 +29,79 @@ def under_transform() -> bool:
     return get_opaque_trace_state() != _eager()
 
 
-def inside_training() -> bool:
-    """Whether some model's training pass is open."""
-    return any(run.training for run in _OPEN.get())
+def open_passes() -> list["Pass"]:
+    return [pass_ for pass_ in _OPEN.get() if pass_.is_open]
 
 
-@dataclasses.dataclass(eq=False, repr=False)
+class Address(NamedTuple):
+    """Where a pass keeps an array: a cell, or for a member of a stacked layer a row of one."""
+
+    cell: Hashable
+    row: tuple[int, ...] = ()
+
+
+class Write(NamedTuple):
+    time: int
+    value: Any
+    happened: Any = True  # in a loop it is traced: an earlier step may or may not have written
+
+
+class Cells:
+    """The arrays of a pass. Each cell holds its latest write, and any uncertain ones after it."""
+
+    def __init__(self, arrays: Sequence[Any], writable: Iterable[Hashable]) -> None:
+        self.writes: dict[Hashable, tuple[Write, ...]] = {
+            index: (Write(0, array),) for index, array in enumerate(arrays)
+        }
+        self.writable = set(writable)
+        self.time = 0
+
+    def type_of(self, address: Address) -> jax.ShapeDtypeStruct:
+        value = self.writes[address.cell][0].value
+        return jax.ShapeDtypeStruct(value.shape[len(address.row) :], value.dtype)
+
+    def read(self, address: Address, own: Any = None, since: float = -1) -> Any:
+        """The latest value. A copy's `own` stands, unless one of its shape was written `since`."""
+        for time, value, happened in self.writes.get(address.cell, ()):
+            if time > since and (own is None or own.shape == self.type_of(address).shape):
+                value = value[address.row] if address.row else value
+                value = (
+                    value if own is None or value.dtype == own.dtype else value.astype(own.dtype)
+                )
+                own = value if happened is True else jax.lax.select(happened, value, own)
+        return own
+
+    def write(self, address: Address, value: jax.Array, happened: Any = True) -> None:
+        if address.row:
+            value = jnp.asarray(self.read(Address(address.cell))).at[address.row].set(value)
+        self.time += 1
+        earlier = () if happened is True else self.writes[address.cell]
+        self.writes[address.cell] = (*earlier, Write(self.time, value, happened))
+
+
+@dataclasses.dataclass(frozen=True)
+class Topic:
+    """What an entry of the log is about: a recorded value, a check or an output, and whose."""
+
+    kind: str
+    name: Hashable = None
+    path: str = ""
+    detail: Any = dataclasses.field(default=None, compare=False)
+
+
+Log = list[tuple[Topic, Any]]
+
+
 class Pass:
-    """One run of a function over a private copy of a model."""
+    """One run of a function over a private copy of a model. Layers hold it as static data."""
 
-    training: bool
-    key: jax.Array | None
-    arrays: Sequence[Any]  # the model's unique arrays as the pass found them
-    slots: dict[str, int]  # the index in `arrays` for each path
-    writable: frozenset[int]
-    updates: dict[int, tuple[int, jax.Array]] = dataclasses.field(default_factory=dict)
-    clock: int = 0  # counts updates; a copy of a layer takes those that are younger than itself
-    draws: int = 0
-    trace: Any = None
-    is_open: bool = False
+    def __init__(self, training: bool, key: jax.Array | None, cells: Cells) -> None:
+        self.training, self.key, self.cells = training, key, cells
+        self.draws = itertools.count(1)
+        self.log: Log = []
+        self.watcher: Callable[..., None] | None = None
+        self.trace: Any = None  # the one JAX trace on which it can take values
+        self.is_open = False
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -55,94 +111,45 @@ class Pass:
             yield
         finally:
             _OPEN.reset(token)
-            # JAX's caches may keep the pass as static data, so it lets go of its arrays.
-            self.is_open, self.key, self.trace, self.arrays, self.updates = (
-                False,
-                None,
-                None,
-                (),
-                {},
-            )
+            self.is_open = False
+            # JAX's caches may keep the pass, so it lets go of its arrays.
+            self.key, self.trace, self.cells, self.log = None, None, Cells((), ()), []
 
-    def check_trace(self, action: str) -> None:
-        if get_opaque_trace_state() != self.trace:
+    def in_reach(self) -> bool:
+        return get_opaque_trace_state() == self.trace
+
+    def check_reach(self, action: str) -> None:
+        if not self.in_reach():
             raise TrainingError(
                 f"{action} was called under a JAX transform (scan, vmap, checkpoint, jit or grad) "
-                "opened inside the pass, where it would repeat a random mask or lose an update. "
-                "Use Remat, Recurrence or fluxlike.gradient instead, or call a nested "
-                "in_training there with its own key and adopt its model with self.update(child=new)"
+                "opened inside the pass, or in another thread, where it would repeat a random mask "
+                "or lose a value. Use fluxlike.vmap, fluxlike.scan, Remat, Recurrence or "
+                "fluxlike.gradient instead, on the pass's own thread, and jit around the pass"
             )
 
     def draw(self) -> jax.Array:
-        self.check_trace("rng()")
+        self.check_reach("rng()")
         if self.key is None:
             raise TrainingError(
                 "a random key is needed, and the pass was given none. "
                 "Call it as in_training(f)(model, ..., key=jax.random.key(0))"
             )
-        self.draws += 1
-        return jax.random.fold_in(self.key, self.draws)
-
-    def current(self, index: int) -> jax.Array:
-        return self.updates[index][1] if index in self.updates else self.arrays[index]
-
-    def write(self, index: int, value: jax.Array) -> None:
-        self.clock += 1
-        self.updates[index] = self.clock, value
+        return jax.random.fold_in(self.key, next(self.draws))
 
     def __repr__(self) -> str:
-        return "<a pass: to combine its copy with another model, use fluxlike.fmap(f, a, b)>"
+        return "<a pass: to combine its copy with another model or layer, use fluxlike.fmap>"
 
 
-class Scope(NamedTuple):
-    """A layer's place in a pass."""
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """A layer's place in a pass, with the address of each of its own arrays."""
 
-    run: Pass
+    pass_: Pass
     path: str
+    addresses: tuple[tuple[str, Address], ...]
+    # A gradient has its model's scope, so that the two combine, but takes none of its writes.
+    follows: bool = dataclasses.field(default=True, compare=False)
 
-
-Buffers = list[dict[int, jax.Array]]
-
-
-class Bridge:
-    """Carries the open passes into a JAX transform, and their new buffers back out of it."""
-
-    def __init__(self) -> None:
-        here = get_opaque_trace_state()
-        self._runs = [run for run in _OPEN.get() if run.trace == here]
-
-    def buffers(self, scopes: Sequence[Scope | None]) -> Buffers:
-        """The buffers beneath some layers, as a loop must carry them."""
-        found: Buffers = []
-        for run in self._runs:
-            prefixes = tuple(f"{s.path}.".lstrip(".") for s in scopes if s and s.run is run)
-            beneath = {index for path, index in run.slots.items() if path.startswith(prefixes)}
-            found.append({index: run.current(index) for index in beneath & run.writable})
-        return found
-
-    def call(
-        self, f: Callable[[], Any], carried: Buffers | None = None, step: jax.Array | None = None
-    ) -> tuple[Any, Buffers]:
-        """Run `f` inside the transform. A loop passes its `carried` buffers and its `step`."""
-        saved = [(run.trace, run.key, run.updates) for run in self._runs]
-        for run in self._runs:
-            run.trace, run.updates = get_opaque_trace_state(), dict(run.updates)
-            if step is not None and run.key is not None:
-                # Draws count from 1, so stream 0 is free for loops.
-                run.key = jax.random.fold_in(jax.random.fold_in(run.key, 0), step)
-        starts = [run.clock for run in self._runs]
-        try:
-            self.commit(carried or [{} for _ in self._runs])
-            return f(), [
-                {index: value for index, (time, value) in run.updates.items() if time > start}
-                for run, start in zip(self._runs, starts, strict=True)
-            ]
-        finally:
-            for run, state in zip(self._runs, saved, strict=True):
-                run.trace, run.key, run.updates = state
-
-    def commit(self, buffers: Buffers) -> None:
-        """Record what came out of the transform."""
-        for run, values in zip(self._runs, buffers, strict=True):
-            for index, value in values.items():
-                run.write(index, value)
+    def moved(self, move: Callable[[Address], Address]) -> "Scope":
+        addresses = tuple((path, move(address)) for path, address in self.addresses)
+        return dataclasses.replace(self, addresses=addresses)

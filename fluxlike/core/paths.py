@@ -4,30 +4,27 @@ import dataclasses
 import difflib
 import fnmatch
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import jax
 
-from fluxlike.core import hidden
-from fluxlike.core.arrays import is_inexact, is_traced
-from fluxlike.core.errors import DeviceError, ShapeError, public
-from fluxlike.core.tree import Slot, Structure, is_array, split
+from fluxlike.core.arrays import is_inexact
+from fluxlike.core.blueprint import Blueprint
+from fluxlike.core.tree import Slot, is_array, split
 from fluxlike.core.walk import Use, check_ties, walk
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
 class Form:
     """A structure without its arrays. It is hashable, so it can be static under `jit`."""
 
-    structure: Structure
+    outside: Blueprint  # of what is around the layers and arrays
     treedef: Any
 
     def build(self, arrays: Iterable[Any]) -> Any:
         """The structure around one value for each unique array."""
-        return self.structure.build(self.treedef.unflatten(arrays))
+        return self.outside.build(self.treedef.unflatten(arrays))
 
     def slots(self) -> Any:
         """The structure around numbered stand-ins."""
@@ -66,27 +63,9 @@ class Form:
 
 def flatten(tree: Any, *, tie: bool = True) -> tuple[list[Any], Form]:
     """The unique arrays of `tree`. With `tie=False`, only the ties inside layers count."""
-    structure, children = Structure.of(*split(tree), tie=tie)
+    outside, children = Blueprint.of(*split(tree), tie=tie)
     arrays, treedef = jax.tree.flatten(children)
-    return arrays, Form(structure, treedef)
-
-
-def concrete(
-    tree: Any, action: str, *, error: type[Exception] = DeviceError, skip: tuple[type, ...] = ()
-) -> tuple[list[Any], Form]:
-    """`flatten`, if every array is within reach and has its values in this process."""
-    arrays, form = flatten(tree)
-    if problem := hidden.unreachable_array(form.structure.skeleton, skip):
-        raise error(f"cannot {action} everything: {problem}")
-    if is_traced(*arrays):
-        raise error(
-            f"cannot {action} arrays under jit or another JAX transform, where they have no "
-            "values or device of their own. Do it before or after the transformed call"
-        )
-    for index, x in enumerate(arrays):
-        if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
-            raise error(f"cannot {action} {form.paths[index]}: other processes hold parts of it")
-    return arrays, form
+    return arrays, Form(outside, treedef)
 
 
 def substitute(arrays: Sequence[Any], indices: Iterable[int], values: Iterable[Any]) -> list[Any]:
@@ -98,7 +77,7 @@ def substitute(arrays: Sequence[Any], indices: Iterable[int], values: Iterable[A
 def apart(arrays: Iterable[Any], form: Form) -> list[Any]:
     """The arrays, copied where one object would make a new tie: outside layers, identity is one."""
     seen: dict[int, Any] = {}
-    if form.structure.skeleton is None:  # a single layer knows its own ties
+    if form.outside.skeleton is None:  # a single layer knows its own ties
         return list(arrays)
     return [
         x.copy() if is_array(x) and seen.setdefault(id(x), (i, x))[0] != i else x
@@ -112,18 +91,30 @@ def by_path(tree: Any) -> dict[str, Any]:
     return {use.path: arrays[use.value.index] for use in form.uses}
 
 
-def matches(glob: str, path: str) -> bool:
-    """Whether a glob covers a path: whole segments, and everything beneath them."""
+def matches(glob: str, path: str, *, beneath: bool = True) -> bool:
+    """Whether a glob covers a path: whole segments, and by default everything `beneath` them."""
 
     def rest(patterns: list[str], segments: list[str]) -> bool:
         if not patterns:
-            return True
+            return beneath or not segments
         if patterns[0] == "**":
             return any(rest(patterns[1:], segments[i:]) for i in range(len(segments) + 1))
         here = bool(segments) and fnmatch.fnmatchcase(segments[0], patterns[0])
         return here and rest(patterns[1:], segments[1:])
 
     return rest(glob.split("."), path.split(".") if path else [])
+
+
+def matching(globs: Sequence[str], paths: Iterable[str], *, beneath: bool = True) -> list[str]:
+    """The paths that any of the globs covers. A glob that covers none is an error."""
+    paths, found = list(paths), set[str]()
+    for glob in globs:
+        if not isinstance(glob, str):
+            raise TypeError(f"expected paths or globs such as 'layers.0', got {glob!r:.60}")
+        if not (hits := {path for path in paths if matches(glob, path, beneath=beneath)}):
+            raise unknown_path(glob, paths)
+        found |= hits
+    return [path for path in paths if path in found]
 
 
 def unknown_path(path: object, known: Iterable[str]) -> ValueError:
@@ -134,51 +125,3 @@ def unknown_path(path: object, known: Iterable[str]) -> ValueError:
         f"{path!r} matches nothing in the model. It has paths such as {', '.join(near) or 'none'}. "
         "In a glob, * stands for one segment and ** for any number"
     )
-
-
-@public
-def params(model: Any) -> list[jax.Array]:
-    """The trainable arrays of a model, ties once.
-
-    Examples:
-        >>> [p.shape for p in fl.params(fl.Dense(3, 2))]
-        [(3, 2), (2,)]
-    """
-    arrays, form = flatten(model)
-    return [arrays[index] for index in form.trainable(arrays)]
-
-
-@public
-def state(model: Any) -> dict[str, jax.Array]:
-    """Every array of a model by its path: buffers and frozen ones too, ties once.
-
-    Examples:
-        >>> list(fl.state(fl.Chain(fl.Dense(3, 2), fl.relu)))
-        ['layers.0.weight', 'layers.0.bias']
-    """
-    arrays, form = flatten(model)
-    found = dict(zip(form.paths, arrays, strict=True))
-    if len(found) < len(arrays):
-        twice = next(path for path in found if form.paths.count(path) > 1)
-        raise ValueError(f"two arrays have the path {twice!r}; rename one of their dict keys")
-    return found
-
-
-@public
-def fmap(f: Callable[..., Any], model: T, *others: Any) -> T:
-    """Apply `f` once to each array of any structure, keeping its ties and all that is static.
-
-    `f` also gets the array at the same path in each of `others`.
-
-    Examples:
-        >>> a, b = fl.Dense(2, 2, init=fl.ones), fl.Dense(2, 2, init=fl.zeros)
-        >>> float(fl.fmap(lambda x, y: (x + y) / 2, a, b).weight[0, 0])
-        0.5
-    """
-    arrays, form = flatten(model)
-    columns = []
-    for other in map(by_path, others):
-        if odd := sorted(other.keys() ^ {use.path for use in form.uses}):
-            raise ShapeError(f"fmap needs structures with the same paths; only one has {odd}")
-        columns.append([other[path] for path in form.paths])
-    return form.build(apart(map(f, arrays, *columns), form))

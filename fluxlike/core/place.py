@@ -1,24 +1,14 @@
 """Saying where in a model something happened: an error, or an output that is being watched."""
 
-import contextlib
-import contextvars
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from fluxlike.core.arrays import device_clash
+from fluxlike.core.display import header
 from fluxlike.core.errors import is_ours, trim
-
-Watcher = Callable[[str, Any, Any], None]
-WATCHER: contextvars.ContextVar[Watcher | None] = contextvars.ContextVar("watcher", default=None)
-
-
-@contextlib.contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
-    """Call `watcher(path, layer, output)` after each layer of a model in a pass has run."""
-    token = WATCHER.set(watcher)
-    try:
-        yield
-    finally:
-        WATCHER.reset(token)
+from fluxlike.core.tree import is_layer, join
+from fluxlike.core.walk import layers_in
 
 
 class Place(NamedTuple):
@@ -47,3 +37,63 @@ def set_place(error: BaseException, within: Any, path: str, culprit: str) -> Non
         error.__notes__ = [*(note for note in notes if not old or note != old.message), message]
     error.__dict__["_fluxlike_place"] = Place(within, path, culprit, message)
     trim(error)
+
+
+def _locate(error: Exception, layer: Any) -> None:
+    """Extend the path in an error that is passing out through `layer`."""
+    place = place_of(error)
+    if layer._blueprint is None:
+        return
+    if place is None or place.within is None:
+        set_place(error, layer, "", header(layer))
+        return
+    inner = layers_in(layer).items()
+    # A JAX transform rebuilds the layers that pass through it, but around the same skeletons.
+    paths = [path for path, x in inner if x is place.within] or [
+        path for path, x in inner if x._blueprint.skeleton is place.within._blueprint.skeleton
+    ]
+    if paths:
+        set_place(error, layer, join(paths[0], place.path), place.culprit)
+    trim(error)
+
+
+def _observe(layer: Any, member: str, f: Any, output: Any) -> None:
+    scope = layer._blueprint and layer._blueprint.scope
+    if scope and scope.pass_.watcher:
+        scope.pass_.watcher(scope, member, f, output)
+
+
+def located(call: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a layer's `__call__`, so that errors name its path and a watcher sees its output."""
+
+    @functools.wraps(call)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            output = call(self, *args, **kwargs)
+        except Exception as error:
+            if clash := device_clash(error, layer=self, input=(args, kwargs)):
+                _locate(clash, self)
+                raise clash from None
+            _locate(error, self)
+            raise
+        if type(self).__call__ is wrapper:  # and not a base class's, reached through super()
+            _observe(self, "", self, output)
+        return output
+
+    return wrapper
+
+
+def call_member(owner: Any, path: str, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call what a container holds at `path`, and give a plain function a place like a layer's."""
+    try:
+        output = f(*args, **kwargs)
+    except Exception as error:
+        place = place_of(error)
+        if place is not None and place.within is f:
+            set_place(error, owner, join(path, place.path), place.culprit)
+        elif place is None or place.within is None:
+            set_place(error, owner, path, header(f))
+        raise
+    if not is_layer(f):
+        _observe(owner, path, f, output)
+    return output

@@ -6,9 +6,10 @@ movers and checkpoints need none of that, so they all go through this module.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, MethodType
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -16,14 +17,6 @@ from jax import tree_util
 
 from fluxlike.core.closures import function_identity
 from fluxlike.core.names import KNOWN, name_of
-
-
-class Part:
-    """Something that a structure holds as a whole, as it holds an array. Layers are parts."""
-
-    __slots__ = ()
-    _blueprint: Any
-    buffers: ClassVar[tuple[str, ...]]
 
 
 @dataclasses.dataclass(eq=False)
@@ -82,6 +75,16 @@ def is_array(value: object) -> bool:
     return isinstance(value, jax.Array | Slot)
 
 
+def is_layer(value: object) -> bool:
+    """`isinstance(value, Layer)`, for the modules that `Layer` itself stands on."""
+    return hasattr(type(value), "_fluxlike_layer")
+
+
+def attribute_of(path: str) -> str:
+    """The attribute that a path within a layer starts with."""
+    return path.partition(".")[0]
+
+
 def join(*segments: object) -> str:
     """A dotted path."""
     return ".".join(text for text in map(str, segments) if text)
@@ -118,9 +121,9 @@ class Branch(NamedTuple):
 
 
 def branch(node: Any) -> Branch | None:
-    """Open one level of a container. Arrays, parts and unknown objects give None."""
+    """Open one level of a container. Arrays, layers and unknown objects give None."""
     kind = type(node)
-    if node is None or isinstance(node, Part | Slot):
+    if node is None or kind is Slot or is_layer(node):
         return None
     if kind in (tuple, list, FrozenList):
         return Branch("tuple" if kind is tuple else "list", None, (*range(len(node)),), (*node,))
@@ -134,8 +137,8 @@ def branch(node: Any) -> Branch | None:
     if kind is MethodType:
         return Branch("method", node.__func__, ("self",), (node.__self__,))
     if tree_util.is_tree_node(kind):
-        opened = iter([False])  # only the node itself is opened, even if it contains itself
-        pairs, treedef = tree_util.tree_flatten_with_path(node, lambda _: next(opened, True))
+        visits = itertools.count()  # only the first visit opens it, even if it contains itself
+        pairs, treedef = tree_util.tree_flatten_with_path(node, lambda _: next(visits) > 0)
         keys = tuple(tree_util.keystr(path, simple=True) for path, _ in pairs)
         return Branch("pytree", treedef, keys, tuple(item for _, item in pairs))
     if dataclasses.is_dataclass(kind):
@@ -209,17 +212,17 @@ def _by_name(value: Any) -> Any:
     return _Named(name) if name else map_items(lambda _, item: _by_name(item), value)
 
 
-Skeleton = Branch | Static | None  # None marks the place of an array or a part
+Skeleton = Branch | Static | None  # None marks the place of an array or a layer
 
 
 def split(tree: Any, *, frozen: bool = False) -> tuple[Skeleton, list[tuple[str, Any]]]:
-    """The static skeleton of `tree`, and its arrays and parts with their paths."""
+    """The static skeleton of `tree`, and its parts, which are arrays and layers, by path."""
     parts: list[tuple[str, Any]] = []
     return _split(tree, "", parts, (), frozen), parts
 
 
 def _split(node: Any, path: str, parts: list, above: tuple[int, ...], frozen: bool) -> Skeleton:
-    if is_array(node) or isinstance(node, Part):
+    if is_array(node) or is_layer(node):
         parts.append((path, node))
         return None
     opened = branch(node)
@@ -260,56 +263,3 @@ def statics(skeleton: Skeleton, path: str = "") -> Iterator[tuple[str, Any]]:
             yield path, skeleton.detail.node_data()[1]
         for key, item in zip(skeleton.keys, skeleton.items, strict=True):
             yield from statics(item, join(path, key))
-
-
-@dataclasses.dataclass(frozen=True)
-class Structure:
-    """A skeleton, and the ties among the arrays that go into it.
-
-    Ties are found once, here. The children that JAX sees hold each array at its first use and
-    `Tied()` at the others, so whatever JAX puts in the first place reaches them all.
-    """
-
-    skeleton: Skeleton
-    paths: tuple[str, ...]
-    treedef: Any = None
-    sources: tuple[int, ...] = ()  # for each leaf of `treedef`, the position of its first use
-
-    @classmethod
-    def of(
-        cls, skeleton: Skeleton, parts: list[tuple[str, Any]], *, tie: bool = True
-    ) -> tuple["Structure", tuple]:
-        """The structure and its children, from the result of `split`."""
-        paths, children = tuple(path for path, _ in parts), tuple(part for _, part in parts)
-        if not tie or len(children) < 2:
-            return cls(skeleton, paths), children
-        first: dict[tuple[int, int], int] = {}
-        sources: list[int] = []
-        for child in children:
-            # A part has settled its own ties: leaves that it lists apart stay apart.
-            repeats: dict[int, int] = {}
-            for leaf in jax.tree.leaves(child):
-                repeats[id(leaf)] = count = repeats.get(id(leaf), 0) + 1
-                here = len(sources)
-                sources.append(
-                    first.setdefault((id(leaf), count), here) if is_array(leaf) else here
-                )
-        if all(source == i for i, source in enumerate(sources)):
-            return cls(skeleton, paths), children
-        treedef: Any
-        leaves, treedef = jax.tree.flatten(children)
-        unique = [leaf if sources[i] == i else Tied() for i, leaf in enumerate(leaves)]
-        return cls(skeleton, paths, treedef, tuple(sources)), treedef.unflatten(unique)
-
-    def parts(self, children: Sequence[Any]) -> Sequence[Any]:
-        """The children, with every use of a tied array filled in."""
-        if self.treedef is None:
-            return children
-        leaves = self.treedef.flatten_up_to(tuple(children))
-        return self.treedef.unflatten([leaves[source] for source in self.sources])
-
-    def build(self, children: Sequence[Any], *, frozen: bool = False) -> Any:
-        return fill(self.skeleton, iter(self.parts(children)), frozen=frozen)
-
-    def __hash__(self) -> int:
-        return hash(self.paths)

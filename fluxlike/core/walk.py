@@ -3,18 +3,12 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from fluxlike.core.tree import Part, is_array, join, split
-
-
-def attribute_of(path: str) -> str:
-    """The attribute that a path within a layer starts with."""
-    return path.partition(".")[0]
+from fluxlike.core.tree import attribute_of, is_array, is_layer, join, split
 
 
 def fields(layer: Any) -> dict[str, Any]:
     """A layer's attributes, in the order of assignment."""
-    skeleton = layer._blueprint.structure.skeleton
-    return {name: vars(layer)[name] for name in skeleton.keys}
+    return {name: vars(layer)[name] for name in layer._blueprint.skeleton.keys}
 
 
 class Use(NamedTuple):
@@ -29,18 +23,23 @@ class Use(NamedTuple):
 
 def walk(tree: Any, path: str = "", buffer: bool = False) -> Iterator[Use]:
     """Every layer and every use of an array, parents first."""
-    if not isinstance(tree, Part):
+    if not is_layer(tree):
         for name, part in split(tree)[1]:
-            yield from walk(part, name) if isinstance(part, Part) else [Use(name, part)]
+            yield from walk(part, name) if is_layer(part) else [Use(name, part)]
         return
-    plan = tree._blueprint
-    yield Use(path, tree, None, buffer, "" in plan.frozen)
+    frozen = tree._blueprint.frozen
+    yield Use(path, tree, None, buffer, "" in frozen)
     for name, part in split(fields(tree))[1]:
         untrained = buffer or attribute_of(name) in tree.buffers
-        if isinstance(part, Part):
+        if is_layer(part):
             yield from walk(part, join(path, name), untrained)
         else:
-            yield Use(join(path, name), part, tree, untrained, name in plan.frozen)
+            yield Use(join(path, name), part, tree, untrained, name in frozen)
+
+
+def layers_in(tree: Any) -> dict[str, Any]:
+    """Every layer by its path, parents first."""
+    return {use.path: use.value for use in walk(tree) if is_layer(use.value)}
 
 
 def check_ties(uses: Sequence[Use]) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core.backends import backend, cudnn_works
 from fluxlike.kernels.reverse_only import completed
+from fluxlike.platforms import backend, cudnn_works
 
 
 def _allowed(q: jax.Array, k: jax.Array, mask: jax.Array | None, causal: bool) -> jax.Array | None:

@@ -10,7 +10,6 @@ from fluxlike.layers.containers import (
     Parallel,
     Remat,
     SkipConnection,
-    activations,
 )
 from fluxlike.layers.conv import Conv, ConvTranspose, CrossCor, DepthwiseConv
 from fluxlike.layers.dropout import AlphaDropout, Dropout
@@ -67,18 +66,19 @@ from fluxlike.layers.reparam import SpectralNorm, WeightNorm
 from fluxlike.layers.resize import PixelShuffle, Upsample
 from fluxlike.layers.shapes import flatten, from_layout
 from fluxlike.layers.sizing import autosize, outputsize, summary
+from fluxlike.layers.stacked import Ensemble, Stack
+from fluxlike.layers.watch import activations
 
 __all__ = [
-    "AdaptiveMaxPool", "AdaptiveMeanPool", "AlphaDropout", "BatchNorm", "Bidirectional",
-    "Bilinear", "Chain", "Conv", "ConvTranspose", "CrossCor", "Dense", "DepthwiseConv",
-    "Dropout", "Embedding", "EmbeddingBag", "GRU", "GRUCell", "GRUv3", "GRUv3Cell",
-    "GlobalMaxPool", "GlobalMeanPool", "GroupNorm", "InstanceNorm", "LSTM", "LSTMCell",
-    "LayerNorm", "MaxPool", "Maxout", "MeanPool", "MultiHeadAttention", "PReLU",
-    "PairwiseFusion", "Parallel", "PixelShuffle", "RMSNorm", "RNN", "RNNCell", "Recurrence",
-    "Remat", "Scale", "SkipConnection", "SpectralNorm", "Upsample", "WeightNorm", "activations",
-    "autosize", "celu", "elu", "flatten", "from_layout", "gelu", "gelu_erf", "glu",
-    "hardsigmoid", "hardswish", "hardtanh", "identity", "initialstates", "leakyrelu", "lisht",
-    "logcosh", "logsigmoid", "logsoftmax", "logsumexp", "mish", "normalise", "outputsize", "relu",
-    "relu6", "selu", "sigmoid", "softmax", "softplus", "softshrink", "softsign", "summary",
-    "swish", "tanh", "tanhshrink", "trelu",
+    "AdaptiveMaxPool", "AdaptiveMeanPool", "AlphaDropout", "BatchNorm", "Bidirectional", "Bilinear",
+    "Chain", "Conv", "ConvTranspose", "CrossCor", "Dense", "DepthwiseConv", "Dropout", "Embedding",
+    "EmbeddingBag", "Ensemble", "GRU", "GRUCell", "GRUv3", "GRUv3Cell", "GlobalMaxPool",
+    "GlobalMeanPool", "GroupNorm", "InstanceNorm", "LSTM", "LSTMCell", "LayerNorm", "MaxPool",
+    "Maxout", "MeanPool", "MultiHeadAttention", "PReLU", "PairwiseFusion", "Parallel",
+    "PixelShuffle", "RMSNorm", "RNN", "RNNCell", "Recurrence", "Remat", "Scale", "SkipConnection",
+    "SpectralNorm", "Stack", "Upsample", "WeightNorm", "activations", "autosize", "celu", "elu",
+    "flatten", "from_layout", "gelu", "gelu_erf", "glu", "hardsigmoid", "hardswish", "hardtanh",
+    "identity", "initialstates", "leakyrelu", "lisht", "logcosh", "logsigmoid", "logsoftmax",
+    "logsumexp", "mish", "normalise", "outputsize", "relu", "relu6", "selu", "sigmoid", "softmax",
+    "softplus", "softshrink", "softsign", "summary", "swish", "tanh", "tanhshrink", "trelu",
 ]  # fmt: skip

@@ -6,18 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import checks, masks
+from fluxlike import checks, masks
+from fluxlike.convert import as_array, as_float
 from fluxlike.core.arrays import is_traced
-from fluxlike.core.convert import as_array, as_float
 from fluxlike.core.errors import ShapeError
-from fluxlike.core.init import Init, glorot_uniform
 from fluxlike.core.layer import Layer, Size
-from fluxlike.core.mode import training_or_warn
 from fluxlike.core.names import named
-from fluxlike.core.seeding import split_key
+from fluxlike.init import Init, glorot_uniform
 from fluxlike.kernels import attention
-from fluxlike.layers.basic import Dense, finish
+from fluxlike.layers.basic import Dense, plus_bias
 from fluxlike.layers.functions import identity
+from fluxlike.seeding import split_key
+from fluxlike.wrong_mode import training_or_warn
 
 
 @named
@@ -252,7 +252,7 @@ class MultiHeadAttention(Layer):
         weight = jnp.concatenate([x.weight for x in layers], -1)
         bias = None if self.q_proj.bias is None else jnp.concatenate([x.bias for x in layers])
         return jnp.split(
-            finish(q @ weight, bias), np.cumsum([x.weight.shape[1] for x in layers[:2]]), -1
+            plus_bias(q @ weight, bias), np.cumsum([x.weight.shape[1] for x in layers[:2]]), -1
         )
 
     def _attend(

@@ -7,33 +7,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import checks
-from fluxlike.core.convert import as_float
+from fluxlike import checks
+from fluxlike.convert import as_float
 from fluxlike.core.errors import ShapeError
-from fluxlike.core.init import Init, glorot_uniform, ones, param, zeros
 from fluxlike.core.layer import Layer, Size
-from fluxlike.core.provenance import note_output
+from fluxlike.init import Init, glorot_uniform, ones, param, zeros
 from fluxlike.kernels.precision import broadcast
 from fluxlike.layers.functions import Activation, identity
 from fluxlike.onehot import OneHotArray
+from fluxlike.provenance import note_output
 
 
 def new_bias(bias: bool, shape: int | tuple[int, ...], dtype: Any) -> jax.Array | None:
     return param(shape, zeros, dtype=dtype) if checks.flag("bias", bias) else None
 
 
-def finish(y: jax.Array, bias: jax.Array | None, activation: Activation = identity) -> jax.Array:
-    """`activation(y + bias)`."""
-    if bias is not None:
-        y = y + broadcast(bias, y.shape)
+def plus_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+    return y if bias is None else y + broadcast(bias, y.shape)
+
+
+def activate(activation: Activation, y: jax.Array) -> jax.Array:
+    """`activation(y)`. A loss on logits can then tell if it was a softmax or a sigmoid."""
     return note_output(activation, activation(y))
 
 
-def product(x: Any, weight: jax.Array) -> jax.Array:
-    """`x @ weight` in the weight's type. For a one-hot `x` it is a look-up."""
+def input_of(weight: jax.Array, x: Any) -> Any:
+    """Data that can multiply a weight: in its type, or one-hot, and with the right features."""
     x = x if isinstance(x, OneHotArray) else as_float(x, weight.dtype)
     checks.features(x, weight.shape[:1])
-    return x @ weight
+    return x
 
 
 class Dense(Layer):
@@ -62,7 +64,8 @@ class Dense(Layer):
         self.activation = checks.function("activation", activation)
 
     def __call__(self, x: Any) -> jax.Array:
-        return finish(product(x, self.weight), self.bias, self.activation)
+        x = input_of(self.weight, x)
+        return activate(self.activation, plus_bias(x @ self.weight, self.bias))
 
 
 class Scale(Layer):
@@ -94,7 +97,8 @@ class Scale(Layer):
             n not in (1, m) for n, m in zip(self.weight.shape, last, strict=True)
         ):
             checks.features(x, self.weight.shape)
-        return finish(x * broadcast(self.weight, x.shape), self.bias, self.activation)
+        y = x * broadcast(self.weight, x.shape)
+        return activate(self.activation, plus_bias(y, self.bias))
 
 
 class Bilinear(Layer):
@@ -134,9 +138,8 @@ class Bilinear(Layer):
             raise ShapeError(
                 f"the inputs must have the same batch axes, got {x.shape} and {y.shape}"
             )
-        return finish(
-            jnp.einsum("...i,oij,...j->...o", x, self.weight, y), self.bias, self.activation
-        )
+        z = jnp.einsum("...i,oij,...j->...o", x, self.weight, y)
+        return activate(self.activation, plus_bias(z, self.bias))
 
 
 class PReLU(Layer):

@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax.nn import sigmoid
 
-from fluxlike.core import checks
-from fluxlike.core.convert import as_float
+from fluxlike import checks
+from fluxlike.convert import as_float
 from fluxlike.core.errors import ShapeError
-from fluxlike.core.init import Init, glorot_uniform, param
 from fluxlike.core.layer import Layer, Size
-from fluxlike.core.seeding import split_key
+from fluxlike.init import Init, glorot_uniform, param
 from fluxlike.kernels.precision import broadcast
 from fluxlike.kernels.recurrence import Gates, State
-from fluxlike.layers.basic import finish, new_bias, product
+from fluxlike.layers.basic import input_of, new_bias, plus_bias
 from fluxlike.layers.functions import Activation, tanh
+from fluxlike.seeding import split_key
 
 
 class Cell(Layer):
@@ -47,7 +47,8 @@ class Cell(Layer):
 
     def _project(self, x: Any) -> tuple[jax.Array, Any]:
         """What is added to `h @ weight_hidden`, and what the gates get beside the sum."""
-        return finish(product(x, self.weight_input), self.bias), None
+        x = input_of(self.weight_input, x)
+        return plus_bias(x @ self.weight_input, self.bias), None
 
     def _gates(self) -> tuple[Gates, Any]:
         """The function from that sum to the next state, and its own parameters."""
@@ -174,7 +175,7 @@ class GRUCell(Cell):
 
     def _project(self, x: Any) -> tuple[jax.Array, Any]:
         gates, candidate = jnp.split(super()._project(x)[0], [2 * len(self.weight_hidden)], -1)
-        hidden = finish(jnp.zeros_like(candidate), self.bias_hidden)
+        hidden = plus_bias(jnp.zeros_like(candidate), self.bias_hidden)
         return jnp.concatenate([gates, hidden], -1), candidate
 
     def _gates(self) -> tuple[Gates, Any]:

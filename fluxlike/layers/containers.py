@@ -2,64 +2,23 @@
 
 import contextlib
 import functools
-import inspect
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import checks, masks
-from fluxlike.core.convert import as_array, is_foreign
-from fluxlike.core.display import header
-from fluxlike.core.edit import with_arrays
-from fluxlike.core.errors import ShapeError, public
-from fluxlike.core.layer import Layer, remake
-from fluxlike.core.names import name_of
-from fluxlike.core.passes import Bridge, under_transform
-from fluxlike.core.paths import flatten
-from fluxlike.core.place import WATCHER, place_of, set_place
-from fluxlike.core.provenance import note_output
-from fluxlike.core.tree import join
-from fluxlike.core.walk import fields
+from fluxlike import checks, masks
+from fluxlike.convert import as_array, is_foreign
+from fluxlike.core.edit import sliced
+from fluxlike.core.errors import ShapeError
+from fluxlike.core.layer import Layer
+from fluxlike.layers.keywords import Caller, Function, run
+from fluxlike.transforms import checkpointed
 
-Function = Callable[..., Any]
 _FOLDED = (jnp.add, jnp.multiply, jnp.maximum, jnp.minimum, operator.add, operator.mul)
-
-
-def takes_mask(f: Function) -> bool:
-    try:
-        return "mask" in inspect.signature(f.__call__ if isinstance(f, Layer) else f).parameters
-    except (TypeError, ValueError):  # some built-in functions have no signature
-        return False
-
-
-def run(
-    owner: Layer, path: str, f: Function, /, *inputs: Any, mask: Any = None, **options: Any
-) -> Any:
-    """Call a container's member, with the mask if it takes one, and errors that name it."""
-    try:
-        if mask is not None and takes_mask(f):
-            options["mask"] = mask
-        elif mask is not None and (isinstance(f, Layer) or name_of(f)):
-            inputs = masks.tamed(inputs, mask)  # a function of the user's may want to see the NaN
-        output = f(*inputs, **options)
-    except Exception as error:
-        place = place_of(error)
-        if place is not None and place.within is f:
-            set_place(error, owner, join(path, place.path), place.culprit)
-        elif place is None or place.within is None:
-            set_place(error, owner, path, header(f))
-        raise
-    if (
-        not isinstance(f, Layer)
-        and (watcher := WATCHER.get())
-        and (scope := owner._blueprint.scope)
-    ):
-        watcher(join(scope.path, path), f, output)
-    return note_output(f, output)
 
 
 def _members(layers: tuple, named: dict[str, Function]) -> Any:
@@ -91,7 +50,7 @@ class _Series(Layer):
 
     def __getitem__(self, index: int | str | slice) -> Any:
         if isinstance(index, slice):
-            return self._slice(index)
+            return sliced(self, "layers", index)
         if not isinstance(index, str):
             if not -len(self) <= index < len(self):
                 raise IndexError(
@@ -103,29 +62,13 @@ class _Series(Layer):
             raise KeyError(f"no layer is named {index!r}; the names are {names}")
         return self.layers[index]
 
-    def _slice(self, index: slice) -> Self:
-        arrays, form = flatten(self)
-        whole = form.slots()
-        frozen = whole._blueprint.frozen
-        if isinstance(whole.layers, dict):
-            layers: Any = dict(list(whole.layers.items())[index])
-        else:
-            layers = whole.layers[index]
-            # Arrays inside a partial are the container's own, and their paths are renumbered.
-            frozen = {path for path in frozen if not path.startswith("layers.")} | {
-                f"layers.{new}.{path.removeprefix(f'layers.{old}.')}"
-                for new, old in enumerate(range(len(self))[index])
-                for path in frozen
-                if path.startswith(f"layers.{old}.")
-            }
-        part = remake(whole, fields(whole) | {"layers": layers}, frozen=frozenset(frozen))
-        return with_arrays(part, arrays)
-
 
 class Chain(_Series):
     """Calls layers and functions in order. Index it, slice it, iterate over it, or name its layers.
 
-    `chain(x, mask=mask)` hands the mask to the layers that take one.
+    `chain(x, **keywords)` hands each keyword to the layers that name it, as every container does.
+    A layer with `**kwargs` gets those that a layer inside it names. A keyword that none takes is
+    an error, except `mask`.
 
     Examples:
         >>> model = fl.Chain(encoder=fl.Dense(4, 2, fl.relu), decoder=fl.Dense(2, 4))
@@ -138,30 +81,19 @@ class Chain(_Series):
     def __init__(self, /, *layers: Function, **named: Function) -> None:
         self.layers = _members(layers, named)
 
-    def __call__(self, x: Any, *more: Any, mask: Any = None) -> Any:
+    def __call__(self, x: Any, *more: Any, mask: Any = None, **keywords: Any) -> Any:
+        call, inputs = Caller(self, mask, keywords), (x, *more)
         for path, layer in self._items():
-            x, more = run(self, path, layer, x, *more, mask=mask), ()
+            x = call(path, layer, *inputs)
+            inputs = (x,)
         return x
 
 
-@public
-def activations(chain: Chain, x: Any, *, mask: Any = None) -> tuple:
-    """The output of every layer of a chain.
-
-    Examples:
-        >>> [y.shape for y in fl.activations(fl.Chain(fl.Dense(4, 3), fl.Dense(3, 2)), jnp.ones(4))]
-        [(3,), (2,)]
-    """
-    if not isinstance(chain, Chain):
-        raise TypeError(f"activations takes a Chain, got {header(chain)}")
-    return tuple(x := run(chain, path, layer, x, mask=mask) for path, layer in chain._items())
-
-
-def _connect(owner: Any, *outputs: Any, mask: Any) -> Any:
-    outputs = masks.tamed(outputs, mask)  # what skipped the layers still holds its padding
-    if not any(owner.connection is known for known in _FOLDED):
-        return run(owner, "connection", owner.connection, *outputs, mask=mask)
-    return run(owner, "connection", lambda: functools.reduce(owner.connection, outputs))
+def _connect(call: Caller, connection: Function, *outputs: Any) -> Any:
+    outputs = masks.tamed(outputs, call.mask)  # what skipped the layers still holds its padding
+    if any(connection is known for known in _FOLDED):
+        return call("connection", lambda: functools.reduce(connection, outputs))
+    return call("connection", connection, *outputs)
 
 
 class SkipConnection(Layer):
@@ -176,9 +108,10 @@ class SkipConnection(Layer):
         self.layer = checks.function("layer", layer)
         self.connection = checks.function("connection", connection)
 
-    def __call__(self, x: Any, *, mask: Any = None) -> Any:
-        y = run(self, "layer", self.layer, x, mask=mask)
-        return _connect(self, y, _like(x, y, mask), mask=mask)
+    def __call__(self, x: Any, *, mask: Any = None, **keywords: Any) -> Any:
+        call = Caller(self, mask, keywords)
+        y = call("layer", self.layer, x)
+        return _connect(call, self.connection, y, _like(x, y, mask))
 
 
 def _like(x: Any, y: Any, mask: Any) -> Any:
@@ -216,14 +149,12 @@ class Parallel(_Series):
         self.connection = checks.function("connection", connection)
         self.layers = _some(_members(layers, named))
 
-    def __call__(self, *inputs: Any, mask: Any = None) -> Any:
-        items = self._items()
+    def __call__(self, *inputs: Any, mask: Any = None, **keywords: Any) -> Any:
+        call, items = Caller(self, mask, keywords), self._items()
         if len(items) == 1:
             items *= len(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple) else inputs)
         pairs = zip(items, _one_each(inputs, len(items)), strict=True)
-        return _connect(
-            self, *(run(self, path, f, x, mask=mask) for (path, f), x in pairs), mask=mask
-        )
+        return _connect(call, self.connection, *(call(path, f, x) for (path, f), x in pairs))
 
 
 def _some(layers: Any) -> Any:
@@ -243,8 +174,9 @@ class Maxout(_Series):
     def __init__(self, /, *layers: Function, **named: Function) -> None:
         self.layers = _some(_members(layers, named))
 
-    def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
-        outputs = [run(self, path, layer, x, mask=mask) for path, layer in self._items()]
+    def __call__(self, x: Any, *, mask: Any = None, **keywords: Any) -> jax.Array:
+        call = Caller(self, mask, keywords)
+        outputs = [call(path, layer, x) for path, layer in self._items()]
         if len(shapes := {y.shape for y in outputs}) > 1:
             raise ShapeError(f"the layers' outputs must have one shape, got {sorted(shapes)}")
         return functools.reduce(jnp.maximum, outputs)
@@ -264,22 +196,21 @@ class PairwiseFusion(_Series):
         self.connection = checks.function("connection", connection)
         self.layers = _some(_members(layers, named))
 
-    def __call__(self, *inputs: Any, mask: Any = None) -> tuple:
+    def __call__(self, *inputs: Any, mask: Any = None, **keywords: Any) -> tuple:
+        call = Caller(self, mask, keywords)
         outputs: list[Any] = []
         for (path, layer), x in zip(self._items(), _one_each(inputs, len(self)), strict=True):
-            fused = (
-                _connect(self, outputs[-1], _like(x, outputs[-1], mask), mask=mask)
-                if outputs
-                else x
-            )
-            outputs.append(run(self, path, layer, fused, mask=mask))
+            if outputs:
+                x = _connect(call, self.connection, outputs[-1], _like(x, outputs[-1], mask))
+            outputs.append(call(path, layer, x))
         return tuple(outputs)
 
 
 class Remat(Layer):
     """Computes a layer again for its gradient, instead of storing what is inside it.
 
-    Results, random masks and buffers are those of the layer alone.
+    Results, random masks, buffers and recorded values are those of the layer alone. It hands on
+    all of its keywords.
 
     Examples:
         >>> fl.Remat(fl.Dense(3, 2))(jnp.ones(3)).shape
@@ -290,10 +221,4 @@ class Remat(Layer):
         self.layer = checks.function("layer", layer)
 
     def __call__(self, *inputs: Any, mask: Any = None, **options: Any) -> Any:
-        call = functools.partial(run, self, "layer", self.layer, *inputs, mask=mask, **options)
-        if not under_transform():
-            return call()
-        bridge = Bridge()
-        output, buffers = jax.checkpoint(lambda: bridge.call(call))()
-        bridge.commit(buffers)
-        return output
+        return checkpointed(lambda: run(self, "layer", self.layer, *inputs, mask=mask, **options))

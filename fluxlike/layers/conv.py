@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core import checks, masks
-from fluxlike.core.convert import as_float
+from fluxlike import checks, masks
+from fluxlike.convert import as_float
 from fluxlike.core.errors import ShapeError
-from fluxlike.core.init import Init, glorot_uniform, param
 from fluxlike.core.layer import Layer, Size
+from fluxlike.init import Init, glorot_uniform, param
 from fluxlike.kernels.conv import Geometry, correlate
-from fluxlike.layers.basic import finish, new_bias
+from fluxlike.layers.basic import activate, new_bias, plus_bias
 from fluxlike.layers.functions import Activation, identity
 from fluxlike.layers.shapes import Pad, check_fit, check_image, padding
 
@@ -72,7 +72,7 @@ class _Convolution(Layer):
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
         x = as_float(x, self.weight.dtype, mask)
         x = masks.zeroed(x, masks.leading(mask, x.shape))
-        return finish(self._correlate(x), self.bias, self.activation)
+        return activate(self.activation, plus_bias(self._correlate(x), self.bias))
 
 
 class Conv(_Convolution):

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import checks
-from fluxlike.core.convert import as_float
+from fluxlike import checks
+from fluxlike.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
-from fluxlike.core.mode import training_or_warn
+from fluxlike.wrong_mode import training_or_warn
 
 _SELU_FLOOR = -1.7580993408473766  # the limit of selu at minus infinity
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import checks, masks
-from fluxlike.core.convert import from_foreign, host_or_jax
+from fluxlike import checks, masks
+from fluxlike.convert import from_foreign, host_or_jax
 from fluxlike.core.errors import ShapeError
-from fluxlike.core.init import Init, normal, param
 from fluxlike.core.layer import Layer
+from fluxlike.init import Init, normal, param
 from fluxlike.kernels.precision import look_up
 from fluxlike.kernels.reduce import masked
 from fluxlike.onehot import OneHotArray

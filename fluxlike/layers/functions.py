@@ -8,11 +8,11 @@ from typing import Any, Concatenate, ParamSpec
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core import checks
+from fluxlike import checks
+from fluxlike.convert import as_float
 from fluxlike.core.arrays import at_least_f32, is_half
-from fluxlike.core.convert import as_float
 from fluxlike.core.names import named
-from fluxlike.core.provenance import note_output
+from fluxlike.provenance import note_output
 
 P = ParamSpec("P")
 Activation = Callable[..., Any]

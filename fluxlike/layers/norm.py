@@ -9,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fluxlike.core import checks, masks
+from fluxlike import checks, masks
+from fluxlike.convert import as_float, host_or_jax
 from fluxlike.core.arrays import at_least_f32, is_inexact
-from fluxlike.core.convert import as_float, host_or_jax
 from fluxlike.core.errors import ShapeError, TooFewValues, public, warn
-from fluxlike.core.init import ones, param, zeros
 from fluxlike.core.layer import Layer, Size
-from fluxlike.core.mode import training_or_warn
 from fluxlike.core.names import name_of, named
-from fluxlike.core.provenance import note_output
+from fluxlike.init import ones, param, zeros
 from fluxlike.kernels.norm import standardise
 from fluxlike.kernels.precision import broadcast
 from fluxlike.kernels.reduce import average, masked, moments, plain_moments, squared
-from fluxlike.layers.basic import finish
+from fluxlike.layers.basic import activate, plus_bias
 from fluxlike.layers.functions import Activation, identity
+from fluxlike.provenance import note_output
+from fluxlike.wrong_mode import training_or_warn
 
 
 def _standardised(x: jax.Array, mean: Any, variance: jax.Array, eps: float) -> jax.Array:
@@ -82,7 +82,7 @@ class _Norm(Layer):
     def _output(self, y: jax.Array, dtype: Any, mask: Any = None) -> jax.Array:
         if self.weight is not None:
             y = y * broadcast(self.weight, y.shape)
-        y = finish(finish(y, self.bias).astype(dtype), None, self.activation)
+        y = activate(self.activation, plus_bias(y, self.bias).astype(dtype))
         return masks.zeroed(y, mask)
 
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core import checks, masks
-from fluxlike.core.convert import as_float
+from fluxlike import checks, masks
+from fluxlike.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.kernels.pool import Window, adaptive_pool, kept_max, kept_mean, max_pool, mean_pool

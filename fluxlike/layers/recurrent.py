@@ -7,22 +7,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core import checks, masks
-from fluxlike.core.convert import as_array
+from fluxlike import checks, masks
+from fluxlike.convert import as_array
+from fluxlike.core.crossing import Crossing
 from fluxlike.core.display import header
 from fluxlike.core.errors import ShapeError, public, warn
-from fluxlike.core.init import Init, glorot_uniform
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.names import name_of
-from fluxlike.core.passes import Bridge
 from fluxlike.core.walk import walk
+from fluxlike.init import Init, glorot_uniform
 from fluxlike.kernels.recurrence import recur
 from fluxlike.layers.cells import Cell, GRUCell, GRUv3Cell, LSTMCell, RNNCell
-from fluxlike.layers.containers import Remat, run, takes_mask
+from fluxlike.layers.containers import Remat
 from fluxlike.layers.functions import Activation, tanh
+from fluxlike.layers.keywords import Caller, takes
 from fluxlike.layers.norm import BatchNorm
 from fluxlike.layers.reparam import SpectralNorm, WeightNorm
 from fluxlike.onehot import OneHotArray
+from fluxlike.transforms import Loop
 
 
 def _sequence(x: Any, mask: Any) -> tuple[Any, Any, int]:
@@ -65,10 +67,14 @@ def _batch_axes(cell: Callable[..., Any], x: Any, state: Any) -> list[int]:
     found = [[axis for axis, size in enumerate(shape) if size == rows] for shape in shapes]
     if rows != 1 and any(len(axes) > 1 for axes in found):
         # Sizes coincide, so see which of them follow the batch's.
-        one, bridge = jax.tree.map(lambda a: a[:1], x), Bridge()
+        def grow() -> Any:
+            more = jax.tree.map(lambda a: jnp.concatenate([a, a[:1]]), x)
+            with crossing.entered():  # its effects are not committed
+                return cell(more, None)[1]
+
+        crossing = Crossing()
         try:
-            more = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), x, one)
-            traced = jax.eval_shape(lambda: bridge.call(lambda: cell(more, None))[0][1])
+            traced = jax.eval_shape(grow)
             grown = [leaf.shape for leaf in jax.tree.leaves(traced)]
             found = [
                 [axis for axis in axes if shape[axis] != rows]
@@ -105,7 +111,8 @@ class Recurrence(Layer):
         self.cell = checks.function("cell", cell)
         self.return_state = checks.flag("return_state", return_state)
 
-    def __call__(self, x: Any, state: Any = None, *, mask: Any = None) -> Any:
+    def __call__(self, x: Any, state: Any = None, *, mask: Any = None, **keywords: Any) -> Any:
+        call = Caller(self, None, keywords)
         x, mask, time = _sequence(x, mask)
         x, mask = jax.tree.map(lambda a: jnp.moveaxis(a, time, 0), (_cleared(mask, x), mask))
         cell: Any = self.cell
@@ -114,51 +121,39 @@ class Recurrence(Layer):
         elif state is None and mask is not None:
             # Only the cell knows its first state, so each row's first real step must come first.
             order = jnp.argsort(~mask, axis=0, stable=True)
-            y, state = self._run_any(_reorder(x, order), None, _reorder(mask, order))
+            y, state = self._run_any(call, _reorder(x, order), None, _reorder(mask, order))
             y = _reorder(y, jnp.argsort(order, axis=0))
         else:
-            y, state = self._run_any(x, state, mask)
+            y, state = self._run_any(call, x, state, mask)
         y = jax.tree.map(lambda a: jnp.moveaxis(a, 0, time), _cleared(mask, y))
         return (y, state) if self.return_state else y
 
-    def _run_any(self, x: Any, state: Any, mask: Any) -> tuple[Any, Any]:
+    def _run_any(self, call: Caller, x: Any, state: Any, mask: Any) -> tuple[Any, Any]:
         axes: list[int] = []
-        told = takes_mask(self.cell)
+        cell = partial(call, "cell", self.cell)
+        told = takes(self.cell, "mask")
         if mask is not None and not told:
             _warn_of_batch_statistics(self.cell)
 
-        def advance(state: Any, x: Any, kept: Any) -> tuple[Any, Any]:
-            result = run(self, "cell", self.cell, x, state, mask=kept if told else None)
+        def advance(state: Any, now: tuple) -> tuple[Any, Any]:
+            x, kept = now
+            result = cell(x, state, mask=kept if told else None)
             if not isinstance(result, tuple) or len(result) != 2:
                 raise TypeError(f"the cell must return (y, state), got {type(result).__name__}")
             y, new = result
             if kept is None:
-                return y, new
+                return new, y
             treedef: Any
             leaves, treedef = jax.tree.flatten(new)
             if not axes:
-                axes.extend(_batch_axes(self.cell, x, new) if kept.ndim else [0] * len(leaves))
+                axes.extend(_batch_axes(cell, x, new) if kept.ndim else [0] * len(leaves))
             old = jax.tree.map(jnp.zeros_like, new) if state is None else state
-            return y, jax.tree.map(partial(_carried, kept), treedef.unflatten(axes), new, old)
+            return jax.tree.map(partial(_carried, kept), treedef.unflatten(axes), new, old), y
 
-        def step(carry: tuple, now: tuple) -> tuple:
-            (y, state), buffers = bridge.call(lambda: advance(carry[0], *now[1:]), carry[1], now[0])
-            return (state, buffers), y
-
-        # The first step runs outside the loop, to give the state its shape.
-        first, state = advance(state, *jax.tree.map(lambda a: a[0], (x, mask)))
-        bridge = Bridge()
-        rest = jax.tree.map(lambda a: a[1:], (jnp.arange(len(x)), x, mask))
-        carry = (
-            state,
-            bridge.buffers(
-                [u.value._blueprint.scope for u in walk(self) if isinstance(u.value, Layer)]
-            ),
-        )
-        later: Any
-        (state, buffers), later = jax.lax.scan(step, carry, rest)
-        bridge.commit(buffers)
-        return jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), first, later), state
+        loop = Loop((x, mask))
+        state = loop.step(advance, state)  # outside the compiled loop, to give the state its shape
+        state = loop.scan(advance, state)
+        return loop.finish(), state
 
 
 def _warn_of_batch_statistics(cell: Any) -> None:
@@ -312,8 +307,9 @@ class Bidirectional(Layer):
         if getattr(forward, "return_state", False) != getattr(backward, "return_state", False):
             raise ValueError("set return_state on both layers, or on neither")
 
-    def __call__(self, x: Any, state: Any = None, *, mask: Any = None) -> Any:
+    def __call__(self, x: Any, state: Any = None, *, mask: Any = None, **keywords: Any) -> Any:
         x, mask, time = _sequence(x, mask)
+        call = Caller(self, mask, keywords)
         if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
             raise TypeError("the state must be a pair: (forward state, backward state)")
 
@@ -321,8 +317,8 @@ class Bidirectional(Layer):
             return jax.tree.map(lambda a: jnp.flip(a, time), tree)
 
         starts = [(), ()] if state is None else [(part,) for part in state]
-        ahead = run(self, "forward", self.forward, x, *starts[0], mask=mask)
-        behind = run(self, "backward", self.backward, flipped(x), *starts[1], mask=flipped(mask))
+        ahead = call("forward", self.forward, x, *starts[0])
+        behind = call("backward", self.backward, flipped(x), *starts[1], mask=flipped(mask))
         if not isinstance(ahead, tuple):
             return jnp.concatenate([ahead, flipped(behind)], -1)
         return jnp.concatenate([ahead[0], flipped(behind[0])], -1), (ahead[1], behind[1])

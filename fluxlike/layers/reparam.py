@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_index
 
-from fluxlike.core import checks
+from fluxlike import checks
 from fluxlike.core.arrays import at_least_f32
-from fluxlike.core.edit import replace, thaw
-from fluxlike.core.init import normal, param
+from fluxlike.core.edit import thaw
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import flatten, unknown_path
+from fluxlike.init import normal, param
 from fluxlike.kernels.reduce import squared
-from fluxlike.layers.containers import run
+from fluxlike.layers.keywords import run
+from fluxlike.values import replace
 
 
 def _norm(x: jax.Array, axes: Any = None) -> jax.Array:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import checks, masks
-from fluxlike.core.convert import as_float
+from fluxlike import checks, masks
+from fluxlike.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.kernels.precision import copies

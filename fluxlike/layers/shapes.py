@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from fluxlike.core import checks
-from fluxlike.core.convert import as_array, host_or_jax
+from fluxlike import checks
+from fluxlike.convert import as_array, host_or_jax
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.names import named
 

@@ -6,16 +6,17 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core import checks
-from fluxlike.core.convert import with_data_as_arrays
+from fluxlike import checks
+from fluxlike.convert import with_data_as_arrays
 from fluxlike.core.display import header
 from fluxlike.core.edit import append_slots, rewrite, with_arrays
 from fluxlike.core.errors import public
-from fluxlike.core.layer import BUILDER, Layer, Unsized
-from fluxlike.core.mode import run_pass
+from fluxlike.core.layer import Layer, Unsized, remake
+from fluxlike.core.mode import run_pass, watching
+from fluxlike.core.passes import Scope
 from fluxlike.core.paths import flatten, matches
-from fluxlike.core.place import watching
-from fluxlike.core.walk import walk
+from fluxlike.core.tree import join, map_items
+from fluxlike.core.walk import fields, walk
 from fluxlike.layers.embedding import Embedding, EmbeddingBag
 
 T = TypeVar("T")
@@ -40,11 +41,15 @@ def _checked(shape: Any) -> tuple[int, ...]:
     return tuple(checks.integer("a size", size, least=0) for size in shape)
 
 
-def _trace(model: Any, shapes: tuple[Shape, ...], dtype: Any) -> Any:
+def _trace(model: Any, shapes: tuple[Shape, ...], dtype: Any, watcher: Any = None) -> Any:
     """The model's output for abstract inputs, in test mode."""
 
+    def watched(copy: Any, inputs: tuple) -> Any:
+        with watching(copy, watcher):
+            return copy(*inputs)
+
     def forward(*inputs: Any) -> Any:
-        return run_pass(lambda m: m(*inputs), model, jax.random.key(0), training=False)[0]
+        return run_pass(lambda m: watched(m, inputs), model, jax.random.key(0), training=False)[0]
 
     checks.function("the model", model)
     if dtype is None:
@@ -97,19 +102,24 @@ def autosize(shape: Shape, model: T, *, dtype: Any = None) -> T:
         return built[layer.token](*inputs, **options)
 
     several = isinstance(shape, list) and all(isinstance(item, tuple) for item in shape)
-    token = BUILDER.set(build)
-    try:
-        _trace(model, tuple(shape) if several else (shape,), dtype)
-    finally:
-        BUILDER.reset(token)
+    arrays, form = flatten(model)
+    builders = _with_builder(form.slots(), build)
+    _trace(with_arrays(builders, arrays), tuple(shape) if several else (shape,), dtype)
     for path, layer in pending.items():
         if layer.token not in built:
             raise ValueError(f"{path}: {header(layer)} is never called, so its size is unknown")
     outer = [path for path in pending if not any(matches(p, path) for p in pending if p != path)]
-    arrays, form = flatten(model)
     slotted = {name: append_slots(layer, arrays) for name, layer in built.items()}
     swaps = {path: slotted[pending[path].token] for path in outer}
     return with_arrays(rewrite(form.slots(), lambda *_: {}, swaps), arrays)
+
+
+def _with_builder(node: Any, builder: Callable[..., Any]) -> Any:
+    """A structure in which every unsized layer calls `builder` to run."""
+    if not isinstance(node, Layer):
+        return map_items(lambda _, item: _with_builder(item, builder), node)
+    attributes = _with_builder(fields(node), builder)
+    return remake(node, attributes | ({"builder": builder} if isinstance(node, Unsized) else {}))
 
 
 class _Table(str):
@@ -141,16 +151,15 @@ def summary(model: Layer, *shapes: Shape, dtype: Any = None) -> str:
     started: dict[str, None] = {}
     seen: dict[str, tuple[str, str]] = {}
 
-    def watch(path: str, layer: Any, output: Any) -> None:
+    def watch(scope: Scope, member: str, layer: Any, output: Any) -> None:
+        path = join(scope.path, member)
         segments = path.split(".")
-        for end in range(
-            len(segments) + 1
-        ):  # a layer finishes after its children, but is listed before
+        # A layer finishes after its children, but is listed before them.
+        for end in range(len(segments) + 1):
             started.setdefault(".".join(segments[:end]))
         seen[path] = header(layer), str(_shapes(output))
 
-    with watching(watch):
-        result = str(_shapes(_trace(model, shapes, dtype)))
+    result = str(_shapes(_trace(model, shapes, dtype, watch)))
     arrays, form = flatten(model)
     held = list(zip(form.first_uses, arrays, strict=True))
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from fluxlike.core.errors import CheckpointError, optional
-from fluxlike.interop.torch_keys import read
+from fluxlike.core.errors import CheckpointError
+from fluxlike.environment import optional
+from fluxlike.interop.torch.keys import read
 
 Source = str | os.PathLike[str]
 Arrays = dict[str, np.ndarray]

@@ -4,11 +4,10 @@ from typing import Any
 
 import jax
 
-from fluxlike.core.edit import replace
 from fluxlike.core.errors import CheckpointError, public
-from fluxlike.core.init import kaiming_normal
 from fluxlike.core.layer import Layer
-from fluxlike.interop.torch_weights import load_torch
+from fluxlike.init import kaiming_normal
+from fluxlike.interop.torch.weights import load_torch
 from fluxlike.layers import (
     BatchNorm,
     Chain,
@@ -21,6 +20,7 @@ from fluxlike.layers import (
     relu,
 )
 from fluxlike.models.pretrained import Source, resnet_weights
+from fluxlike.values import replace
 
 STAGES = {
     18: (2, 2, 2, 2),

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.core.errors import ShapeError, public
-from fluxlike.core.init import Init, truncated_normal, zeros
 from fluxlike.core.layer import Layer
-from fluxlike.interop.torch_weights import load_torch
+from fluxlike.init import Init, truncated_normal, zeros
+from fluxlike.interop.torch.weights import load_torch
 from fluxlike.layers import Chain, Dense, Dropout, Embedding, LayerNorm, MultiHeadAttention, gelu
 from fluxlike.layers.attention import KVCache
 from fluxlike.models.pretrained import Source, gpt2_sizes, gpt2_weights

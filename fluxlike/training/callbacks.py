@@ -8,8 +8,8 @@ import math
 import os
 from typing import Literal
 
+from fluxlike import checks
 from fluxlike.checkpoint import save
-from fluxlike.core import checks
 from fluxlike.training.history import History
 from fluxlike.training.trainer import Trainer
 
@@ -34,7 +34,7 @@ class _Monitor:
                 f"there is no {name!r} to monitor, only {list(history)}; is validation= given?"
             )
         best, since = math.inf, 0
-        for value in trainer.history[name][trainer._cursor.since - trainer._cursor.epoch :]:
+        for value in trainer.history[name][trainer.since - len(trainer.history["loss"]) :]:
             better = self._sign * value < best - self._min_delta
             best, since = (self._sign * value, 0) if better else (best, since + 1)
         return since
@@ -81,7 +81,7 @@ class SaveBest(_Monitor):
     def __call__(self, trainer: Trainer, history: History) -> bool:
         is_best = self._epochs_since_best(trainer, history) == 0
         # A run that gains this callback late has no file yet, whatever its earlier epochs reached.
-        if is_best or not trainer._placement.anyone(os.path.exists(self._path)):
+        if is_best or not trainer.once(lambda: os.path.exists(self._path)):
             model = trainer.model
-            trainer._placement.lead(lambda: save(self._path, model))
+            trainer.once(lambda: save(self._path, model))
         return False

@@ -1,5 +1,6 @@
 """Finding why a step was not finite, by running its batch again without compilation."""
 
+import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,8 +12,10 @@ import numpy as np
 from fluxlike.core.arrays import is_inexact, is_traced
 from fluxlike.core.display import header
 from fluxlike.core.errors import BadValue, TrainingError, claim
+from fluxlike.core.mode import watching
+from fluxlike.core.passes import Scope
 from fluxlike.core.paths import by_path
-from fluxlike.core.place import watching
+from fluxlike.core.tree import join
 from fluxlike.training.objective import Objective, part_of
 
 
@@ -39,13 +42,17 @@ def _replay(
     """The cause, if it lies in these rows. A wrong value in them raises `BadValue`."""
     broken: list[str] = []
 
-    def watch(path: str, layer: Any, output: Any) -> None:
+    def watch(scope: Scope, member: str, layer: Any, output: Any) -> None:
+        path = join(scope.path, member)
         if not broken and (flaw := next(_flaws(output), None)):
             place = f"{path}: {header(layer)}" if path else header(layer)
             broken.append(f"{place} is the first layer whose output holds {flaw[1]}")
 
-    with watching(watch):
-        loss, (_, buffers) = objective.run(arrays, batch, key)
+    def watched(model: Any, *batch: Any) -> Any:
+        with watching(model, watch):
+            return objective.loss(model, *batch)
+
+    loss, (_, buffers) = dataclasses.replace(objective, loss=watched).run(arrays, batch, key)
     paths = objective.form.paths
     if np.isfinite(loss := jax.device_get(loss)):
         for index, value, _ in _flaws(buffers):

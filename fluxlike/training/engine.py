@@ -13,13 +13,13 @@ import numpy as np
 
 from fluxlike.core.arrays import different_devices, is_key
 from fluxlike.core.errors import TrainingError
+from fluxlike.data.feed import Batch, Span, gather
+from fluxlike.data.placement import Placement
 from fluxlike.training import doubts, tuning
 from fluxlike.training.diagnose import diagnose
-from fluxlike.training.feed import Batch, Span, gather
 from fluxlike.training.history import Tally
 from fluxlike.training.interrupt import uninterrupted
 from fluxlike.training.objective import batch_size
-from fluxlike.training.placement import Placement
 from fluxlike.training.step import State, Status, Step
 
 _POLL_STEPS, _POLL_SECONDS = 16, 0.02

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fluxlike.core.errors import optional
 from fluxlike.core.names import named
+from fluxlike.environment import optional
 
 
 class Tally:

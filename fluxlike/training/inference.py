@@ -10,36 +10,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import checks
-from fluxlike.core.arrays import device_clash, is_traced
+from fluxlike import checks
+from fluxlike.core.arrays import device_clash, is_inexact, is_traced
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.layer import Layer
-from fluxlike.core.mode import run_pass
 from fluxlike.core.paths import Form, flatten
-from fluxlike.core.seeding import checked_key, key_words
+from fluxlike.data.feed import Batch, Feed, arguments, is_arrays
+from fluxlike.data.loader import DataLoader
+from fluxlike.data.placement import Placement
 from fluxlike.layers import Chain
+from fluxlike.seeding import checked_key, raw_key
 from fluxlike.training import doubts
-from fluxlike.training.data import DataLoader
-from fluxlike.training.feed import Batch, Feed, arguments, is_arrays
 from fluxlike.training.history import Tally
 from fluxlike.training.objective import batch_size, loss_and_metrics, tallied
-from fluxlike.training.placement import Placement
 from fluxlike.training.traced import TracedLoss
+from fluxlike.training_pass import checked_pass
 
 
-def _in_test_mode(f: Callable[..., Any], model: Any, words: Any, index: Any, batch: tuple) -> tuple:
+def _in_test_mode(
+    f: Callable[..., Any], model: Any, key_data: Any, index: Any, batch: tuple
+) -> tuple:
     """The result, whether all checks on values passed if there were any, and their doubts."""
-    key = jax.random.fold_in(checked_key(words), index)
-    with checks.collected() as answers:
-        result, _ = run_pass(lambda m: f(m, *batch), model, key, training=False)
+    key = jax.random.fold_in(checked_key(key_data), index)
+    result, _, answers = checked_pass(lambda m: f(m, *batch), model, key, training=False)
     return result, answers.all_good(), doubts.as_metrics(answers.doubts)
 
 
 def _measure(
-    f: Callable[..., Any], form: Form, arrays: list, words: Any, index: Any, batch: tuple
+    f: Callable[..., Any], form: Form, arrays: list, key_data: Any, index: Any, batch: tuple
 ) -> tuple:
     """The loss, or None if `f` gives only metrics, and the metrics: NaN if a check failed."""
-    result, good, doubted = _in_test_mode(f, form.build(arrays), words, index, batch)
+    result, good, doubted = _in_test_mode(f, form.build(arrays), key_data, index, batch)
     size = batch_size(batch)
     if isinstance(result, Mapping):
         totals: tuple = None, tallied(result, size)
@@ -61,7 +62,7 @@ class Evaluator:
         self._compiled = jax.jit(self._eager, static_argnums=0)
 
     def __call__(
-        self, form: Form, arrays: list, feed: Feed, placement: Placement, words: Any
+        self, form: Form, arrays: list, feed: Feed, placement: Placement, key_data: Any
     ) -> tuple[dict, dict]:
         """The mean loss by its name, if there is one, and the mean metrics."""
         tallies, waiting = (Tally(), Tally()), collections.deque[tuple]()
@@ -73,7 +74,7 @@ class Evaluator:
             doubts.report(doubted, warned)
             if any(np.isnan(x).any() for x in jax.tree.leaves(results)):
                 self._eager(
-                    form, placement.gather(arrays), words, index, placement.gather(batch)
+                    form, placement.gather(arrays), key_data, index, placement.gather(batch)
                 )  # names a bad label
             for tally, pairs in zip(tallies, results, strict=True):
                 tally.extend(pairs or {})
@@ -84,7 +85,7 @@ class Evaluator:
                 batch = placement.put_batch(data.arguments) if placement.chosen else data.arguments
                 try:
                     waiting.append(
-                        (index, batch, self._compiled(form, arrays, words, index, batch))
+                        (index, batch, self._compiled(form, arrays, key_data, index, batch))
                     )
                 except ValueError as error:
                     raise (
@@ -131,29 +132,38 @@ def evaluate(
     )
     if evaluator.f.rebound():
         evaluator.forget_programs()
-    loss, metrics = evaluator(form, arrays, feed, placement, key_words(key))
+    loss, metrics = evaluator(form, arrays, feed, placement, raw_key(key))
     if not loss:
         return metrics
     return (loss["loss"], metrics) if metrics else loss["loss"]
 
 
-def _forward(model: Any, words: Any, index: Any, batch: tuple) -> Any:
-    return _in_test_mode(lambda m, *inputs: m(*inputs), model, words, index, batch)
+def _forward(model: Any, key_data: Any, index: Any, batch: tuple) -> Any:
+    return _in_test_mode(lambda m, *inputs: m(*inputs), model, key_data, index, batch)
 
 
 _forward_compiled = jax.jit(_forward)
 
 
-def _predict(model: Layer, words: Any, index: int, batch: tuple) -> Any:
+def _predict(model: Layer, key_data: Any, index: int, batch: tuple) -> Any:
     try:
-        output, good, doubted = _forward_compiled(model, words, index, batch)
+        output, good, doubted = _forward_compiled(model, key_data, index, batch)
     except ValueError as error:
         raise device_clash(error, model=model, input=batch) or error from error.__cause__
     if not is_traced(*doubted.values()):
         doubts.report(jax.device_get(doubted), set())
-    if good is not None and not is_traced(good) and not jax.device_get(good):
-        _forward(model, words, index, batch)  # names the index that is out of range
+    if is_traced(good):  # under the user's own transform, nothing can be raised
+        return jax.tree.map(lambda y: _spoilt(y, good), output)
+    if good is not None and not jax.device_get(good):
+        _forward(model, key_data, index, batch)  # names the index that is out of range
     return output
+
+
+def _spoilt(y: jax.Array, good: jax.Array) -> jax.Array:
+    """An output, or if a check failed NaN or a class that does not exist."""
+    if jnp.issubdtype(y.dtype, jnp.signedinteger):
+        return jnp.where(good, y, jnp.iinfo(y.dtype).min)
+    return checks.poison(y, good) if is_inexact(y) else y
 
 
 @public
@@ -169,12 +179,12 @@ def predict(
         (10, 2)
     """
     layer = model if isinstance(model, Layer) else Chain(model)
-    words, inputs = key_words(key), x if isinstance(x, tuple) else (x,)
+    key_data, inputs = raw_key(key), x if isinstance(x, tuple) else (x,)
     if batchsize is None:
-        return _predict(layer, words, 0, arguments(inputs))
+        return _predict(layer, key_data, 0, arguments(inputs))
     outputs = []
     for index, batch in enumerate(DataLoader(inputs, batchsize)):
-        outputs.append(_predict(layer, words, index, arguments(batch, copy=False)))
+        outputs.append(_predict(layer, key_data, index, arguments(batch, copy=False)))
         if any(y.shape[:1] != (batch_size(batch),) for y in jax.tree.leaves(outputs[-1])):
             raise ShapeError(
                 "with batchsize=, every output must have one row for each row of the input"

@@ -5,8 +5,8 @@ import dataclasses
 from collections.abc import Callable
 
 from fluxlike.core.errors import TooFewValues
+from fluxlike.data.feed import Batch, Feed, Span
 from fluxlike.training.engine import Engine
-from fluxlike.training.feed import Batch, Feed, Span
 from fluxlike.training.history import Tally
 from fluxlike.training.interrupt import uninterrupted
 from fluxlike.training.objective import batch_size

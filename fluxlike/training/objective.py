@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlike import checks
 from fluxlike.autodiff import loss_and_extras
-from fluxlike.core import checks
 from fluxlike.core.arrays import at_least_f32
-from fluxlike.core.edit import cast_arrays
 from fluxlike.core.errors import ShapeError, warn
-from fluxlike.core.mode import run_pass
 from fluxlike.core.paths import Form, flatten, substitute
 from fluxlike.kernels.precision import with_wide_sums
 from fluxlike.training import doubts
 from fluxlike.training.optimise import View
+from fluxlike.training_pass import checked_pass
+from fluxlike.values import cast_arrays
 
 Metrics = dict[str, jax.Array]  # for each name, a total and a count
 
@@ -90,10 +90,9 @@ class Objective:
             used = substitute(
                 cast_arrays(arrays, self.form, self.compute_dtype), kept, [arrays[i] for i in kept]
             )
-        with checks.collected() as answers:
-            result, after = run_pass(
-                lambda m: self.loss(m, *batch), self.form.build(used), key, training=True
-            )
+        result, after, answers = checked_pass(
+            lambda m: self.loss(m, *batch), self.form.build(used), key, training=True
+        )
         loss, metrics = loss_and_metrics(result, batch_size(batch))
         new = flatten(after)[0]
         return checks.poison(loss, answers.all_good()), (

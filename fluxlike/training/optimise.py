@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import optax
 
+from fluxlike.convert import as_array
 from fluxlike.core.arrays import device_clash
-from fluxlike.core.convert import as_array
 from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.paths import Form, by_path, flatten, substitute
 from fluxlike.core.tree import Slot, statics
@@ -25,7 +25,7 @@ class View(NamedTuple):
 
     @classmethod
     def of(cls, arrays: Sequence[Any], form: Form) -> "View":
-        for path, value in statics(form.structure.skeleton):
+        for path, value in statics(form.outside.skeleton):
             if isinstance(value, float):
                 warn(f"{path} is a Python number, so it is not trained; an array would be")
         slots = {index: Slot(index) for index in form.trainable(arrays)}

@@ -10,7 +10,7 @@ import numpy as np
 
 from fluxlike.core.arrays import is_inexact
 from fluxlike.core.paths import substitute
-from fluxlike.core.seeding import checked_key
+from fluxlike.seeding import checked_key
 from fluxlike.training.objective import Metrics, Objective
 from fluxlike.training.optimise import descend
 
@@ -34,8 +34,8 @@ class Status(NamedTuple):
 
     def key(self) -> jax.Array:
         """The key of the next step."""
-        words = jnp.stack([jnp.uint32(self.key_high), jnp.uint32(self.key_low)])
-        return jax.random.fold_in(checked_key(words), self.steps)
+        key_data = jnp.stack([jnp.uint32(self.key_high), jnp.uint32(self.key_low)])
+        return jax.random.fold_in(checked_key(key_data), self.steps)
 
 
 class State(NamedTuple):

@@ -10,9 +10,9 @@ import numpy as np
 
 from fluxlike.core.closures import variables
 from fluxlike.core.errors import claim
-from fluxlike.core.tree import Part
+from fluxlike.core.layer import Layer
 
-_BAKED_IN = (Part, jax.Array, np.ndarray, np.number, int, float)
+_BAKED_IN = (Layer, jax.Array, np.ndarray, np.number, int, float)
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,

@@ -11,25 +11,25 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fluxlike.core import checks
+from fluxlike import checks
 from fluxlike.core.arrays import is_inexact, narrow
 from fluxlike.core.errors import TrainingError, public, warn
 from fluxlike.core.layer import Layer
-from fluxlike.core.paths import concrete
-from fluxlike.core.seeding import key_words
+from fluxlike.data.feed import Batch, Feed, arguments, is_arrays
+from fluxlike.data.placement import Placement
+from fluxlike.seeding import raw_key
 from fluxlike.training import resume
 from fluxlike.training.engine import Engine
-from fluxlike.training.feed import Batch, Feed, arguments, is_arrays
 from fluxlike.training.history import History
 from fluxlike.training.inference import Evaluator
 from fluxlike.training.interrupt import uninterrupted
 from fluxlike.training.loop import Cursor, run_epoch
 from fluxlike.training.objective import Objective
 from fluxlike.training.optimise import View, checked_optimizer
-from fluxlike.training.placement import Placement
 from fluxlike.training.progress import Progress
 from fluxlike.training.step import State, Status, Step
 from fluxlike.training.traced import TracedLoss
+from fluxlike.transfer import concrete
 
 T = TypeVar("T")
 Callback = Callable[["Trainer", History], Any]
@@ -101,10 +101,10 @@ class Trainer:
         self._placement = (
             Placement.around(arrays) if devices is None else Placement.on(devices, shard_params)
         )
-        arrays, words = self._placement.agree((arrays, jax.device_get(key_words(key))))
-        self._words: list[int] = words.tolist()
+        arrays, key_data = self._placement.agree((arrays, jax.device_get(raw_key(key))))
+        self._key: list[int] = key_data.tolist()
         self._evaluator, self._cursor, self.history = Evaluator(self._loss), Cursor(), History()
-        step, state = self._prepare(form.build(arrays), Status(*self._words))
+        step, state = self._prepare(form.build(arrays), Status(*self._key))
         self._engine = Engine(step, state, self._placement)
 
     def _prepare(self, model: Any, status: Status) -> tuple[Step, State]:
@@ -167,6 +167,18 @@ class Trainer:
     def skipped(self) -> int:
         """The steps that `on_nonfinite="skip"` or loss scaling left out. It waits too."""
         return self._engine.status().skipped
+
+    @property
+    def since(self) -> int:
+        """The index in `history` of the first entry that the latest can be compared with."""
+        return self._cursor.since
+
+    def once(self, action: Callable[[], Any]) -> bool:
+        """Run `action` in one process only, as a callback that writes a file must.
+
+        Every process must call this. All wait, and learn whether the result was true.
+        """
+        return self._placement.lead(action)
 
     @public
     def step(self, *batch: Any) -> jax.Array:
@@ -268,7 +280,7 @@ class Trainer:
             engine,
             feed,
             cursor,
-            self._words,
+            self._key,
             limit,
             planned,
             lambda: show(engine.steps - before, cursor.tally.means()),
@@ -286,13 +298,13 @@ class Trainer:
         if feed is None:
             return {}
         # One fixed key, apart from the steps' own, makes epochs comparable.
-        words = ~np.array(self._words, np.uint32)
+        key_data = ~np.array(self._key, np.uint32)
         loss, metrics = self._evaluator(
             self._engine.step.objective.form,
             self._engine.copy("arrays"),
             feed,
             self._placement,
-            words,
+            key_data,
         )
         return {f"val_{name}": value for name, value in (loss | metrics).items()}
 
@@ -325,7 +337,7 @@ class Trainer:
         resume.check_optimizer(path, run.optimizer, state.optimizer)
         with uninterrupted():
             self._adopt(step, resume.carry_over(run.optimizer, state))
-            self._words = [run.status.key_high, run.status.key_low]
+            self._key = [run.status.key_high, run.status.key_low]
             self._cursor, self.history = run.cursor, run.history
         return self
 

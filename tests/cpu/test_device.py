@@ -9,7 +9,7 @@ import pytest
 
 import fluxlike as fl
 from fluxlike import device
-from fluxlike.core import backends
+from fluxlike import platforms as backends
 from tests.helpers import python
 
 

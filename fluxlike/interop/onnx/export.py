@@ -10,11 +10,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlike.core import checks
+from fluxlike import checks
+from fluxlike.convert import with_data_as_arrays
 from fluxlike.core.arrays import narrow
-from fluxlike.core.convert import with_data_as_arrays
-from fluxlike.core.errors import ShapeError, optional, public
+from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.paths import flatten
+from fluxlike.environment import optional
 from fluxlike.interop.onnx import rules  # noqa: F401  (registers them)
 from fluxlike.interop.onnx.graph import BATCH, CARRIERS, FLOAT32, HALVES, Graph
 from fluxlike.interop.onnx.serialise import serialise

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fluxlike.core.errors import optional
+from fluxlike.environment import optional
 from fluxlike.interop.onnx.graph import Graph, Node, Value, is_fixed
 
 # The oldest versions that have every operator in use, so that older runtimes read the file.

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlike.core.errors import optional
+from fluxlike.environment import optional
 from fluxlike.interop.onnx.graph import Graph, is_fixed
 
 # The error allowed, as a share of the size of the value plus that of the output's typical value.

@@ -11,13 +11,12 @@ import jax
 import numpy as np
 
 from fluxlike import layers
-from fluxlike.core.edit import f32
 from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.tree import join
-from fluxlike.interop.torch_functions import channels_first, channels_last, reshape_axes
-from fluxlike.interop.torch_keys import to_numpy
-from fluxlike.interop.torch_layers import (
+from fluxlike.interop.torch.functions import channels_first, channels_last, reshape_axes
+from fluxlike.interop.torch.keys import to_numpy
+from fluxlike.interop.torch.layers import (
     Inexact,
     Step,
     check_standard,
@@ -26,6 +25,7 @@ from fluxlike.interop.torch_layers import (
     option,
     together,
 )
+from fluxlike.values import f32
 
 # How our array differs from PyTorch's tensor: its axis 1 is last, its first two axes are swapped,
 # or not at all. An "unknown" input is an image if it turns out to have four axes or more.

@@ -167,16 +167,16 @@ class Placement:
             else flag
         )
 
-    def lead(self, action: Callable[[], None]) -> None:
-        """Do something in the first process, while the others wait and share its failure."""
+    def lead(self, action: Callable[[], Any]) -> bool:
+        """Do something in the first process, while the others wait and share its outcome."""
         try:
-            if self.leads:
-                action()
+            result = self.leads and bool(action())
         except BaseException:
             self.anyone(True)
             raise
         if self.anyone(False):
             raise OSError("the first process could not write the file; its own error says why")
+        return self.anyone(result)
 
     def __str__(self) -> str:
         kind = self.local.device_kind

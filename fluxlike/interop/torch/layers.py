@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike import layers
-from fluxlike.core.edit import bf16, f16, f64, freeze, replace
-from fluxlike.core.init import zeros
+from fluxlike.core.edit import freeze
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import flatten
-from fluxlike.interop.torch_functions import pad_image, torch_adaptive_pool, torch_pixel_shuffle
-from fluxlike.interop.torch_weights import load_torch
+from fluxlike.init import zeros
+from fluxlike.interop.torch.functions import pad_image, torch_adaptive_pool, torch_pixel_shuffle
+from fluxlike.interop.torch.weights import load_torch
+from fluxlike.values import bf16, f16, f64, replace
 
 Step = Callable[..., Any]
 

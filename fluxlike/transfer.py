@@ -12,7 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.arrays import is_key
+from fluxlike.convert import holds_numbers, is_foreign
+from fluxlike.core import hidden
+from fluxlike.core.arrays import is_key, is_traced
+from fluxlike.core.errors import DeviceError
+from fluxlike.core.paths import Form, flatten
+from fluxlike.core.tree import statics
 
 STAGE_BYTES = 256 << 20  # the most that one packed read holds on the device
 PINNED_BYTES = 1 << 30  # the most page-locked memory that results may keep alive
@@ -158,3 +163,24 @@ def send(arrays: Sequence[Any], device: jax.Device) -> list[jax.Array]:
 
 def _travels(array: Any, device: jax.Device) -> bool:
     return not isinstance(array, jax.Array) or array.devices() != {device}
+
+
+def concrete(
+    tree: Any, action: str, *, error: type[Exception] = DeviceError, skip: tuple[type, ...] = ()
+) -> tuple[list[Any], Form]:
+    """`flatten`, if every array is within reach and has its values in this process."""
+    arrays, form = flatten(tree)
+    skeleton = form.outside.skeleton
+    # A column of names holds arrays too, but only for its own bookkeeping.
+    names = [x for _, x in statics(skeleton) if is_foreign(x) and not holds_numbers(x)]
+    if problem := hidden.unreachable_array(skeleton, (*skip, *map(type, names))):
+        raise error(f"cannot {action} everything: {problem}")
+    if is_traced(*arrays):
+        raise error(
+            f"cannot {action} arrays under jit or another JAX transform, where they have no "
+            "values or device of their own. Do it before or after the transformed call"
+        )
+    for index, x in enumerate(arrays):
+        if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+            raise error(f"cannot {action} {form.paths[index]}: other processes hold parts of it")
+    return arrays, form

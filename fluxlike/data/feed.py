@@ -2,20 +2,21 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from fluxlike.convert import host_or_jax, is_foreign, is_numbers, unhidden, with_data_as_arrays
 from fluxlike.core.arrays import committed_devices
-from fluxlike.core.convert import host_or_jax, is_foreign, is_numbers, unhidden, with_data_as_arrays
 from fluxlike.core.tree import map_items
+from fluxlike.data.loader import DataLoader, Epoch, parts_of
+from fluxlike.data.placement import Placement
+from fluxlike.data.prefetch import prefetched
 from fluxlike.device import move
 from fluxlike.onehot import OneHotArray
-from fluxlike.training.data import DataLoader, Epoch, parts_of
-from fluxlike.training.placement import Placement
-from fluxlike.training.prefetch import prefetched
 
 _UPLOAD_BYTES = 1 << 30
 
@@ -205,7 +206,7 @@ def _spans(
     full = len(epoch.order) // size
     most = span(piece(start, 1).batch(0)) if min(stop, full) - start > 1 else 1
     # One length for all spans means one compilation; this one leaves the fewest single steps.
-    count = full // -(-full // most) if full else 1
+    count = full // math.ceil(full / most) if full else 1
     while start < stop:
         if count > 1 and start + count <= min(stop, full):
             yield piece(start, count)

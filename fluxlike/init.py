@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import checks
-from fluxlike.core.convert import as_array, exact
+from fluxlike import checks
+from fluxlike.convert import as_array, exact
 from fluxlike.core.errors import ShapeError, public
-from fluxlike.core.seeding import checked_key, next_generator, next_key
+from fluxlike.seeding import checked_key, next_generator, next_key
 
 Shape = tuple[int, ...]
 Init = Callable[..., Any] | jax.Array | np.ndarray

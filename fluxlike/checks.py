@@ -1,23 +1,25 @@
 """Checks on arguments, shapes and index values that layers and losses share."""
 
-import contextlib
-import contextvars
 import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.experimental import checkify
 
 from fluxlike.core.arrays import is_traced
 from fluxlike.core.errors import BadValue, ShapeError, warn
+from fluxlike.core.passes import Log, Pass, Topic, open_passes
 
-_COLLECTOR: contextvars.ContextVar[Any] = contextvars.ContextVar("checks", default=(None, None))
+# In a pass's log: a check ran under a JAX transform that no `Crossing` carries values out of.
+UNSEEN = Topic("unseen check")
+# In a pass's log: such checks are to be shown to `checkify`.
+EXPOSE = Topic("expose checks")
 
 
 def integer(name: str, value: Any, *, least: int = 1) -> int:
@@ -108,20 +110,19 @@ class Answers:
         return functools.reduce(jnp.logical_and, self.good) if self.good else None
 
 
-@contextlib.contextmanager
-def collected() -> Iterator[Answers]:
-    """The answers of the traced checks in a block, since an `argmax` would hide their NaN."""
-    answers = Answers()
-    token = _COLLECTOR.set((get_opaque_trace_state(), answers))
-    try:
-        yield answers
-    finally:
-        _COLLECTOR.reset(token)
-
-
-def _answers() -> Answers:
-    trace, answers = _COLLECTOR.get()
-    return answers if trace is not None and trace == get_opaque_trace_state() else Answers()
+def answers(log: Log) -> Answers:
+    """What a pass's checks found. Those that are concrete by now raise or warn."""
+    found = Answers()
+    for topic, value in log:
+        if topic.kind == "check" and is_traced(value[0]):
+            found.good.append(~value[0].any())
+        elif topic.kind == "check":
+            _complain(value[0], value[1], topic.detail, has_rows=False)
+        elif topic.kind == "doubt" and is_traced(value):
+            found.doubts[topic.detail] = found.doubts.get(topic.detail, False) | value.any()
+        elif topic.kind == "doubt" and jax.device_get(value.any()):
+            warn(topic.detail)
+    return found
 
 
 def require(
@@ -130,28 +131,39 @@ def require(
     """Check that `good(values)` is true wherever a mask keeps an item.
 
     Concrete values raise at once, with `complaint(value, position)`. For traced ones the answer is
-    a traced boolean, for `poison`.
+    a traced boolean, for `poison`. It goes into the log too, since an `argmax` would hide a NaN.
     """
     if is_traced(values):
         values = jax.lax.stop_gradient(values)  # concrete again, if only a gradient traced it
-    if is_traced(values, mask):
-        answer = jnp.all(good(values) if mask is None else good(values) | ~mask)
-        _answers().good.append(answer)
-        return answer
-    values, kept = jax.device_get((values, True if mask is None else mask))
-    bad = ~good(values) & kept
-    if bad.any():
+    if not is_traced(values, mask):
+        values, kept = jax.device_get((values, True if mask is None else mask))
+        _complain(~good(values) & kept, values, complaint)
+        return None
+    bad = ~good(values) if mask is None else ~good(values) & mask
+    for pass_ in open_passes():
+        if pass_.in_reach():
+            pass_.log.append((Topic("check", detail=complaint), (bad, jnp.asarray(values))))
+        elif any(topic == EXPOSE for topic, _ in pass_.log[:1]):
+            checkify.debug_check(~bad.any(), "a check on values failed")
+        else:
+            pass_.log.append((UNSEEN, None))
+    return ~bad.any()
+
+
+def _complain(bad: Any, values: Any, complaint: Callable[..., str], has_rows: bool = True) -> None:
+    if (bad := jax.device_get(bad)).any():
+        values = jax.device_get(jax.lax.stop_gradient(values) if is_traced(values) else values)
         where = tuple(int(i) for i in np.argwhere(bad)[0])
-        raise BadValue(complaint(values[where], where[0] if len(where) == 1 else where)).at(where)
-    return None
+        error = BadValue(complaint(values[where], where[0] if len(where) == 1 else where))
+        raise error.at(where if has_rows else ())
 
 
 def doubt(suspect: Any, message: str) -> None:
     """Warn if any of `suspect` is true. `Trainer`, `evaluate` and `predict` do it when traced."""
     found = suspect.any()
     if is_traced(found):
-        doubts = _answers().doubts
-        doubts[message] = doubts.get(message, False) | found
+        for pass_ in filter(Pass.in_reach, open_passes()):
+            pass_.log.append((Topic("doubt", message, detail=message), found))
     elif jax.device_get(found):
         warn(message)
 

@@ -13,8 +13,7 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike import layers
-from fluxlike.core import checks
+from fluxlike import checks, layers
 from fluxlike.core.display import header
 from fluxlike.core.errors import CheckpointError
 from fluxlike.core.layer import Layer
@@ -22,7 +21,7 @@ from fluxlike.core.names import name_of
 from fluxlike.core.paths import unknown_path
 from fluxlike.core.tree import join, split
 from fluxlike.core.walk import fields
-from fluxlike.interop.torch_functions import channels_first
+from fluxlike.interop.torch.functions import channels_first
 from fluxlike.layers.cells import Cell
 
 Orders = dict[str, dict[int, np.ndarray]]  # for an array's path, the indices to take on an axis

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core.convert import as_array, as_float
+from fluxlike.convert import as_array, as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.names import named
 from fluxlike.layers.shapes import Pairs, check_image

@@ -8,14 +8,14 @@ import numpy as np
 from fluxlike import layers
 from fluxlike.core.arrays import is_inexact
 from fluxlike.core.display import header
-from fluxlike.core.edit import replace
 from fluxlike.core.errors import CheckpointError, public
 from fluxlike.core.paths import flatten
 from fluxlike.core.tree import is_array, join
 from fluxlike.core.walk import walk
-from fluxlike.interop.torch_keys import Entry, Rename, Weights, matched, read, renamed
-from fluxlike.interop.torch_order import CONVOLUTIONS, Orders, reorderings
+from fluxlike.interop.torch.keys import Entry, Rename, Weights, matched, read, renamed
+from fluxlike.interop.torch.order import CONVOLUTIONS, Orders, reorderings
 from fluxlike.layers.cells import Cell
+from fluxlike.values import replace
 
 T = TypeVar("T")
 

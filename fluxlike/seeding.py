@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from fluxlike.checks import integer
 from fluxlike.core.arrays import is_key
-from fluxlike.core.checks import integer
 from fluxlike.core.errors import public
 from fluxlike.core.passes import under_transform
 
@@ -31,7 +31,7 @@ def seed(n: int) -> None:
     _stream = np.random.PCG64(integer("the seed", n, least=0))
 
 
-def next_words() -> np.ndarray:
+def next_raw_key() -> np.ndarray:
     """Two random 32-bit words from the stream: a raw JAX key."""
     if under_transform():
         raise ValueError(
@@ -44,18 +44,18 @@ def next_words() -> np.ndarray:
 
 def next_generator() -> np.random.Generator:
     """An independent host generator from the stream."""
-    return np.random.Generator(np.random.PCG64(next_words()))
+    return np.random.Generator(np.random.PCG64(next_raw_key()))
 
 
 def next_key() -> jax.Array:
     """A JAX key from the stream."""
-    return checked_key(jax.device_put(next_words()))
+    return checked_key(jax.device_put(next_raw_key()))
 
 
-def key_words(key: Any) -> Any:
+def raw_key(key: Any) -> Any:
     """The raw form of a key, or with None of a new one from the stream."""
     if key is None:
-        return next_words()
+        return next_raw_key()
     words = jax.random.key_data(checked_key(key))
     return words if words.shape == (2,) else jax.random.bits(key, (2,), np.uint32)
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors
 
+from fluxlike.convert import from_foreign, is_foreign
 from fluxlike.core.arrays import is_half
-from fluxlike.core.convert import from_foreign, is_foreign
 from fluxlike.core.errors import CheckpointError
 from fluxlike.core.tree import is_array, join
 

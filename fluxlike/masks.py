@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core import checks
+from fluxlike import checks
+from fluxlike.convert import host_or_jax, is_foreign, is_numbers
 from fluxlike.core.arrays import is_inexact
-from fluxlike.core.convert import host_or_jax, is_foreign, is_numbers
 from fluxlike.core.errors import ShapeError, warn
 
 _HUGE = 2.0**32  # products of a few numbers below this are still finite in float32

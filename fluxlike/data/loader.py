@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlike.core import checks
-from fluxlike.core.convert import from_foreign, unhidden
+from fluxlike import checks
+from fluxlike.convert import from_foreign, unhidden
 from fluxlike.core.errors import ShapeError, public
-from fluxlike.core.seeding import next_words
 from fluxlike.core.tree import join, map_items
+from fluxlike.data.prefetch import prefetched
 from fluxlike.device import Stream, move
 from fluxlike.onehot import OneHotArray
-from fluxlike.training.prefetch import prefetched
+from fluxlike.seeding import next_raw_key
 
 _ARRAYS = (np.ndarray, jax.Array, OneHotArray)
 
@@ -107,7 +107,7 @@ def _take(part: Any, rows: np.ndarray) -> Any:
 
 
 def _seed(seed: int | None) -> list[int]:
-    return next_words().tolist() if seed is None else [checks.integer("seed", seed, least=0)]
+    return next_raw_key().tolist() if seed is None else [checks.integer("seed", seed, least=0)]
 
 
 class DataLoader(Stream):

@@ -1,0 +1,1 @@
+"""Batches, and their way to the devices."""

@@ -1,0 +1,157 @@
+"""Layers of one structure, held as one layer whose arrays have a first axis for the members."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlike import checks
+from fluxlike.core.arrays import is_traced
+from fluxlike.core.display import header
+from fluxlike.core.errors import ShapeError
+from fluxlike.core.layer import Layer
+from fluxlike.core.paths import flatten
+from fluxlike.layers.keywords import Caller
+from fluxlike.members import member
+from fluxlike.transforms import Loop, checkpointed, is_compiling, vmap
+
+
+def _stacked(members: tuple) -> Any:
+    """One layer with every member's arrays."""
+    if not members:
+        raise ValueError("expected at least one layer")
+    if odd := [layer for layer in members if not isinstance(layer, Layer)]:
+        raise TypeError(
+            f"expected layers, got {odd[0]!r:.60}. Unpack a list with *layers, and put a function "
+            "in a Chain"
+        )
+    owners: dict[int, int] = {}
+    flats = [flatten(layer) for layer in members]
+    for index, (arrays, form) in enumerate(flats):
+        if problem := _difference(flats[0], flats[index]):
+            raise ShapeError(
+                f"the members must have one structure, but 0, {header(members[0])}, and {index}, "
+                f"{header(members[index])}, differ in {problem}. Use a Chain or Parallel for these"
+            )
+        for path, array in zip(form.paths, arrays, strict=True):
+            if (owner := owners.setdefault(id(array), index)) != index:
+                raise ValueError(
+                    f"members {owner} and {index} share {path}, and stacking would untie it. Build "
+                    "each member anew, or use copy.deepcopy; to repeat one layer, use a Chain"
+                )
+    columns = zip(*(arrays for arrays, _ in flats), strict=True)
+    return flats[0][1].build(map(jnp.stack, columns))
+
+
+def _difference(*flats: tuple) -> str | None:
+    one, other = ({p: _type(x) for p, x in zip(f.paths, xs, strict=True)} for xs, f in flats)
+    for path in one | other:
+        if one.get(path) != other.get(path):
+            return f"{path}: {one.get(path, 'nothing')} and {other.get(path, 'nothing')}"
+    return None if flats[0][1] == flats[1][1] else "a class, a setting, a function or a flag"
+
+
+def _type(x: Any) -> str:
+    return f"{x.dtype} {x.shape}" if hasattr(x, "dtype") else type(x).__name__
+
+
+class _Members(Layer):
+    def __init__(self, members: tuple) -> None:
+        self.layers, self.count = _stacked(members), len(members)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(self.count))
+
+    def __getitem__(self, index: Any) -> Any:
+        if is_traced(index):
+            return member(self.layers, index)
+        if isinstance(index, slice):
+            raise TypeError("members cannot be sliced; pick them, as in Chain(*list(stack)[:2])")
+        if not -self.count <= operator.index(index) < self.count:
+            raise IndexError(f"there is no member {index}: there are {self.count}")
+        return member(self.layers, operator.index(index) % self.count)
+
+
+class _Unsteady(ShapeError):
+    """A member of a `Stack` gave something of another type than it took."""
+
+
+class Stack(_Members):
+    """`Chain(*layers)` for layers of one structure, compiled once however many there are.
+
+    It copies its members into `layers`, one layer whose arrays have a new first axis, and
+    `stack[i]` gives one back. So its biases have two axes: choose what weight decay leaves alone
+    by path, and not by rank. Dropout draws other masks than in a `Chain`.
+
+    Args:
+        layers: They share no arrays, and from the second on each gives the shape that it takes.
+        remat: Whether to compute each member again for the gradient, to save memory.
+
+    Examples:
+        >>> stack = fl.Stack(*[fl.Dense(4, 4, fl.relu) for _ in range(8)])
+        >>> stack(jnp.ones((5, 4))).shape, stack.layers.weight.shape, stack[0].weight.shape
+        ((5, 4), (8, 4, 4), (4, 4))
+    """
+
+    def __init__(self, /, *layers: Layer, remat: bool = False) -> None:
+        super().__init__(layers)
+        self.remat = checks.flag("remat", remat)
+
+    def __call__(self, x: Any, *more: Any, mask: Any = None, **keywords: Any) -> Any:
+        call = Caller(self, mask, keywords)
+
+        def first(inputs: tuple, now: tuple) -> tuple[tuple, None]:
+            layer = functools.partial(call, "layers", now[0], *inputs)
+            # A loop already keeps XLA from merging the second computation with the first.
+            return (checkpointed(layer, prevent_cse=False) if self.remat else layer(),), None
+
+        def steady(inputs: tuple, now: tuple) -> tuple[tuple, None]:
+            outputs, _ = first(inputs, now)
+            took, gave = (jax.tree.map(_type, arrays) for arrays in (inputs, outputs))
+            if took != gave:
+                raise _Unsteady(
+                    f"each member must give what it takes, but one took {took[0]} and gave "
+                    f"{gave[0]}. Put layers that change the shape in a Chain"
+                )
+            return outputs, None
+
+        loop, inputs = Loop((self.layers, jnp.arange(self.count))), (x, *more)
+        if not is_compiling() or self.count == 1:
+            for index in range(self.count):  # a scan would be compiled anew at every call
+                inputs = loop.step(steady if index else first, inputs)
+        else:
+            try:
+                if more or not isinstance(x, jax.Array):
+                    raise _Unsteady
+                inputs = loop.scan(steady, inputs)
+            except _Unsteady:  # the first member may still convert or broadcast its input
+                inputs = loop.scan(steady, loop.step(first, inputs))
+        loop.finish()
+        return inputs[0]
+
+
+class Ensemble(_Members):
+    """Runs models of one structure at once on the same input, and gives `(N, members, ...)`.
+
+    It copies its members as `Stack` does, and `ensemble[i]` gives one back. In training each has
+    its own dropout masks and its own statistics.
+
+    Examples:
+        >>> ensemble = fl.Ensemble(*[fl.Dense(4, 2) for _ in range(3)])
+        >>> ensemble(jnp.ones((5, 4))).shape, ensemble[0](jnp.ones((5, 4))).shape
+        ((5, 3, 2), (5, 2))
+    """
+
+    def __init__(self, /, *layers: Layer) -> None:
+        super().__init__(layers)
+
+    def __call__(self, *inputs: Any, mask: Any = None, **keywords: Any) -> Any:
+        call = Caller(self, mask, keywords)
+        each = vmap(lambda model: call("layers", model, *inputs), axis_size=self.count)
+        return jax.tree.map(lambda y: jnp.moveaxis(y, 0, min(1, y.ndim - 1)), each(self.layers))

@@ -1,0 +1,167 @@
+"""What users do with a pass: open one, and hand values out of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import checkify
+
+from fluxlike import checks
+from fluxlike.core.arrays import is_inexact, is_traced
+from fluxlike.core.errors import BadValue, TrainingError, public, warn
+from fluxlike.core.layer import Layer, scope_of
+from fluxlike.core.mode import run_pass
+from fluxlike.core.passes import Topic, open_passes
+from fluxlike.core.walk import layers_in
+from fluxlike.seeding import checked_key
+
+
+def checked_pass(
+    f: Callable[[Any], Any], model: Any, key: jax.Array | None, *, training: bool
+) -> tuple[Any, Any, checks.Answers]:
+    """`f(copy)`, the model with its new buffers, and the answers of the traced checks."""
+    result, after, log = run_pass(f, model, key, training=training)
+    answers = checks.answers(log)
+    if any(topic == checks.UNSEEN for topic, _ in log):
+        answers.good += _unseen_answers(f, model, key, training)
+    return result, after, answers
+
+
+def _unseen_answers(f: Callable[[Any], Any], model: Any, key: Any, training: bool) -> list:
+    """The answers of checks under the user's own transforms, from a second trace of the pass.
+
+    XLA keeps only as much of that trace as leads to a check.
+    """
+
+    def exposed(copy: Any) -> None:
+        open_passes()[-1].log.append((checks.EXPOSE, None))
+        f(copy)
+
+    def again() -> None:
+        run_pass(exposed, model, key, training=training)
+
+    try:
+        error, _ = checkify.checkify(again)()
+    except Exception as refusal:
+        warn(
+            "an index or a class is checked under a JAX transform opened inside the pass, and a "
+            "bad one will only show as NaN. Use fluxlike.vmap or fluxlike.scan there "
+            f"({refusal!s:.80})"
+        )
+        return []
+    failures = [x.any() for x in jax.tree.leaves(error) if jnp.result_type(x) == jnp.bool_]
+    if not is_traced(*failures) and any(jax.device_get(failures)):
+        raise BadValue(
+            "a class, an index or a label is out of range under a JAX transform opened inside the "
+            "pass. To see which, use fluxlike.vmap or fluxlike.scan there, and leave out jit"
+        )
+    return [~failed for failed in failures if is_traced(failed)]
+
+
+def in_training(f: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
+    """Turn `f(model, *args)` into a pure `(model, *args, key=None) -> (result, model)`.
+
+    `f` gets a private copy of the model, which may be any structure of layers. Its layers see
+    `training=True`, draw keys with `rng()` and write buffers with `update()`. The returned
+    model carries the new buffers. Under `jit`, a failed check on values makes the loss NaN.
+
+    Examples:
+        >>> x = jnp.array([[0.0], [2.0]])
+        >>> y, model = fl.in_training(lambda m, x: m(x))(fl.BatchNorm(1), x)
+        >>> round(float(model.running_mean[0]), 3)
+        0.1
+    """
+    if isinstance(f, Layer) or not callable(f):
+        raise TypeError(
+            "in_training takes a function of the model, not the model: "
+            "in_training(lambda m, x: m(x))(model, x, key=key)"
+        )
+
+    @public
+    def training_pass(model: Any, *args: Any, key: Any = None, **kwargs: Any) -> tuple[Any, Any]:
+        key = None if key is None else checked_key(key)
+        result, after, answers = checked_pass(
+            lambda copy: f(copy, *args, **kwargs), model, key, training=True
+        )
+        return _with_loss_poisoned(result, answers.all_good()), after
+
+    return training_pass
+
+
+def _with_loss_poisoned(result: Any, good: jax.Array | None) -> Any:
+    if type(result) is tuple and result:
+        return _with_loss_poisoned(result[0], good), *result[1:]
+    is_loss = isinstance(result, jax.Array) and is_inexact(result) and not result.ndim
+    return checks.poison(result, good) if is_loss else result
+
+
+@public
+def record(layer: Layer, /, **values: Any) -> None:
+    """Hand side outputs, such as an auxiliary loss, to whoever calls `recorded` in this pass.
+
+    Outside a pass it does nothing.
+
+    Args:
+        layer: The layer that the values belong to, usually `self`.
+        values: Arrays, or pytrees of them, each under a name. Gradients flow through them.
+
+    Examples:
+        >>> class Sparse(fl.Layer):
+        ...     def __call__(self, x):
+        ...         fl.record(self, penalty=jnp.abs(x).sum())
+        ...         return x
+        >>> loss = lambda m, x: m(x).sum() + sum(fl.recorded(m, "penalty"))
+        >>> float(fl.in_training(loss)(fl.Chain(Sparse(), Sparse()), -jnp.ones(3))[0])
+        3.0
+    """
+    if not isinstance(layer, Layer):
+        raise TypeError(f"the layer comes first: record(self, name=value); got {layer!r:.60}")
+    if scope := scope_of(layer):
+        scope.pass_.check_reach("record()")
+        for name, value in values.items():
+            entry = Topic("record", name, scope.path), jax.tree.map(jnp.asarray, value)
+            scope.pass_.log.append(entry)
+
+
+@public
+def recorded(model: Any, name: str) -> list:
+    """The values that layers beneath `model` have recorded under `name` so far in this pass.
+
+    They are in the order of their recording. What a `vmap`, `scan`, `Stack`, `Ensemble` or
+    `Recurrence` recorded at one place is one entry, stacked along a new first axis; inside those,
+    only the current index's values are there yet. So reduce each entry before adding them up.
+
+    Args:
+        model: The copy that the loss was given, or any part of it.
+        name: The keyword that `record` was called with.
+
+    Examples:
+        >>> class Probe(fl.Layer):
+        ...     def __call__(self, x):
+        ...         fl.record(self, size=x.sum())
+        ...         return 2 * x
+        >>> sizes = lambda m: (m(jnp.ones(1)), fl.recorded(m, "size"))[1]
+        >>> fl.in_training(sizes)(fl.Stack(Probe(), Probe(), Probe()))[0]
+        [Array([1., 2., 4.], dtype=float32)]
+    """
+    layers = layers_in(model).values()
+    scopes = [scope for layer in layers if (scope := scope_of(layer))]
+    if not scopes:
+        raise TrainingError(
+            "recorded() needs the model's pass, and a plain call has none, so nothing was kept. "
+            "Run the function with Trainer, in_training or evaluate"
+        )
+    # A slice of a Chain keeps the whole's path, so only a layer with no children covers what is
+    # beneath its path: a model that it built in the pass.
+    ends = [scope_of(layer) for layer in layers if len(layers_in(layer)) == 1]
+    values = []
+    for pass_ in dict.fromkeys(scope.pass_ for scope in scopes):
+        pass_.check_reach("recorded()")
+        paths = {scope.path for scope in scopes if scope.pass_ is pass_}
+        below = tuple(f"{end.path}." for end in ends if end and end.pass_ is pass_)
+        for topic, value in pass_.log:
+            ours = topic.path in paths or topic.path.startswith(below)
+            if (topic.kind, topic.name) == ("record", name) and ours:
+                values.append(value)
+    return values

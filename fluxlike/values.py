@@ -1,0 +1,238 @@
+"""A model's values: listing them, and copies with other ones or in other types."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.convert import host_or_jax, with_data_as_arrays
+from fluxlike.core import hidden
+from fluxlike.core.arrays import is_inexact, is_key, is_traced
+from fluxlike.core.edit import append_slots, swapped, uses_of_parts
+from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.layer import Layer, remake
+from fluxlike.core.paths import Form, apart, by_path, flatten, matching
+from fluxlike.core.tree import Slot, join, map_items, split
+from fluxlike.core.walk import check_ties, fields, layers_in, walk
+
+T = TypeVar("T")
+
+
+@public
+def params(model: Any) -> list[jax.Array]:
+    """The trainable arrays of a model, ties once.
+
+    Examples:
+        >>> [p.shape for p in fl.params(fl.Dense(3, 2))]
+        [(3, 2), (2,)]
+    """
+    arrays, form = flatten(model)
+    return [arrays[index] for index in form.trainable(arrays)]
+
+
+@public
+def state(model: Any) -> dict[str, jax.Array]:
+    """Every array of a model by its path: buffers and frozen ones too, ties once.
+
+    Examples:
+        >>> list(fl.state(fl.Chain(fl.Dense(3, 2), fl.relu)))
+        ['layers.0.weight', 'layers.0.bias']
+    """
+    arrays, form = flatten(model)
+    found = dict(zip(form.paths, arrays, strict=True))
+    if len(found) < len(arrays):
+        twice = next(path for path in found if form.paths.count(path) > 1)
+        raise ValueError(f"two arrays have the path {twice!r}; rename one of their dict keys")
+    return found
+
+
+@public
+def fmap(f: Callable[..., Any], model: T, *others: Any) -> T:
+    """Apply `f` once to each array of any structure, keeping its ties and all that is static.
+
+    `f` also gets the array at the same path in each of `others`.
+
+    Examples:
+        >>> a, b = fl.Dense(2, 2, init=fl.ones), fl.Dense(2, 2, init=fl.zeros)
+        >>> float(fl.fmap(lambda x, y: (x + y) / 2, a, b).weight[0, 0])
+        0.5
+    """
+    arrays, form = flatten(model)
+    columns = []
+    for other in map(by_path, others):
+        if odd := sorted(other.keys() ^ {use.path for use in form.uses}):
+            raise ShapeError(f"fmap needs structures with the same paths; only one has {odd}")
+        columns.append([other[path] for path in form.paths])
+    return form.build(apart(map(f, arrays, *columns), form))
+
+
+def _fitted(path: str, value: Any, old: Any) -> jax.Array:
+    """A new value for an array, in its type and on its device."""
+    array = host_or_jax(value, path)
+    if array.shape != old.shape:
+        raise ShapeError(
+            f"{path} has shape {old.shape}, but its new value has {array.shape}. "
+            "To change a size, replace the whole layer"
+        )
+    if is_inexact(array) and not is_inexact(old):
+        raise TypeError(f"{path} holds {old.dtype}, but its new value is {array.dtype}")
+    if not is_key(array) and not jnp.iscomplexobj(array):
+        array = array.astype(old.dtype)  # a copy if it is NumPy's, which the caller may change
+    bound = isinstance(old, jax.Array) and not is_traced(old, array) and old.committed
+    return jax.device_put(array, old.sharding) if bound else jnp.asarray(array)
+
+
+@public
+def replace(model: T, changes: Mapping[str, Any]) -> T:
+    """A copy of a model with other values at some paths.
+
+    A new array must have the old one's shape, and takes its type and device. A path may also
+    name a whole layer, a function or a setting. Every use of a tied array or layer changes.
+
+    Examples:
+        >>> model = fl.Chain(fl.Dense(3, 4), fl.Dense(4, 10))
+        >>> fl.replace(model, {"layers.0.bias": [1, 2, 3, 4], "layers.1": fl.Dense(4, 2)})
+        Chain(
+            Dense(3, 4),  # 16 parameters
+            Dense(4, 2),  # 10 parameters
+        )                 # 26 parameters
+    """
+    if not isinstance(changes, Mapping):
+        raise TypeError(
+            "replace takes {path: value}; to copy from another model, pass state(other)"
+        )
+    arrays, form = flatten(model)
+    places = {use.path: use.value for use in form.places}
+    swaps: dict[str, Any] = {}
+    setters: dict[int, str] = {}
+    for path, value in changes.items():
+        old = places.get(path)
+        if isinstance(old, Slot) and value is not None:
+            if changes[setters.setdefault(old.index, path)] is not value:
+                raise ValueError(f"{setters[old.index]} and {path} are one array; give one value")
+            arrays[old.index] = _fitted(path, value, arrays[old.index])
+        else:
+            swaps[path] = append_slots(with_data_as_arrays(value), arrays, path)
+    return swapped(arrays, form, swaps)
+
+
+@public
+def map_layers(f: Callable[[Any], Any], model: T, *which: type | str) -> T:
+    """A copy of a model with `f(layer)` in the place of each layer that matches.
+
+    Inner layers come first, so `f` gets a layer whose children are already replaced. A layer that
+    is used twice is replaced once, and stays shared.
+
+    Args:
+        f: Gives the new layer or function.
+        model: A layer, or any structure of layers.
+        which: Classes, or globs for whole paths. With none, every layer matches.
+
+    Examples:
+        >>> model = fl.Chain(fl.Dense(3, 4), fl.Dropout(0.5))
+        >>> fl.map_layers(lambda _: fl.Dropout(0.1), model, fl.Dropout)[1]
+        Dropout(0.1)
+    """
+    if isinstance(f, Layer) or not callable(f):
+        raise TypeError("the function comes first: map_layers(f, model, *which)")
+    arrays, form = flatten(model)
+    layers, uses = layers_in(model), uses_of_parts(form)
+    kinds: Any = tuple(item for item in which if isinstance(item, type)) if which else Layer
+    globs: Any = [item for item in which if not isinstance(item, type)]
+    found = [path for path, layer in layers.items() if isinstance(layer, kinds)]
+    chosen = {uses[path][0] for path in (*found, *matching(globs, layers, beneath=False))}
+    made: dict[str, Any] = {}
+
+    def visit(node: Any, path: str) -> Any:
+        if not isinstance(node, Layer):
+            return map_items(lambda key, item: visit(item, join(path, key)), node)
+        if (first := uses[path][0]) in made:
+            return made[first]
+        layer = remake(node, {key: visit(x, join(path, key)) for key, x in fields(node).items()})
+        return made.setdefault(first, _checked(f(layer), path)) if first in chosen else layer
+
+    # Ties are found again by identity, so arrays that are not tied must be different objects.
+    seen: dict[int, int] = {}
+    distinct = [x if seen.setdefault(id(x), i) == i else x.copy() for i, x in enumerate(arrays)]
+    result = visit(form.build(distinct), "")
+    check_ties(list(walk(result)))
+    return result
+
+
+def _checked(layer: Any, path: str) -> Any:
+    if not callable(layer):
+        raise TypeError(f"f must return a layer or a function, got {layer!r:.60} for {path!r}")
+    if problem := hidden.captured_layer(split({path: layer})[0]):
+        raise TypeError(problem)
+    return layer
+
+
+def cast_arrays(arrays: Sequence[Any], form: Form, dtype: Any) -> list[Any]:
+    """The arrays in a floating-point type, as far as their layers allow."""
+    half = jnp.dtype(dtype).itemsize < 4
+    kept = {
+        u.value.index for u in form.uses if half and u.owner is not None and u.owner.full_precision
+    }
+
+    def convert(index: int, array: Any) -> Any:
+        if not is_inexact(array):
+            return array
+        if jnp.issubdtype(array.dtype, jnp.complexfloating):
+            return array.astype(jnp.promote_types(dtype, jnp.complex64))
+        return array.astype(jnp.float32 if index in kept else dtype)
+
+    return [convert(index, array) for index, array in enumerate(arrays)]
+
+
+def _cast(tree: T, dtype: Any) -> T:
+    arrays, form = flatten(with_data_as_arrays(tree, lists=False))
+    return form.build(cast_arrays(arrays, form, dtype))
+
+
+def f16(model: T) -> T:
+    """Cast to float16. Integers stay; so do the arrays of Batch-, Instance- and GroupNorm.
+
+    Examples:
+        >>> fl.f16(fl.Dense(2, 2)).weight.dtype
+        dtype('float16')
+    """
+    return _cast(model, jnp.float16)
+
+
+def bf16(model: T) -> T:
+    """Cast to bfloat16. Integers stay; so do the arrays of Batch-, Instance- and GroupNorm.
+
+    Examples:
+        >>> fl.bf16(fl.BatchNorm(2)).weight.dtype
+        dtype('float32')
+    """
+    return _cast(model, jnp.bfloat16)
+
+
+def f32(model: T) -> T:
+    """Cast the floating-point arrays of any structure to float32.
+
+    Examples:
+        >>> fl.f32(np.ones(2)).dtype
+        dtype('float32')
+    """
+    return _cast(model, jnp.float32)
+
+
+@public
+def f64(model: T) -> T:
+    """Cast the floating-point arrays of any structure to float64, in JAX's 64-bit mode.
+
+    Examples:
+        >>> with jax.enable_x64():
+        ...     fl.f64(fl.Dense(2, 2)).weight.dtype
+        dtype('float64')
+    """
+    if jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
+        raise ValueError(
+            "f64 needs JAX's 64-bit mode, without which every array is cut to 32 bits. "
+            "Call jax.config.update('jax_enable_x64', True) first"
+        )
+    return _cast(model, jnp.float64)
