@@ -62,6 +62,8 @@ LAYERS = {
     "Maxout(Dense(3, 2), Dense(3, 2))": ROWS,
     "PairwiseFusion(jnp.add, Dense(3, 3, tanh), Dense(3, 2))": ROWS,
     "Remat(Chain(Dense(3, 3), BatchNorm(3), Dropout(0.5)))": ROWS,
+    "Stack(Dense(3, 3, tanh), Dense(3, 3, tanh), Dense(3, 3, tanh))": ROWS,
+    "Ensemble(Dense(3, 2), Dense(3, 2))": ROWS,
     "Conv((3, 2), 2, 3, tanh, pad='same')": IMAGE,
     "CrossCor((2, 2, 1), 2, 2, stride=(1, 2, 1))": VOLUME,
     "DepthwiseConv((2,), 3, 6, dilation=2)": SEQUENCE,

@@ -41,7 +41,11 @@ def score(y):
     return jnp.sin(y + 0.3).sum()
 
 
-@pytest.mark.parametrize("code", [*(code for code in LAYERS if "Upsample" not in code), *MORE])
+# Linear upsampling warns of padding, and an Ensemble puts its members where the positions were.
+KEEP_POSITIONS = [code for code in LAYERS if not code.startswith(("Upsample", "Ensemble"))]
+
+
+@pytest.mark.parametrize("code", [*KEEP_POSITIONS, *MORE])
 def test_a_masked_batch_equals_its_rows_in_value_and_gradient(code, move):
     layer, x = build(code) if code in LAYERS else (eval(code, NAMES), np.ones((1, 1, 3)))
     model, x = fl.testmode(fl.Chain(layer)), padded_input(x)

@@ -60,6 +60,9 @@ LAYERS = {
         fl.Chain(
             fl.SkipConnection(fl.Dense(6, 6), jnp.add),
             fl.Maxout(fl.Dense(6, 5), fl.Dense(6, 5)),
+            fl.Stack(*[fl.Chain(fl.Dense(5, 5, fl.tanh), fl.BatchNorm(5)) for _ in range(3)]),
+            fl.Ensemble(fl.Dense(5, 5), fl.Dense(5, 5)),
+            lambda y: y.mean(1),
             fl.Remat(fl.Chain(fl.Dense(5, 4, fl.gelu), fl.Dropout(0.5), fl.AlphaDropout(0.5))),
             fl.PairwiseFusion(jnp.multiply, fl.Dense(4, 4), fl.Dense(4, 2)),
         ),
