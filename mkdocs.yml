@@ -6,6 +6,7 @@ theme:
 nav:
   - Tutorial: index.md
   - Writing a layer: layers.md
+  - Composing: composing.md
   - Training: training.md
   - Devices and scaling: devices.md
   - Saving: saving.md

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 import fluxlike as fl
+from fluxlike.models.transformer import TransformerBlock
 
 
 def resident():
@@ -31,6 +32,16 @@ def building():
     start = time.perf_counter()
     fl.Chain(*(fl.Dense(100 + i, 101 + i) for i in range(100)))
     return f"Building 100 Dense layers of different sizes: {time.perf_counter() - start:.2f} s"
+
+
+def compiling(container, depth):
+    blocks = [TransformerBlock(128, heads=4, dropout=0.1, eps=1e-5) for _ in range(depth)]
+    run = fl.Trainer(lambda m, x: fl.mse(m(x), x), container(*blocks), optax.adam(1e-3))
+    start = time.perf_counter()
+    run.step(np.ones((1, 8, 128), np.float32))
+    run.sync()
+    seconds = time.perf_counter() - start
+    return f"First step of a {container.__name__} of {depth} transformer blocks: {seconds:.1f} s"
 
 
 def long_run():
@@ -61,6 +72,7 @@ def epoch(rows):
 
 
 if __name__ == "__main__":
-    for measure, *args in [(building,), (long_run,), (epoch, 64_000), (epoch, 640_000)]:
+    depths = [(compiling, kind, depth) for kind in (fl.Stack, fl.Chain) for depth in (4, 48)]
+    for measure, *args in [(building,), *depths, (long_run,), (epoch, 64_000), (epoch, 640_000)]:
         with multiprocessing.get_context("spawn").Pool(1) as pool:  # each from a new process
             print(pool.apply(measure, args), flush=True)
