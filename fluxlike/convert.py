@@ -153,6 +153,12 @@ def as_float(value: Any, dtype: Any = None, mask: Any = None) -> jax.Array:
             "a uint8 array reached a floating-point layer, which reads it as 0 to 255. "
             "Images usually need scaling first: x / 255"
         )
+    is_wide = getattr(value, "dtype", None) == array.dtype == np.float64 and array.ndim
+    if is_wide and dtype == np.float32 and not getattr(array, "weak_type", False):
+        warn(
+            "a float64 array reached a float32 layer, which rounds it. For 64 bits throughout, "
+            "cast the model with fluxlike.f64; or cast the data with fluxlike.f32"
+        )
     if dtype is None:
         dtype = array.dtype if is_inexact(array) else jnp.float32
     elif array.dtype.kind == "c":

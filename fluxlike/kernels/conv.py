@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fluxlike.kernels.meshes import on_any_mesh
 from fluxlike.kernels.reverse_only import completed
 
 _MOST_TAPS = 64  # a larger kernel makes too many slices to compile
@@ -156,6 +157,7 @@ def with_own_gradient(x: jax.Array, weight: jax.Array, geometry: Geometry) -> ja
 
 
 @functools.partial(jax.jit, static_argnums=2)
+@on_any_mesh(0)
 def correlate(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
     """The fastest form on the platform."""
     if jax.export.is_symbolic_dim(x.size):  # being exported: there is no size to choose by

@@ -11,6 +11,7 @@ from jax import lax
 
 from fluxlike.core.arrays import at_least_f32
 from fluxlike.kernels.conv import taps
+from fluxlike.kernels.meshes import on_any_mesh
 from fluxlike.kernels.reduce import masked
 
 _MOST_TAPS = 32
@@ -82,6 +83,7 @@ def _max_jvp(window: Window, primals: tuple, tangents: tuple) -> tuple[jax.Array
 
 
 @functools.partial(jax.jit, static_argnums=1)
+@on_any_mesh(0)
 def max_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> jax.Array:
     """The maximum of each window. Padding and masked positions are ignored."""
     if mask is not None:

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from fluxlike.core.arrays import at_least_f32, is_half
+from fluxlike.kernels.meshes import on_any_mesh
 
 _SUMS = {"reduce_sum", "reduce_window_sum", "cumsum", "scatter-add", "scatter-sub"}
 _CALLS = {"jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call"}
@@ -44,6 +45,7 @@ def broadcast(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return copies(lambda x: jnp.broadcast_to(x, shape), x)
 
 
+@on_any_mesh(1)
 def look_up(table: jax.Array, indices: Any) -> jax.Array:
     """Rows of a table. An index that is out of range gives the nearest row."""
     return copies(lambda table, at: jnp.take(table, at, axis=0, mode="clip"), table, indices)

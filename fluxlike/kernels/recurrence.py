@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fluxlike.core.arrays import at_least_f32
+from fluxlike.kernels.meshes import on_any_mesh
 
 State = tuple[jax.Array, ...]
 Gates = Callable[[jax.Array, Any, State, Any], State]
@@ -77,6 +78,7 @@ def _jvp(gates: Gates, unroll: int, primals: tuple, tangents: tuple) -> tuple:
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@on_any_mesh(None)
 def recur(gates: Gates, weight: jax.Array, extra: Any, inputs: tuple, state: State) -> tuple:
     """`plain`, unrolled on a GPU, where each turn of a loop costs a launch."""
     unrolled, looped = (functools.partial(tuned, gates, unroll) for unroll in (GPU_UNROLL, 1))

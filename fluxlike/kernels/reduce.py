@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.arrays import at_least_f32
+from fluxlike.kernels.meshes import is_split
 
 _PARTS = 32
 _STARTS: dict[Any, float] = {
@@ -76,7 +77,7 @@ def moments(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
     no outlier can cost more than five of float32's 24 bits.
     """
     length = x.shape[axes[0]]
-    if jax.export.is_symbolic_dim(length):
+    if jax.export.is_symbolic_dim(length) or is_split(x):
         return plain_moments(x, axes)
     part = jax.lax.slice_in_dim(x, 0, math.ceil(length / _PARTS), axis=axes[0])
     pivot = jax.lax.stop_gradient(part).mean(axes, keepdims=True)

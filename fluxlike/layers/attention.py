@@ -1,5 +1,6 @@
 """Multi-head attention."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from fluxlike import checks, masks
 from fluxlike.convert import as_array, as_float
 from fluxlike.core.arrays import is_traced
+from fluxlike.core.edit import testmode
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.names import named
@@ -142,7 +144,7 @@ class MultiHeadAttention(Layer):
     def cache(self, batch: int, length: int) -> KVCache:
         """An empty cache for `decode`, with room for `length` positions."""
         batch, length = checks.integers(batch=batch, length=length)
-        dtype, width = self._input_type()
+        dtype, width = self._input_type(), self._width()
         empty = jnp.zeros((batch, length, self.kv_heads, width // self.heads), dtype)
         return KVCache(empty, jnp.zeros_like(empty), jnp.zeros((), jnp.int32))
 
@@ -175,9 +177,19 @@ class MultiHeadAttention(Layer):
         y = self._attend(q, k, v, seen, False, bias)
         return checks.poison(y, end <= room), KVCache(k, v, end)
 
-    def _input_type(self) -> tuple[Any, int]:
-        weight = next(x for x in jax.tree.leaves(self.q_proj) if x.ndim == 2)
-        return weight.dtype, len(weight)
+    def _input_type(self) -> Any:
+        return next(x for x in jax.tree.leaves(self.q_proj) if x.ndim == 2).dtype
+
+    def _width(self) -> int:
+        """The width of the queries. An adapter around their projection may hide it."""
+        projection = testmode(self.q_proj)
+        sizes = {size for x in jax.tree.leaves(projection) for size in x.shape}
+        for size in sorted(sizes, reverse=True):
+            x = jax.ShapeDtypeStruct((1, 1, size), self._input_type())
+            with contextlib.suppress(TypeError, ValueError):
+                if jax.eval_shape(lambda x: projection(x), x).shape == x.shape:
+                    return size
+        raise ShapeError("q_proj must give as many features as it takes")
 
     def _mask(self, mask: Any, batch: int, queries: int, keys: int) -> jax.Array:
         full = (batch, self.heads, queries, keys)
@@ -192,7 +204,7 @@ class MultiHeadAttention(Layer):
 
     def _inputs(self, q: Any, k: Any, v: Any, mask: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Queries, keys and values as arrays. Those that were one object stay one."""
-        dtype, width = self._input_type()
+        dtype = self._input_type()
         k = q if k is None else k
         v = k if v is None else v
         arrays = {
@@ -206,7 +218,7 @@ class MultiHeadAttention(Layer):
             or k.shape[:-2] != q.shape[:-2]
         ):
             raise ShapeError(
-                f"expected queries (N, T, {width}), and keys and values (N, S, features); "
+                f"expected queries (N, T, dim), and keys and values (N, S, features); "
                 f"got {q.shape}, {k.shape} and {v.shape}"
             )
         return q, k, v

@@ -26,6 +26,20 @@ _GPT2_SIZES = {
     "heads": ("n_head", 12),
     "eps": ("layer_norm_epsilon", 1e-5),
 }
+# Transformers reads these names too, and prefers them.
+_GPT2_ALIASES = {
+    "max_position_embeddings": "n_positions",
+    "hidden_size": "n_embd",
+    "num_hidden_layers": "n_layer",
+    "num_attention_heads": "n_head",
+}
+# The arguments that timm may record for a plain ResNet. Any value will do where there is None.
+_TIMM_ARGUMENTS: dict[str, Any] = {
+    **dict.fromkeys(
+        ["num_classes", "zero_init_last", "drop_rate", "drop_path_rate", "drop_block_rate"]
+    ),
+    **{"in_chans": 3, "global_pool": "avg", "output_stride": 32},
+}
 _GPT2_NAMES = {
     r"^wte\.": "tokens.",
     r"^wpe\.": "positions.",
@@ -99,8 +113,16 @@ def _config(source: Source) -> dict[str, Any]:
 
 def _arrays(source: Source, names: Mapping[str, str]) -> Arrays:
     """A model's arrays, from one file or several, with patterns in their keys replaced."""
-    files = [_file(source, "model.safetensors")]
-    if files == [None] and (index := _json(source, "model.safetensors.index.json")):
+    offline = None
+    try:
+        files = [_file(source, "model.safetensors")]
+    except FileNotFoundError as error:  # out of the Hub's reach, the cache may still hold shards
+        files, offline = [None], error
+    try:
+        index = None if files[0] else _json(source, "model.safetensors.index.json")
+    except FileNotFoundError as error:
+        raise offline or error from None
+    if index:
         files = [_file(source, name) for name in sorted(set(index["weight_map"].values()))]
     arrays = {}
     for path in files:
@@ -132,8 +154,11 @@ def resnet_weights(source: Source, depth: int, stages: tuple[int, ...]) -> Array
     if "model_type" not in config:
         _check(
             source, config, what,
-            architecture=[f"resnet{depth}"], global_pool=["avg", None], model_args=[None, {}],
+            architecture=[f"resnet{depth}"], global_pool=["avg", None],
         )  # fmt: skip
+        for name, value in (config.get("model_args") or {}).items():
+            if name not in _TIMM_ARGUMENTS or _TIMM_ARGUMENTS[name] not in (None, value):
+                _check(source, {"model_args": {name: value}}, what, model_args=[{}])
         return _arrays(source, _TIMM_NAMES)
     _check(
         source, config, what,
@@ -150,6 +175,7 @@ def resnet_weights(source: Source, depth: int, stages: tuple[int, ...]) -> Array
 def gpt2_sizes(source: Source | None, given: Mapping[str, int | None]) -> dict[str, Any]:
     """The sizes that are given, and for the others those of the source, or of the small GPT-2."""
     config = {} if source is None else _config(source)
+    config |= {name: config[alias] for alias, name in _GPT2_ALIASES.items() if alias in config}
     sizes = {ours: config.get(theirs, default) for ours, (theirs, default) in _GPT2_SIZES.items()}
     chosen = {name: size for name, size in given.items() if size is not None}
     if source is None:
@@ -162,6 +188,7 @@ def gpt2_sizes(source: Source | None, given: Mapping[str, int | None]) -> dict[s
         scale_attn_weights=[True, None],
         scale_attn_by_inverse_layer_idx=[False, None],
         add_cross_attention=[False, None],
+        is_causal=[True, None],
         tie_word_embeddings=[True, None],
     )  # fmt: skip
     for name, size in chosen.items():

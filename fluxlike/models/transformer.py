@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlike import masks
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.layer import Layer
 from fluxlike.init import Init, truncated_normal, zeros
@@ -88,7 +89,10 @@ class GPT2(Layer):
             raise ShapeError(
                 f"expected (N, T) tokens with T at most {context}, got shape {x.shape[:-1]}"
             )
-        return self.dropout(x + self.positions(start + jnp.arange(x.shape[1]))[None])
+        positions = start + jnp.arange(x.shape[1])[None]
+        if mask is not None and (kept := masks.leading(mask, x.shape[:2])).shape == x.shape[:2]:
+            positions = jnp.where(kept, jnp.cumsum(kept, 1) - 1, positions)  # padding takes none
+        return self.dropout(x + self.positions(positions))
 
     def _logits(self, x: jax.Array) -> jax.Array:
         # Matrix units are fastest on widths that 128 divides, and 50,257 is odd.

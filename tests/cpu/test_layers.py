@@ -65,6 +65,7 @@ def test_bad_arguments_are_refused_when_a_layer_is_built(code):
         eval(code, NAMES)
 
 
+@pytest.mark.filterwarnings("ignore:a float64 array reached")
 def test_wide_or_integer_data_never_widens_a_model():
     block = fl.SkipConnection(fl.Dense(2, 2), jnp.add)
     with jax.enable_x64():

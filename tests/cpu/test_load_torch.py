@@ -124,7 +124,7 @@ def test_a_dense_layer_after_flatten_reads_the_channels_in_torchs_order():
 
 def test_a_flatten_in_the_users_own_code_must_be_declared():
     weights = pointwise_conv("conv", 3, 4) | linear("fc", 24, 2) | {"gain": randn(2)}
-    with pytest.raises(fl.CheckpointError, match=r"flattened=\{'fc': 4\}"):
+    with pytest.raises(fl.CheckpointError, match=r"flattened=\{'fc': \.\.\.\}"):
         fl.load_torch(Net(), weights)
     x = randn(5, 2, 3, 3)
     expected = randn(2) * apply(weights, "fc", flat_as_in_torch(apply(weights, "conv", x)))
@@ -138,7 +138,7 @@ def test_a_flatten_in_the_users_own_code_must_be_declared():
 def test_a_flattened_input_must_be_declared_if_it_may_be_in_colour():
     fl.load_torch(fl.Chain(fl.flatten, fl.Dense(784, 2)), linear("1", 784, 2))
     model, weights, x = fl.Chain(fl.flatten, fl.Dense(48, 2)), linear("1", 48, 2), randn(2, 4, 4, 3)
-    with pytest.raises(fl.CheckpointError, match=r"flattened=\{'layers.1': 3\}"):
+    with pytest.raises(fl.CheckpointError, match=r"flattened=\{'layers.1': \.\.\.\}"):
         fl.load_torch(model, weights)
     loaded = fl.load_torch(model, weights, flattened={"layers.1": 3})
     assert_close(loaded(x), apply(weights, "1", flat_as_in_torch(x)))
@@ -150,8 +150,8 @@ def test_a_flattened_input_must_be_declared_if_it_may_be_in_colour():
         (lambda: [jnp.sin, fl.PixelShuffle(2)], r"layers\.2: PixelShuffle\(2\).*one Chain"),
         (lambda: [fl.flatten, fl.GroupNorm(8, 2)], r"layers\.2: GroupNorm.*flattened image"),
         (lambda: [fl.flatten, fl.SkipConnection(fl.Dense(8, 8), jnp.add)], "flattened image"),
-        (lambda: [lambda x: x.reshape(len(x), -1), fl.Dense(8, 2)], r"\{'layers.2': 4\}"),
-        (lambda: [Excite(), fl.flatten, fl.Dense(8, 2)], r"\{'layers.3': 4\}"),
+        (lambda: [lambda x: x.reshape(len(x), -1), fl.Dense(8, 2)], r"\{'layers.2': ...\}"),
+        (lambda: [Excite(), fl.flatten, fl.Dense(8, 2)], r"\{'layers.3': ...\}"),
         (lambda: [fl.GRUv3(4, 2)], "GRUv3Cell.*hidden_bias=True"),
         (lambda: [fl.SpectralNorm(fl.Dense(4, 2))], "SpectralNorm.*remove the spectral norm"),
     ],

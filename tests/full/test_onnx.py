@@ -1,6 +1,8 @@
 """Exports give JAX's outputs in onnxruntime, and whatever cannot be exported says why."""
 
+import os
 import sys
+import tomllib
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +28,7 @@ from tests.full.onnx_cases import (
     TOKENS,
     each,
 )
-from tests.helpers import assert_close, assert_equal, python, randn
+from tests.helpers import ROOT, assert_close, assert_equal, python, randn
 
 
 @pytest.fixture
@@ -349,3 +351,44 @@ def test_a_missing_package_names_the_extra(path, monkeypatch, module):
 def test_importing_loads_neither_package():
     code = "import sys, fluxlike.interop.onnx; print({'onnx', 'onnxruntime'} & {*sys.modules})"
     assert python("-c", code).strip() == "set()"
+
+
+EDGES = np.array([0, -0.0, 1e-30, 0.5, 1, 1.2, 2.5, 18, 80, 300, 3e9, 1e30, np.inf], np.float32)
+EDGES = np.concatenate([EDGES, -EDGES, [np.nan]], dtype=np.float32)[None]
+UNARY = """abs arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil cosh exp exp2 expm1 floor
+    isfinite log log1p log2 negative reciprocal round sign sinh sqrt square tanh""".split()
+
+
+def test_elementwise_rules_agree_with_jax_at_their_edges(path):
+    def everything(x):
+        x = jnp.asarray(x)
+        pairs = x[:, :, None], x[:, None]
+        return {
+            **{name: getattr(jnp, name)(x) for name in UNARY},
+            **{name: x.astype(name) for name in ("uint8", "int8", "int32", "uint32", "bool")},
+            **{
+                name: getattr(jnp, name)(*pairs)
+                for name in ("arctan2", "divide", "maximum", "minimum")
+            },
+            "log of sigmoid": jnp.log(jax.nn.sigmoid(x)),
+            "relu": jax.nn.relu(x),
+        }
+
+    export_onnx(path, everything, np.full_like(EDGES, 0.5))
+    expected, wrong = jax.jit(everything)(EDGES), []
+    for name, actual in zip(everything(EDGES), run(path, EDGES), strict=True):
+        if (bad := ~np.isclose(actual, expected[name], 1e-4, 1e-6, equal_nan=True)).any():
+            wrong.append((name, actual[bad][:4], expected[name][bad][:4], np.argwhere(bad)[:4]))
+    assert not wrong, "\n".join(map(str, wrong))
+
+
+def test_the_lowest_versions_that_are_declared_work(tmp_path):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    lowest = [requirement.replace(">=", "==") for requirement in extras["onnx"]]
+    python("-m", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path, *lowest)
+    tests = "half_precision or bits_of_floats or at_their_edges"
+    python(
+        "-m", "pytest", __file__, "-k", tests, env={"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
+    )

@@ -50,3 +50,30 @@ def test_attention_with_other_widths_and_a_bias_is_pytorchs():
     inputs, bias = (randn(2, 3, 4), randn(2, 6, 3), randn(2, 6, 5)), randn(3, 6)
     theirs, _ = module(*map(torch.tensor, inputs), attn_mask=torch.tensor(bias))
     assert_close(fl.load_torch(layer, module.state_dict())(*inputs, bias=bias), fl.cpu(theirs))
+
+
+def test_frozen_flags_and_ties_come_along():
+    lstm = torch.nn.LSTM(2, 2, 2, batch_first=True)
+    for name, tensor in lstm.named_parameters():
+        tensor.requires_grad_(not name.endswith("l0"))
+    assert len(fl.params(fl.from_torch(lstm))) == 3
+    tied = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5))
+    tied[1].weight = tied[0].weight
+    assert [p.shape for p in fl.params(fl.from_torch(tied, torch.tensor([[1, 4]])))] == [
+        (5, 3),
+        (5,),
+    ]
+
+
+def test_a_module_that_would_behave_otherwise_is_refused_or_warned_of():
+    class AlwaysOn(torch.nn.Dropout):
+        def train(self, mode=True):
+            return self
+
+    norm = torch.nn.BatchNorm1d(2)
+    norm.track_running_stats = False
+    for module, words in ((AlwaysOn(), "its own train"), (norm, "track_running_stats")):
+        with pytest.raises(ValueError, match=words):
+            fl.from_torch(module)
+    with pytest.warns(UserWarning, match="batch_first=False"):
+        fl.from_torch(torch.nn.GRU(2, 2))

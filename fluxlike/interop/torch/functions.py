@@ -12,7 +12,9 @@ import jax.numpy as jnp
 
 from fluxlike.convert import as_array, as_float
 from fluxlike.core.errors import ShapeError
+from fluxlike.core.layer import Layer
 from fluxlike.core.names import named
+from fluxlike.layers.basic import input_of, plus_bias
 from fluxlike.layers.shapes import Pairs, check_image
 
 
@@ -80,3 +82,13 @@ def torch_pixel_shuffle(x: Any, *, factor: int, inverse: bool = False) -> jax.Ar
         return x.reshape(n, h // factor, w // factor, c * factor**2)
     x = x.reshape(n, h, w, c // factor**2, factor, factor).transpose(0, 1, 4, 2, 5, 3)
     return x.reshape(n, h * factor, w * factor, c // factor**2)
+
+
+class TiedOutput(Layer):
+    """`x @ weight.T + bias`: a `Dense` whose weight is an embedding's table."""
+
+    def __init__(self, weight: jax.Array, bias: jax.Array | None) -> None:
+        self.weight, self.bias = weight, bias
+
+    def __call__(self, x: Any) -> jax.Array:
+        return plus_bias(input_of(self.weight.T, x) @ self.weight.T, self.bias)

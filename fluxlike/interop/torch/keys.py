@@ -72,7 +72,15 @@ def _read_file(path: str) -> dict[str, np.ndarray]:
         )
     try:
         with safetensors.safe_open(path, "numpy") as opened:
-            return {key: opened.get_tensor(key) for key in opened.keys()}  # noqa: SIM118
+            types = {key: opened.get_slice(key).get_dtype() for key in opened.keys()}  # noqa: SIM118
+            if narrow := [
+                key for key, kind in types.items() if kind.startswith(("F8_", "F6_", "F4"))
+            ]:
+                raise CheckpointError(
+                    f"{path} holds {narrow[0]} as {types[narrow[0]]}. Such weights come with "
+                    "scales of their own; convert the model to bfloat16 or float32 in PyTorch first"
+                )
+            return {key: opened.get_tensor(key) for key in types}
     except safetensors.SafetensorError as error:
         raise CheckpointError(
             f"{path} is truncated, or is not a safetensors file ({error})"

@@ -17,13 +17,13 @@ from fluxlike.core.layer import Layer
 from fluxlike.core.paths import flatten
 from fluxlike.init import zeros
 from fluxlike.interop.torch.functions import pad_image, torch_adaptive_pool, torch_pixel_shuffle
-from fluxlike.interop.torch.weights import load_torch
+from fluxlike.interop.torch.weights import load_torch, source_keys
 from fluxlike.values import bf16, f16, f64, replace
 
 Step = Callable[..., Any]
 
 # What a subclass may define without changing what the module computes.
-_HARMLESS = ("__init__", "__repr__", "extra_repr", "reset_parameters", "_get_name", "train")
+_HARMLESS = ("__init__", "__repr__", "extra_repr", "reset_parameters", "_get_name")
 _PAD_MODES = {
     **{"ZeroPad": "constant", "ConstantPad": "constant"},
     **{"ReflectionPad": "reflect", "ReplicationPad": "edge", "CircularPad": "wrap"},
@@ -124,9 +124,16 @@ def _filled(layer: Any, module: Any) -> Any:
         if casts[name] is not f64 or jax.dtypes.canonicalize_dtype(float).itemsize == 8:
             layer = casts[name](layer)
     layer = load_torch(layer, tensors)
+    # An array is frozen if the tensors that it is made from are.
     trains = {name: tensor.requires_grad for name, tensor in module.named_parameters()}
-    paths = [use.path for use in flatten(layer)[1].uses if not use.buffer]
-    still = [path for path in paths if not trains.get(path, any(trains.values()))]
+    sources, still = source_keys(layer, tensors), []
+    for use in flatten(layer)[1].uses:
+        flags = {trains[key] for key in sources[use.path] if key in trains}
+        if len(flags) > 1:
+            raise Inexact(
+                f"{' and '.join(sources[use.path])} become one array, but only one is frozen"
+            )
+        still += [use.path] if flags == {False} else []
     return freeze(layer, *still) if still else layer
 
 
@@ -216,6 +223,11 @@ def _norm(m: Any, kind: str) -> Step:
         layer = getattr(layers, kind)(size, **options)
     else:
         tracks = m.running_mean is not None
+        if tracks and not m.track_running_stats:
+            raise Inexact(
+                "track_running_stats was changed after it was built, so its statistics are only "
+                "half used. Set that back, or set running_mean and running_var to None as well"
+            )
         if tracks and m.momentum is None:
             raise Inexact("momentum=None, a cumulative average, has no counterpart. Set a number")
         layer = getattr(layers, kind)(

@@ -11,10 +11,12 @@ import jax
 import numpy as np
 
 from fluxlike import layers
+from fluxlike.core.edit import freeze
 from fluxlike.core.errors import ShapeError, public, warn
-from fluxlike.core.layer import Layer
+from fluxlike.core.layer import Layer, remake
 from fluxlike.core.tree import join
-from fluxlike.interop.torch.functions import channels_first, channels_last, reshape_axes
+from fluxlike.core.walk import fields
+from fluxlike.interop.torch.functions import TiedOutput, channels_first, channels_last, reshape_axes
 from fluxlike.interop.torch.keys import to_numpy
 from fluxlike.interop.torch.layers import (
     Inexact,
@@ -115,7 +117,7 @@ class _Converter:
         self.is_pooled = False  # whether all spatial axes have size 1
         self.left = len(list(_leaves(module)))
         self.made: dict[int, list[Step]] = {}
-        self.owners: dict[int, str] = {}
+        self.owners: dict[int, tuple[str, Any]] = {}
         self.inputs: list[np.ndarray] = []  # the example so far, in PyTorch's layout
         if example is not None:
             parts = example if isinstance(example, tuple) else (example,)
@@ -170,12 +172,30 @@ class _Converter:
         if id(module) not in self.made:
             self.made[id(module)] = counterpart(module, self.ndim)
             for name, tensor in module.named_parameters(path):
-                if (first := self.owners.setdefault(id(tensor), name)) != name:
+                first, owner = self.owners.setdefault(id(tensor), (name, module))
+                if first != name and not self._tie(owner, module, name.rpartition(".")[2]):
                     warn(
                         f"{first} and {name} are one tensor, but become two arrays that training "
                         "will move apart. To keep the tie, write a Layer and use load_torch"
                     )
         return self.made[id(module)]
+
+    def _tie(self, first: Any, second: Any, name: str) -> bool:
+        """Make a later module's counterpart use an earlier one's array, if there is a way."""
+        one, other = (self.made[id(module)][-1] for module in (first, second))
+        if first is second or getattr(first, name, None) is not getattr(second, name, 0):
+            return False
+        kinds = type(one), type(other)
+        if kinds[0] is kinds[1] and hasattr(one, name):
+            self.made[id(second)][-1] = remake(other, fields(other) | {name: getattr(one, name)})  # type: ignore[type-var]
+        elif kinds == (layers.Embedding, layers.Dense) and name == "weight":
+            bias = other.bias  # type: ignore[attr-defined]
+            tied = TiedOutput(one.weight, bias)  # type: ignore[attr-defined]
+            still = [n for n, tensor in second.named_parameters() if not tensor.requires_grad]
+            self.made[id(second)][-1] = freeze(tied, *still) if still else tied
+        else:
+            return False
+        return True
 
     def _arrange(self, layout: Layout) -> list[Step]:
         """The step, if one is needed, that brings the data into a layout."""
@@ -323,5 +343,11 @@ def from_torch(module: Any, example: Any = None) -> Any:
             f"from_torch takes a torch.nn.Module, got {type(module).__name__}. "
             "For a state dict or a file, build the model and use load_torch"
         )
-    model = _Converter(module, example).convert(module, "")
+    converter = _Converter(module, example)
+    if converter.layout == "time":
+        warn(
+            "the module has batch_first=False, but the model takes and gives the batch first, "
+            "(N, T, features). Swap your data's first two axes, or set batch_first=True"
+        )
+    model = converter.convert(module, "")
     return model if isinstance(model, Layer) else layers.Chain(model)

@@ -90,7 +90,7 @@ class _Tracer:
         self.flattened = flattened
         self.orders: Orders = {}
         self.images: set[str] = set()
-        self.doubts: dict[str, int] = {}
+        self.doubts: dict[str, None] = {}
         self.readers: set[str] = set()
         self.counts: list[int] = []  # the channels of each convolution so far
         self.width = 0  # the number of outputs of the latest layer
@@ -228,13 +228,11 @@ class _Tracer:
             return flow
         if not flow.channels:  # the flattened input, whose order matters if it is in colour
             if size > 3 and size == 3 * math.isqrt(size // 3) ** 2:
-                self.doubts[path] = 3
-        elif guesses := [
-            n for n in (*flow.channels, *self.counts[::-1]) if n > 1 and size % n == 0
-        ]:
-            self.doubts[path] = guesses[0]
-        elif flow.kind == "flat":
-            self.doubts[path] = 1
+                self.doubts[path] = None
+        elif flow.kind == "flat" or any(
+            n > 1 and size % n == 0 for n in (*flow.channels, *self.counts)
+        ):
+            self.doubts[path] = None
         return flow._replace(kind="flat") if path in self.doubts else _PLAIN
 
     def _shuffle(self, node: Any, path: str, flow: _Flow) -> _Flow:
@@ -275,10 +273,13 @@ def reorderings(model: Any, flattened: Mapping[str, int]) -> tuple[Orders, set[s
     for path in flattened.keys() - tracer.readers:
         raise unknown_path(path, sorted(tracer.readers))
     if tracer.doubts:
+        asked = ", ".join(
+            f"{path!r}: {flattened.get(path, '...')}" for path in (*flattened, *tracer.doubts)
+        )
         raise CheckpointError(
             f"{', '.join(tracer.doubts)} may read a flattened image, which PyTorch orders by "
             "channel and we by pixel, but the model does not show how many channels it has. Say "
-            f"so with flattened={dict(flattened) | tracer.doubts} (a guess), or give 1 for a "
-            "layer whose features already come in PyTorch's order"
+            f"so with flattened={{{asked}}}: the channels of the image that is flattened, or 1 "
+            "for a layer whose features already come in PyTorch's order"
         )
     return tracer.orders, tracer.images

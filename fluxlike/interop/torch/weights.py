@@ -179,3 +179,13 @@ def load_torch(
             "paths with rename={'their.prefix': 'our.path', 'to.drop': None}"
         )
     return replace(model, dict(loaded.values()))
+
+
+def source_keys(model: Any, weights: Weights) -> dict[str, list[str]]:
+    """For each path of a model that `load_torch` has filled, the keys that its array came from."""
+    recipes = _recipes(model, set())
+    wanted = [name for recipe in recipes.values() for name in recipe.names]
+    found, _ = matched(wanted, renamed(read(weights), None))
+    return {
+        path: [found[n].key for n in recipe.names if n in found] for path, recipe in recipes.items()
+    }

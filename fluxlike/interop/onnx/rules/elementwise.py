@@ -14,7 +14,7 @@ from fluxlike.interop.onnx.translate import Rule, Step, inline, rule
 
 _SAME_NAME = """abs acos acosh add asin asinh atan atanh ceil cos cosh div erf exp floor log max min
 mul neg pow sign sin sinh sqrt sub tan tanh""".split()
-_OPERATORS = {name: name.title() for name in _SAME_NAME} | {"add_any": "Add", "logistic": "Sigmoid"}
+_OPERATORS = {name: name.title() for name in _SAME_NAME} | {"add_any": "Add"}
 _ON_BOOLEANS = {"add": "Or", "max": "Or", "min": "And", "mul": "And"}
 _COMPARISONS = {
     "eq": "Equal",
@@ -101,7 +101,18 @@ def _power(graph: Graph, step: Step, x: Value) -> Value:
 
 @_elementwise("convert_element_type")
 def _convert(graph: Graph, step: Step, x: Value) -> Value:
-    return x  # every elementwise result is converted to its own type
+    if x.dtype.kind != "f" or step.exact_dtype.kind not in "iu":
+        return x  # every elementwise result is converted to its own type
+    # JAX saturates, and reads NaN as zero. ONNX leaves both undefined.
+    limits = jnp.iinfo(step.exact_dtype)
+    low, high = float(limits.min), float(limits.max + 1)
+    inside, above = inline(
+        graph, lambda x: (jnp.where(x < high, jnp.maximum(x, low), 0), x >= high), x
+    )
+    whole = graph.convert(inside, step.exact_dtype)
+    return inline(
+        graph, lambda x, above: jnp.where(above, x.dtype.type(limits.max), x), whole, above
+    )[0]
 
 
 @_elementwise("select_n")
@@ -133,9 +144,17 @@ def _expm1(x: jax.Array) -> jax.Array:
 
 
 def _atan2(y: jax.Array, x: jax.Array) -> jax.Array:
-    side = jnp.where(y < 0, -math.pi, math.pi)
-    angle = jnp.arctan(y / x) + jnp.where(x < 0, side, 0)
-    return jnp.where(x == 0, jnp.sign(y) * (math.pi / 2), angle)
+    below, behind = ((a < 0) | (1 / a < 0) for a in (y, x))  # true for minus zero too
+    slope = jnp.where(
+        (y == 0) & (x == x), 0, jnp.where(jnp.abs(y) == jnp.abs(x), 1, jnp.abs(y / x))
+    )
+    angle = jnp.where(behind, math.pi - jnp.arctan(slope), jnp.arctan(slope))
+    return jnp.where(below, -angle, angle)
+
+
+def _logistic(x: jax.Array) -> jax.Array:
+    """onnxruntime's own Sigmoid is 0 from -18 down, and its logarithm then infinite."""
+    return 1 / (1 + jnp.exp(-x))
 
 
 def _polynomial(x: jax.Array, *coefficients: jax.Array) -> jax.Array:
@@ -148,6 +167,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "cbrt": lambda x: jnp.sign(x) * jnp.abs(x) ** (1 / 3),
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "erfc": lambda x: 1 - lax.erf(x),
+    "logistic": _logistic,
     "exp2": lambda x: 2.0**x,
     "expm1": _expm1,
     "is_finite": lambda x: jnp.abs(x) < jnp.inf,
