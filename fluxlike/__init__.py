@@ -10,6 +10,8 @@ from fluxlike.core.edit import freeze, testmode, thaw
 from fluxlike.core.errors import CheckpointError, DeviceError, ShapeError, TrainingError
 from fluxlike.core.layer import Layer
 from fluxlike.data.loader import DataLoader, splitobs
+from fluxlike.data.padding import batchseq
+from fluxlike.data.sharding import shard
 from fluxlike.device import (
     allowscalar,
     backends,
@@ -152,10 +154,12 @@ from fluxlike.losses import (
 )
 from fluxlike.onehot import OneHotArray, onecold, onehotbatch
 from fluxlike.seeding import seed
-from fluxlike.training.callbacks import EarlyStopping, SaveBest
+from fluxlike.training.callbacks import Checkpoint, EarlyStopping, SaveBest
 from fluxlike.training.history import History
 from fluxlike.training.inference import evaluate, predict
-from fluxlike.training.optimise import setup, update
+from fluxlike.training.loggers import CSVLogger, TensorBoard
+from fluxlike.training.optimise import by_path, setup, update
+from fluxlike.training.report import Collect
 from fluxlike.training.trainer import Trainer, train
 from fluxlike.training_pass import in_training, record, recorded
 from fluxlike.transforms import scan, vmap
@@ -181,26 +185,27 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AdaptiveMaxPool", "AdaptiveMeanPool", "AlphaDropout", "BatchNorm", "Bidirectional", "Bilinear",
-    "Chain", "CheckpointError", "Conv", "ConvTranspose", "CrossCor", "DataLoader", "Dense",
-    "DepthwiseConv", "DeviceError", "Dropout", "EarlyStopping", "Embedding", "EmbeddingBag",
-    "Ensemble", "GRU", "GRUCell", "GRUv3", "GRUv3Cell", "GlobalMaxPool", "GlobalMeanPool",
-    "GroupNorm", "History", "InstanceNorm", "LSTM", "LSTMCell", "Layer", "LayerNorm", "MaxPool",
-    "Maxout", "MeanPool", "MultiHeadAttention", "OneHotArray", "PReLU", "PairwiseFusion",
-    "Parallel", "PixelShuffle", "RMSNorm", "RNN", "RNNCell", "Recurrence", "Remat", "SaveBest",
-    "Scale", "ShapeError", "SkipConnection", "SpectralNorm", "Stack", "Trainer", "TrainingError",
-    "Upsample", "WeightNorm", "accuracy", "activations", "allowscalar", "autosize", "backends",
-    "bf16", "binary_focal_loss", "binarycrossentropy", "celu", "cpu", "cpu_device", "crossentropy",
-    "destructure", "dice_coeff_loss", "elu", "evaluate", "export_onnx", "f16", "f32", "f64",
-    "flatten", "fmap", "focal_loss", "freeze", "from_layout", "from_torch", "gelu", "gelu_erf",
-    "get_device", "glorot_normal", "glorot_uniform", "glu", "gpu", "gpu_device", "gradient",
-    "hardsigmoid", "hardswish", "hardtanh", "has_cudnn", "has_gpu", "hinge_loss", "huber_loss",
-    "identity", "identity_init", "in_training", "initialstates", "kaiming_normal",
-    "kaiming_uniform", "kldivergence", "label_smoothing", "leakyrelu", "lecun_normal", "lisht",
-    "load", "load_torch", "logcosh", "logitbinarycrossentropy", "logitcrossentropy", "logsigmoid",
-    "logsoftmax", "logsumexp", "mae", "map_layers", "memory", "mish", "mse", "msle", "normalise",
-    "onecold", "onehot", "onehotbatch", "ones", "orthogonal", "outputsize", "param", "params",
-    "poisson_loss", "predict", "read", "read_async", "ready", "record", "recorded", "relu", "relu6",
-    "replace", "restructure", "save", "scan", "seed", "selu", "setup", "siamese_contrastive_loss",
+    "CSVLogger", "Chain", "Checkpoint", "CheckpointError", "Collect", "Conv", "ConvTranspose",
+    "CrossCor", "DataLoader", "Dense", "DepthwiseConv", "DeviceError", "Dropout", "EarlyStopping",
+    "Embedding", "EmbeddingBag", "Ensemble", "GRU", "GRUCell", "GRUv3", "GRUv3Cell",
+    "GlobalMaxPool", "GlobalMeanPool", "GroupNorm", "History", "InstanceNorm", "LSTM", "LSTMCell",
+    "Layer", "LayerNorm", "MaxPool", "Maxout", "MeanPool", "MultiHeadAttention", "OneHotArray",
+    "PReLU", "PairwiseFusion", "Parallel", "PixelShuffle", "RMSNorm", "RNN", "RNNCell",
+    "Recurrence", "Remat", "SaveBest", "Scale", "ShapeError", "SkipConnection", "SpectralNorm",
+    "Stack", "TensorBoard", "Trainer", "TrainingError", "Upsample", "WeightNorm", "accuracy",
+    "activations", "allowscalar", "autosize", "backends", "batchseq", "bf16", "binary_focal_loss",
+    "binarycrossentropy", "by_path", "celu", "cpu", "cpu_device", "crossentropy", "destructure",
+    "dice_coeff_loss", "elu", "evaluate", "export_onnx", "f16", "f32", "f64", "flatten", "fmap",
+    "focal_loss", "freeze", "from_layout", "from_torch", "gelu", "gelu_erf", "get_device",
+    "glorot_normal", "glorot_uniform", "glu", "gpu", "gpu_device", "gradient", "hardsigmoid",
+    "hardswish", "hardtanh", "has_cudnn", "has_gpu", "hinge_loss", "huber_loss", "identity",
+    "identity_init", "in_training", "initialstates", "kaiming_normal", "kaiming_uniform",
+    "kldivergence", "label_smoothing", "leakyrelu", "lecun_normal", "lisht", "load", "load_torch",
+    "logcosh", "logitbinarycrossentropy", "logitcrossentropy", "logsigmoid", "logsoftmax",
+    "logsumexp", "mae", "map_layers", "memory", "mish", "mse", "msle", "normalise", "onecold",
+    "onehot", "onehotbatch", "ones", "orthogonal", "outputsize", "param", "params", "poisson_loss",
+    "predict", "read", "read_async", "ready", "record", "recorded", "relu", "relu6", "replace",
+    "restructure", "save", "scan", "seed", "selu", "setup", "shard", "siamese_contrastive_loss",
     "sigmoid", "softmax", "softplus", "softshrink", "softsign", "sparse_init", "splitobs",
     "squared_hinge_loss", "state", "summary", "swish", "tanh", "tanhshrink", "testmode", "thaw",
     "to_cpu", "to_gpu", "train", "trelu", "truncated_normal", "tversky_loss", "update", "vmap",

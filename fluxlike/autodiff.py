@@ -113,7 +113,10 @@ def withgradient(f: Callable[..., Any], *args: Any) -> tuple[Any, tuple]:
             result = f(*values)
             arrays, form = flatten(result, tie=False)  # extras may hold strings and functions
         forms.append(form)
-        return loss_and_extras(result)[0], (arrays, effects)
+        nested = (
+            isinstance(result, tuple) and result and isinstance(result[0], tuple)
+        )  # in_training
+        return loss_and_extras(result[0] if nested else result)[0], (arrays, effects)
 
     inputs = [argument.inputs for argument in arguments]
     loss, pullback, (arrays, effects) = jax.vjp(objective, inputs, has_aux=True)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.convert import as_array, with_data_as_arrays
+from fluxlike.core.edit import testmode
 from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.layer import Layer, assemble, scope_of
 from fluxlike.core.mode import join_pass
@@ -49,6 +50,10 @@ class Restructure(Generic[T]):
         metadata={"static": True}
     )
 
+    def _target(self) -> Any:
+        """The model that it builds, without arrays."""
+        return self._form.slots()
+
     def __len__(self) -> int:
         return sum(math.prod(shape) for _, shape, _ in self._pieces)
 
@@ -64,6 +69,7 @@ class Restructure(Generic[T]):
         model = self._form.build(substitute(arrays, indices, _split(flat, self._pieces)))
         if (scope := scope_of(self._kept)) is None:
             return model
+        model = testmode(model) if self._kept._blueprint.testmode else model
         prefix = join(scope.path, "arrays")
         addresses = {join(scope.path, path): address for path, address in scope.addresses}
         return join_pass(model, scope.pass_, addresses, prefix)

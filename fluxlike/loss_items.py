@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from fluxlike import checks, masks
+from fluxlike import checks, masks, means
 from fluxlike.convert import as_float, host_or_jax
 from fluxlike.core.arrays import at_least_f32, is_inexact
 from fluxlike.core.errors import ShapeError
@@ -33,7 +34,13 @@ class Items(NamedTuple):
         checks.function("agg", agg)
         if not losses.size and agg is jnp.mean:
             raise ShapeError(f"there are no items to take the mean of: shape {losses.shape}")
-        return agg(losses) if self.mask is None else masked(agg, losses, self.mask)
+        result = agg(losses) if self.mask is None else masked(agg, losses, self.mask)
+        if agg in (jnp.mean, np.mean):
+            kept = None if self.mask is None else jnp.broadcast_to(self.mask, losses.shape).sum()
+            means.note(means.Mean(result, losses.size, kept))
+        elif agg in (jnp.sum, np.sum):
+            means.note(means.Mean(result, None, None))
+        return result
 
     def eps(self, eps: float | None) -> float:
         wide = jnp.promote_types(self.prediction.dtype, jnp.float32)
@@ -122,9 +129,8 @@ def pairs(prediction: Any, target: Any, mask: Any, *, binary: bool = False) -> I
         )
     mask = masks.leading(mask, target.shape)
     good = _binary_labels(target, mask) if binary else None
-    target = as_float(
-        target.astype(prediction.dtype) if not is_inexact(target) else target, prediction.dtype
-    )
+    real = target.dtype.kind != "c"
+    target = as_float(target.astype(prediction.dtype) if real else target, prediction.dtype)
     if mask is not None:
         prediction, target = jnp.where(mask, prediction, 0.5), jnp.where(mask, target, 0.5)
     return Items(prediction, target, mask, good)

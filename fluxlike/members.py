@@ -1,6 +1,7 @@
 """The members of stacked layers in a pass: each one's buffers go back to its own row."""
 
 import collections
+import dataclasses
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -43,7 +44,8 @@ def member(stacked: Any, index: Any) -> Any:
         old = scope_of(layer)
         if old is None or is_traced(index):
             return old
-        return old.moved(lambda address: Address(address.cell, (*address.row, index)))
+        moved = old.moved(lambda address: Address(address.cell, (*address.row, index)))
+        return dataclasses.replace(moved, row=(*old.row, index))
 
     return rescoped(jax.tree.map(lambda x: x[index], stacked), scope)
 
@@ -84,8 +86,6 @@ class Members:
         for (pass_, address), row, whole, axis in zip(*columns, strict=True):
             if pass_ not in self._crossing.passes or address is None or axis is None:
                 continue
-            if row.ndim == pass_.cells.type_of(address).ndim:
-                continue  # versions of one layer, such as one adapted to each task
             mapped = _Mapped(pass_, address, axis % whole.ndim)
             self._given[number][mapped] = whole
             cell = self._cells.setdefault(mapped, object())
@@ -127,9 +127,9 @@ class Members:
 
 
 _OUT_OF_ORDER = (
-    "the members of a stacked layer were reordered or selected inside the pass, so their buffers "
-    "would go back to the wrong rows. Reorder the inputs instead, index a Stack or an Ensemble, or "
-    "change the model before the pass"
+    "the members of a stacked layer were stacked, reordered or selected inside the pass, so their "
+    "buffers would go back to the wrong rows. Make a Stack or an Ensemble before the pass, and "
+    "index it or reorder its inputs. Adapt a model to a task and run it in one and the same vmap"
 )
 
 

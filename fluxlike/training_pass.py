@@ -21,7 +21,15 @@ def checked_pass(
     f: Callable[[Any], Any], model: Any, key: jax.Array | None, *, training: bool
 ) -> tuple[Any, Any, checks.Answers]:
     """`f(copy)`, the model with its new buffers, and the answers of the traced checks."""
-    result, after, log = run_pass(f, model, key, training=training)
+    try:
+        result, after, log = run_pass(f, model, key, training=training)
+    except ValueError as error:
+        if "<a pass>" in str(error):  # JAX has shown the static data that differs
+            error.add_note(
+                "In a pass each layer knows its own path, so jax.tree.map cannot combine two of "
+                "them. Use fluxlike.fmap(f, a, b), or hold the blocks in a fluxlike.Stack"
+            )
+        raise
     answers = checks.answers(log)
     if any(topic == checks.UNSEEN for topic, _ in log):
         answers.good += _unseen_answers(f, model, key, training)
@@ -120,7 +128,7 @@ def record(layer: Layer, /, **values: Any) -> None:
     if scope := scope_of(layer):
         scope.pass_.check_reach("record()")
         for name, value in values.items():
-            entry = Topic("record", name, scope.path), jax.tree.map(jnp.asarray, value)
+            entry = Topic("record", name, scope.path, scope.row), jax.tree.map(jnp.asarray, value)
             scope.pass_.log.append(entry)
 
 
@@ -158,10 +166,18 @@ def recorded(model: Any, name: str) -> list:
     values = []
     for pass_ in dict.fromkeys(scope.pass_ for scope in scopes):
         pass_.check_reach("recorded()")
-        paths = {scope.path for scope in scopes if scope.pass_ is pass_}
-        below = tuple(f"{end.path}." for end in ends if end and end.pass_ is pass_)
+        own = [scope for scope in scopes if scope.pass_ is pass_]
+        below = [end for end in ends if end and end.pass_ is pass_]
         for topic, value in pass_.log:
-            ours = topic.path in paths or topic.path.startswith(below)
-            if (topic.kind, topic.name) == ("record", name) and ours:
+            if (topic.kind, topic.name) != ("record", name):
+                continue
+            rows = [scope.row for scope in own if scope.path == topic.path]
+            rows += [end.row for end in below if topic.path.startswith(f"{end.path}.")]
+            if any(topic.detail[: len(row)] == row for row in rows):
                 values.append(value)
+            elif any(row[: len(topic.detail)] == topic.detail for row in rows):
+                raise TrainingError(
+                    "the members ran together, so their values are one stacked entry. Ask for "
+                    "those of the whole Stack or Ensemble, and index that"
+                )
     return values

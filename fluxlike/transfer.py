@@ -166,9 +166,14 @@ def _travels(array: Any, device: jax.Device) -> bool:
 
 
 def concrete(
-    tree: Any, action: str, *, error: type[Exception] = DeviceError, skip: tuple[type, ...] = ()
+    tree: Any,
+    action: str,
+    *,
+    error: type[Exception] = DeviceError,
+    skip: tuple[type, ...] = (),
+    split: bool = False,
 ) -> tuple[list[Any], Form]:
-    """`flatten`, if every array is within reach and has its values in this process."""
+    """`flatten`, if every array is in reach and has its values here, or may be `split`."""
     arrays, form = flatten(tree)
     skeleton = form.outside.skeleton
     # A column of names holds arrays too, but only for its own bookkeeping.
@@ -180,7 +185,7 @@ def concrete(
             f"cannot {action} arrays under jit or another JAX transform, where they have no "
             "values or device of their own. Do it before or after the transformed call"
         )
-    for index, x in enumerate(arrays):
+    for index, x in enumerate([] if split else arrays):
         if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
             raise error(f"cannot {action} {form.paths[index]}: other processes hold parts of it")
     return arrays, form

@@ -10,26 +10,31 @@ import numpy as np
 from fluxlike.convert import host_or_jax, with_data_as_arrays
 from fluxlike.core import hidden
 from fluxlike.core.arrays import is_inexact, is_key, is_traced
-from fluxlike.core.edit import append_slots, swapped, uses_of_parts
+from fluxlike.core.edit import append_slots
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.layer import Layer, remake
-from fluxlike.core.paths import Form, apart, by_path, flatten, matching
+from fluxlike.core.paths import Form, apart, by_path, flatten, matches, matching
 from fluxlike.core.tree import Slot, join, map_items, split
 from fluxlike.core.walk import check_ties, fields, layers_in, walk
+from fluxlike.parts import swapped, uses_of_parts
 
 T = TypeVar("T")
 
 
 @public
-def params(model: Any) -> list[jax.Array]:
-    """The trainable arrays of a model, ties once.
+def params(model: Any, *globs: str) -> list[jax.Array]:
+    """The trainable arrays of a model, or those under `globs`, ties once.
 
     Examples:
         >>> [p.shape for p in fl.params(fl.Dense(3, 2))]
         [(3, 2), (2,)]
     """
     arrays, form = flatten(model)
-    return [arrays[index] for index in form.trainable(arrays)]
+    if not globs:
+        return [arrays[index] for index in form.trainable(arrays)]
+    paths = set(matching(globs, [use.path for use in form.uses]))
+    chosen = {use.value.index for use in form.uses if use.path in paths}
+    return [arrays[index] for index in form.trainable(arrays) if index in chosen]
 
 
 @public
@@ -105,6 +110,7 @@ def replace(model: T, changes: Mapping[str, Any]) -> T:
         )
     arrays, form = flatten(model)
     places = {use.path: use.value for use in form.places}
+    stacks = tuple(join(p, "layers") for p, x in places.items() if hasattr(x, "_with_members"))
     swaps: dict[str, Any] = {}
     setters: dict[int, str] = {}
     for path, value in changes.items():
@@ -115,6 +121,8 @@ def replace(model: T, changes: Mapping[str, Any]) -> T:
             arrays[old.index] = _fitted(path, value, arrays[old.index])
         else:
             swaps[path] = append_slots(with_data_as_arrays(value), arrays, path)
+            if path.startswith(stacks) and flatten(swaps[path])[0]:
+                raise ValueError(f"{path} stands for a layer of each member; use map_layers there")
     return swapped(arrays, form, swaps)
 
 
@@ -123,7 +131,8 @@ def map_layers(f: Callable[[Any], Any], model: T, *which: type | str) -> T:
     """A copy of a model with `f(layer)` in the place of each layer that matches.
 
     Inner layers come first, so `f` gets a layer whose children are already replaced. A layer that
-    is used twice is replaced once, and stays shared.
+    is used twice is replaced once, and stays shared. In a `Stack` or an `Ensemble`, `f` gets each
+    member's layer.
 
     Args:
         f: Gives the new layer or function.
@@ -150,8 +159,16 @@ def map_layers(f: Callable[[Any], Any], model: T, *which: type | str) -> T:
             return map_items(lambda key, item: visit(item, join(path, key)), node)
         if (first := uses[path][0]) in made:
             return made[first]
-        layer = remake(node, {key: visit(x, join(path, key)) for key, x in fields(node).items()})
+        if hasattr(node, "_with_members") and any(matches(join(path, "layers"), p) for p in chosen):
+            layer = node._with_members([visit_member(x, join(path, "layers")) for x in node])  # type: ignore[attr-defined]
+        else:
+            layer = remake(node, {k: visit(x, join(path, k)) for k, x in fields(node).items()})
         return made.setdefault(first, _checked(f(layer), path)) if first in chosen else layer
+
+    def visit_member(member: Layer, path: str) -> Any:
+        for inner in [inner for inner in made if matches(path, inner)]:
+            del made[inner]  # they were the previous member's
+        return visit(member, path)
 
     # Ties are found again by identity, so arrays that are not tied must be different objects.
     seen: dict[int, int] = {}

@@ -6,9 +6,11 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from fluxlike.checkpoint import file
 from fluxlike.checkpoint.compare import differences, outline
-from fluxlike.checkpoint.structure import check_depth, children, decode, encode, marks
+from fluxlike.checkpoint.structure import MAX_DEPTH, check_depth, children, decode, encode, marks
 from fluxlike.checkpoint.tensors import from_tensor, to_tensors, type_name
 from fluxlike.core.edit import rewrite, with_arrays
 from fluxlike.core.errors import CheckpointError, claim, public
@@ -64,15 +66,23 @@ class Checkpoint:
             self._root, self._table = document["root"], document["arrays"]
             self.kind = document["kind"]
 
-    def build(self, like: Any = None, entry: str | None = None) -> Any:
+    def entries(self) -> list[str]:
+        return [name for name, _ in children(self._root)]
+
+    def types(self) -> dict[str, str]:
+        """The type of each tensor, by its name."""
+        with reading(self.path):
+            return {row["name"]: row["dtype"] for row in self._table}
+
+    def build(self, like: Any = None, entry: str | None = None, *, on_host: bool = False) -> Any:
         arrays, form = flatten(like)
         wanted = outline(encode(form.slots()), [(type_name(x), x.shape) for x in arrays])
         with reading(self.path):
             root = self._root if entry is None else dict(children(self._root))[entry]
             if like is None:
                 slots: dict[int, Slot] = {}
-                slotted = decode(root, slots)
-                found = {i: from_tensor(self._table[i], self._tensors) for i in slots}
+                slotted, host = decode(root, slots), np.zeros(()) if on_host else None
+                found = {i: from_tensor(self._table[i], self._tensors, host) for i in slots}
                 flatten(slotted)[1].places  # noqa: B018 (checks the ties)
                 return with_arrays(slotted, found)
             saved = outline(root, [(row["dtype"], row["shape"]) for row in self._table])
@@ -90,14 +100,22 @@ class Checkpoint:
             flags = {join(*keys): marks(x.node) for keys, x in saved.items() if x.role == "layer"}
             values = {keys: decode(x.node) for keys, x in saved.items() if x.role == "value"}
             return with_arrays(
-                rewrite(_with_values(form.slots(), values), lambda path, _: flags[path], {}), found
+                rewrite(
+                    _with_values(form.slots(), values), lambda path, _: flags.get(path, {}), {}
+                ),
+                found,
             )
 
 
 def write(path: Path, x: Any, kind: str) -> None:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"the path comes first: save(path, x); got a {type(path).__name__}")
-    arrays, form = concrete(x, "save", error=CheckpointError)
+    try:
+        arrays, form = concrete(x, "save", error=CheckpointError)
+    except RecursionError:
+        raise CheckpointError(
+            f"the structure is nested more than {MAX_DEPTH} levels deep; flatten it"
+        ) from None
     root = encode(form.slots())
     for keys, entry in outline(root, [("", ())] * len(arrays)).items():
         if entry.role == "lost":

@@ -1,9 +1,11 @@
 """Checking a saved structure against the one that it is loaded into."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fluxlike.checkpoint.structure import children, decode
+from fluxlike.core.errors import warn
 from fluxlike.core.names import code
 from fluxlike.core.tree import join
 
@@ -61,6 +63,7 @@ def differences(saved: dict[tuple, Entry], wanted: dict[tuple, Entry]) -> list[s
     for keys in {**wanted, **saved}:
         one, other = saved.get(keys), wanted.get(keys)
         if one and other and one[:2] == other[:2]:
+            lines += _inner_differences(keys, one, other, saved.get(keys[:-1]))
             continue
         parents = [side.get(keys[:-1], ("", ""))[:2] for side in (saved, wanted)]
         minor = all(entry.role in ("setting", "group") for entry in (one, other) if entry)
@@ -70,3 +73,25 @@ def differences(saved: dict[tuple, Entry], wanted: dict[tuple, Entry]) -> list[s
                 f"{join(*keys) or 'the root'}: the file has {texts[0]}, expected {texts[1]}"
             )
     return lines
+
+
+def _inner_differences(keys: tuple, one: Entry, other: Entry, parent: Entry | None) -> list[str]:
+    """What two entries of one kind can still differ in: order, and the model of a `rebuild`."""
+    path = join(*keys) or "the root"
+    if one.role != "group":
+        return []
+    if "target" in one.node:
+        types: Any = collections.defaultdict(lambda: ("", ()))
+        inner = differences(*(outline(entry.node["target"], types) for entry in (one, other)))
+        same = not inner and one.node["shapes"] == other.node["shapes"]
+        return (
+            [] if same else [f"{path} builds another model: {(inner or ['its shapes differ'])[0]}"]
+        )
+    first, second = ([key for key, _ in children(entry.node)] for entry in (one, other))
+    if first == second or {*first} != {*second} or parent is None or parent.role != "layer":
+        return []
+    line = f"{path}: the file has the order {first}, expected {second}"
+    if keys[-1] == "layers":
+        return [line]
+    warn(f"{line}. If the layer runs them in order, it now computes something else")
+    return []

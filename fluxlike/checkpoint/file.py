@@ -141,6 +141,10 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, dict[str, Any]], str]:
             expected = len(raw) + max(
                 (entry["data_offsets"][1] for entry in header.values()), default=0
             )
+            if size > expected:
+                raise CheckpointError(
+                    f"it is corrupt: it has {size:,} bytes, but its header lists {expected:,}"
+                )
             if size < expected:
                 raise CheckpointError(
                     f"it is truncated or corrupt: it has {size:,} of {expected:,} bytes"

@@ -14,9 +14,15 @@ from fluxlike.core.layer import Layer, assemble
 from fluxlike.core.names import KNOWN, code, name_of
 from fluxlike.core.tree import Slot, branch, join
 from fluxlike.core.walk import fields
+from fluxlike.flat import Restructure
 from fluxlike.onehot import OneHotArray
 
 MAX_DEPTH = 64
+_MOST_CHARACTERS = 1 << 25  # NumPy pads every string of an array to the longest
+_TOO_WIDE = (
+    f"an array of strings takes more than {_MOST_CHARACTERS:,} characters with its padding; "
+    "store them as a list"
+)
 _SCALARS: dict[str, Any] = {"float": float, "complex": complex, "bytes": bytes.fromhex}
 _SEQUENCES = {"list": list, "tuple": tuple}
 _MAPPINGS = {"dict": dict, "ordered": collections.OrderedDict}
@@ -44,6 +50,11 @@ def encode(value: Any, depth: int = 0) -> Any:
     if kind is Slot:
         return {"type": "array", "index": value.index}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcUSO":
+        if (
+            value.dtype.kind in "US"
+            and value.size * np.char.str_len(np.asarray(value)).max(initial=0) > _MOST_CHARACTERS
+        ):
+            raise CheckpointError(_TOO_WIDE)
         plain = encode(np.ravel(value).tolist(), depth + 1)
         return {
             "type": "numpy",
@@ -62,7 +73,18 @@ def encode(value: Any, depth: int = 0) -> Any:
             "items": pairs(attributes, attributes.values()),
             "frozen": sorted(blueprint.frozen),
             "testmode": blueprint.testmode,
-            "arguments": blueprint.arguments,
+            # A user's layer prints from `like`, and its arguments may hold a secret.
+            "arguments": blueprint.arguments if name_of(kind) else {},
+        }
+    if kind is Restructure:
+        kept = [value._kept.arrays.get(path) for path in value._form.paths]
+        return {
+            "type": "object",
+            "name": kind.__name__,
+            "known": False,
+            "items": pairs(["_kept"], [kept]),
+            "target": encode(value._target(), depth + 1),
+            "shapes": [list(shape) for _, shape, _ in value._pieces],
         }
     if kind is OneHotArray:
         return {
@@ -174,5 +196,7 @@ def _numpy(node: dict[str, Any]) -> Any:
     values, name = decode(node["value"]), node["dtype"]
     if name not in ("U", "S", "O") and np.dtype(name).kind not in "biufc":
         raise CheckpointError(f"it is corrupt: {name!r:.40} is not a type of number")
+    if name in "US" and len(values) * max(map(len, values), default=0) > _MOST_CHARACTERS:
+        raise CheckpointError(_TOO_WIDE)
     array = np.fromiter(values, object, len(values)) if name == "O" else np.array(values, name)
     return array.reshape(node["shape"])[()]

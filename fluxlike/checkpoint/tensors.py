@@ -17,6 +17,7 @@ _NATIVE = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bflo
 _AS_BYTES = """complex128 int2 uint2 int4 uint4 float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3fn
     float8_e4m3fnuz float8_e4m3b11fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu""".split()
 _KEYS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
+_KEYS |= {"key<fry4>": "threefry4x32", "key<phx2>": "philox2x32", "key<phx4>": "philox4x32"}
 
 
 def type_name(array: Any) -> str:

@@ -2,7 +2,6 @@
 
 import dis
 import functools
-from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -13,19 +12,19 @@ _UNSET = object()
 
 
 @functools.lru_cache(maxsize=1024)
-def _global_names(code: CodeType) -> tuple[str, ...]:
+def global_names(code: CodeType) -> tuple[str, ...]:
     names = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
-    inner = [_global_names(item) for item in code.co_consts if isinstance(item, CodeType)]
+    inner = [global_names(item) for item in code.co_consts if isinstance(item, CodeType)]
     return tuple(sorted(set(names).union(*inner)))
 
 
 def globals_used(function: FunctionType) -> list[Any]:
     """The values of the global variables that a function reads."""
     scope = function.__globals__
-    return [scope[name] for name in _global_names(function.__code__) if name in scope]
+    return [scope[name] for name in global_names(function.__code__) if name in scope]
 
 
-def _contents(cell: CellType) -> Any:
+def contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
@@ -35,17 +34,7 @@ def _contents(cell: CellType) -> Any:
 def captured(function: FunctionType) -> list[Any]:
     """The values in a function's closure and defaults."""
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-    return [*defaults, *map(_contents, function.__closure__ or ())]
-
-
-def variables(function: FunctionType) -> dict[str, Callable[[], Any]]:
-    """For each outside variable that a function reads, a way to get its present value."""
-    code, scope = function.__code__, function.__globals__
-    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    return {
-        **{name: functools.partial(scope.get, name) for name in _global_names(code)},
-        **{name: functools.partial(_contents, cell) for name, cell in cells},
-    }
+    return [*defaults, *map(contents, function.__closure__ or ())]
 
 
 def _is_constant(value: Any) -> bool:

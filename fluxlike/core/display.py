@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from fluxlike.core.names import code
-from fluxlike.core.paths import flatten
+from fluxlike.core.paths import flatten, matches
 from fluxlike.core.tree import is_layer, split
 
 _INDENT = "    "
@@ -110,6 +110,13 @@ def _counts(layer: Any) -> str:
         label = "in buffers" if use.buffer else "frozen" if use.frozen else "parameters"
         totals[label] += math.prod(array.shape) if hasattr(array, "shape") else 0
     notes = [f"{count:,} {label}" for label, count in totals.items() if count]
+    firsts = {use.value.index: use.path for use in form.first_uses}
+    later = [use for use in form.uses if use.path != firsts[use.value.index]]
+    inner = [path for path, part in split(vars(layer))[1] if is_layer(part)]
+    for use in later:  # a tie inside one child is shown there
+        first = firsts[use.value.index]
+        if not any(matches(path, use.path) and matches(path, first) for path in inner):
+            notes.append(f"{use.path} is {first}")
     return ", ".join(notes + ["test mode"] * layer._blueprint.testmode)
 
 

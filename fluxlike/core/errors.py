@@ -1,5 +1,6 @@
 """The errors and warnings that users see."""
 
+import contextlib
 import dis
 import functools
 import os
@@ -15,7 +16,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _E = TypeVar("_E", bound=BaseException)
 _RAISE = dis.opmap["RAISE_VARARGS"]
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (_PACKAGE, os.path.dirname(jax.__file__) + os.sep)
+_LIBRARIES = (_PACKAGE, os.path.dirname(jax.__file__) + os.sep, contextlib.__file__)
 
 
 class ShapeError(ValueError):

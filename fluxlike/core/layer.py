@@ -22,7 +22,7 @@ from fluxlike.core.names import named
 from fluxlike.core.passes import Address, Scope
 from fluxlike.core.place import located, place_of, set_place
 from fluxlike.core.tree import attribute_of, fill, is_array, join, split
-from fluxlike.core.walk import check_ties, fields, layers_in, walk
+from fluxlike.core.walk import check_ties, fields, layers_in, walk, warn_of_twins
 
 Size = int | EllipsisType  # `...` is left for `autosize` to fill in
 L = TypeVar("L", bound="Layer")
@@ -130,7 +130,8 @@ class Layer(metaclass=_Built):
         if (scope := scope_of(self)) is None:
             raise TrainingError(
                 "rng() needs a pass to draw from, and a plain model(x) has none. Run the model "
-                "with Trainer, in_training, evaluate or predict, or check self.training first"
+                "with Trainer, in_training, evaluate or predict, or check self.training first. In "
+                "another model's pass, call it as predict(layer, x, key=model.rng())"
             )
         return scope.pass_.draw()
 
@@ -146,17 +147,29 @@ class Layer(metaclass=_Built):
         if not scope.follows:  # it was made from a gradient, but now runs as a model
             scope = dataclasses.replace(scope, follows=True)
             install(self, dataclasses.replace(self._blueprint, scope=scope), self._children)
-        changes = [
-            pair for name, new in values.items() for pair in _changes(self, scope, name, new)
-        ]
-        for address, array in changes:
-            scope.pass_.cells.write(address, array)
+        changes: dict[Address, tuple] = {}
+        for name, value in values.items():
+            for address, path, array in _changes(self, scope, name, value):
+                other, first = changes.setdefault(address, (path, array))
+                if first is not array and name in self.buffers:
+                    raise ValueError(
+                        f"update() got two values for {other} and {path}, which are one array. "
+                        "Make each buffer anew in __init__, not as (zeros,) * 2"
+                    )
+        for address, (_, array) in changes.items():
+            dtype = scope.pass_.cells.type_of(address).dtype
+            scope.pass_.cells.write(address, jax.lax.stop_gradient(array).astype(dtype))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{type(self).__name__} cannot be called; define its __call__ method")
 
     def __repr__(self) -> str:
         return object.__repr__(self) if self._blueprint is None else printout(self)
+
+    def __copy__(self) -> "Layer":
+        children, old = flatten_layer(self)
+        blueprint = dataclasses.replace(old, arguments=dict(old.arguments))
+        return unflatten_layer(type(self), blueprint, children)
 
     def __reduce__(self) -> tuple:
         children, blueprint = flatten_layer(self)
@@ -257,9 +270,10 @@ def _seal(layer: Layer, arguments: dict[str, Any]) -> None:
     install(layer, *Blueprint.of(skeleton, parts, arguments=arguments))
     if layer._blueprint.ties:
         check_ties(list(walk(layer)))
+        warn_of_twins(parts)
 
 
-def _changes(layer: Layer, scope: Scope, name: str, value: Any) -> Iterator[tuple[Address, Any]]:
+def _changes(layer: Layer, scope: Scope, name: str, value: Any) -> Iterator[tuple]:
     """The writes that `update(name=value)` makes."""
     held = {name: fields(layer).get(name)}
     children, old = layers_in(held), list(walk(held))
@@ -288,7 +302,7 @@ def _changes(layer: Layer, scope: Scope, name: str, value: Any) -> Iterator[tupl
             )
         if is_inexact(array) and not is_inexact(target):
             raise TypeError(f"update() got {array.dtype} for {path}, which is {target.dtype}")
-        yield addresses[path], jax.lax.stop_gradient(array).astype(target.dtype)
+        yield addresses[path], path, array
 
 
 class Unsized(Layer):

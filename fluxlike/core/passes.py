@@ -137,7 +137,7 @@ class Pass:
         return jax.random.fold_in(self.key, next(self.draws))
 
     def __repr__(self) -> str:
-        return "<a pass: to combine its copy with another model or layer, use fluxlike.fmap>"
+        return "<a pass>"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,6 +147,7 @@ class Scope:
     pass_: Pass
     path: str
     addresses: tuple[tuple[str, Address], ...]
+    row: tuple = ()  # which member of stacked layers it is
     # A gradient has its model's scope, so that the two combine, but takes none of its writes.
     follows: bool = dataclasses.field(default=True, compare=False)
 

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+
 from fluxlike.core.arrays import device_clash
 from fluxlike.core.display import header
 from fluxlike.core.errors import is_ours, trim
@@ -18,6 +20,9 @@ class Place(NamedTuple):
     path: str  # from there to the culprit
     culprit: str
     message: str
+
+    def __reduce__(self) -> tuple:
+        return Place, (None, *self[1:])  # an error that crosses processes leaves the model behind
 
 
 def place_of(error: BaseException) -> Place | None:
@@ -68,6 +73,10 @@ def located(call: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(call)
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # optax calls a tree of labels or mask values on the parameters if it can, as here.
+        is_tree = args and type(args[0]) is type(self) and (leaves := jax.tree.leaves(self))
+        if is_tree and all(type(leaf) in (str, bool, int) for leaf in leaves):
+            return self
         try:
             output = call(self, *args, **kwargs)
         except Exception as error:

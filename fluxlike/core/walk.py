@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
+
+from fluxlike.core.errors import warn
 from fluxlike.core.tree import attribute_of, is_array, is_layer, join, split
 
 
@@ -52,4 +55,20 @@ def check_ties(uses: Sequence[Use]) -> None:
             raise ValueError(
                 f"{other.path} and {use.path} are one array, but it is {what} on one side only. "
                 "Freeze the model that holds both, or untie them with copy.deepcopy"
+            )
+
+
+def warn_of_twins(parts: Sequence[tuple[str, Any]]) -> None:
+    """Warn of a layer that is built apart from another, but holds exactly its arrays."""
+    first: dict[tuple, tuple[str, Any]] = {}
+    for path, layer in parts:
+        ids = tuple(map(id, jax.tree.leaves(layer))) if is_layer(layer) else ()
+        other_path, other = first.setdefault((type(layer), ids), (path, layer))
+        # Each constructor call has its own record, which every later version of the layer keeps.
+        one, two = (twin._blueprint.arguments if ids else None for twin in (layer, other))
+        if one is not two and "Array" not in f"{one.get('init')}{two.get('init')}":  # type: ignore[union-attr]
+            warn(
+                f"{other_path} and {path} are two layers with the very same arrays, so they are "
+                "tied, and train as one. For a copy of its own, such as a target network, use "
+                "copy.deepcopy. To tie them on purpose, use one layer twice"
             )

@@ -1,8 +1,11 @@
 """Bringing a user's data to the devices, one epoch at a time."""
 
+import collections
 import contextlib
+import functools
 import itertools
 import math
+import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -10,8 +13,9 @@ import jax
 import numpy as np
 
 from fluxlike.convert import host_or_jax, is_foreign, is_numbers, unhidden, with_data_as_arrays
-from fluxlike.core.arrays import committed_devices
-from fluxlike.core.tree import map_items
+from fluxlike.core.arrays import committed_devices, is_key, narrow
+from fluxlike.core.errors import warn
+from fluxlike.core.tree import is_array, map_items
 from fluxlike.data.loader import DataLoader, Epoch, parts_of
 from fluxlike.data.placement import Placement
 from fluxlike.data.prefetch import prefetched
@@ -19,6 +23,7 @@ from fluxlike.device import move
 from fluxlike.onehot import OneHotArray
 
 _UPLOAD_BYTES = 1 << 30
+_SAMPLE_ROWS = 16
 
 
 def _leaf(value: Any, copy: bool) -> Any:
@@ -89,18 +94,76 @@ def is_arrays(data: Any) -> bool:
     )
 
 
+def _is_plain_loader(data: Any) -> bool:
+    """Whether batches can be made without iterating. A subclass may change them on the way."""
+    return (
+        isinstance(data, DataLoader)
+        and type(data).__iter__ is DataLoader.__iter__
+        and type(data).__len__ is DataLoader.__len__
+    )
+
+
+class Reader:
+    """A place in an iterable, kept from one `fit` to the next: it may not give that order again."""
+
+    def __init__(self) -> None:
+        self.source: Any = None
+        self._iterator: Iterator[Any] = iter(())
+        self._position = 0
+        self._unread: collections.deque[Batch] = collections.deque()
+        self._recent: collections.deque[Batch] = collections.deque()
+
+    def batches(self, data: Any, start: int) -> Iterator[Batch]:
+        one_shot = isinstance(data, Iterator)
+        in_step = 0 < start == self._position and not isinstance(data, list | tuple)
+        if data is not self.source or not (one_shot or in_step):
+            if start and "Random" in type(getattr(data, "sampler", None)).__name__:
+                warn(
+                    "this loader shuffles anew, so the rest of the epoch repeats some items and "
+                    "misses others. A fluxlike.DataLoader resumes exactly"
+                )
+            self.source = data
+            self._iterator = itertools.islice(data, 0 if one_shot else start, None)
+            self._unread.clear()
+        self._position = start
+        self._recent.clear()
+        # The user's own iterator runs on the user's thread, ahead of the device all the same.
+        fresh = (Batch(arguments(batch)) for batch in self._iterator)
+        while (batch := self._unread.popleft() if self._unread else next(fresh, None)) is not None:
+            self._recent.append(batch)
+            self._position += 1
+            yield batch
+
+    def confirm(self, waiting: int) -> None:
+        """Forget all batches but the last few, which may yet fail."""
+        while len(self._recent) > waiting:
+            self._recent.popleft()
+
+    def give_back(self, position: int, *, failed: bool) -> None:
+        """Go back to the first batch that was not trained on. An iterator loses one that failed."""
+        untrained = list(self._recent)[max(len(self._recent) - (self._position - position), 0) :]
+        self._recent.clear()
+        self._position = position
+        if failed and not isinstance(self.source, Iterator):
+            self.source = None  # it is read again, by when the user may have mended it
+        self._unread.extendleft(reversed(untrained[failed:]))
+
+
 class Feed:
     """A series of batches for `fit` or `evaluate`."""
 
-    def __init__(self, data: Iterable[Any], placement: Placement) -> None:
+    def __init__(
+        self, data: Iterable[Any], placement: Placement, reader: Reader | None = None
+    ) -> None:
         if is_arrays(data) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
             raise TypeError(
                 f"expected a series of batches, got a {type(data).__name__}. Wrap arrays in "
                 "DataLoader(data, batchsize=...), or pass [(x, y)] for one full batch"
             )
-        self._data, self._placement = data, placement
+        self._data, self._placement, self.reader = data, placement, reader
         self._uploaded: tuple | None = None
         self.one_shot = isinstance(data, Iterator)
+        self.is_read = reader is not None and not _is_plain_loader(data)
         self.length: int | None = None
         with contextlib.suppress(TypeError):  # PyTorch's loader over a stream has no length
             self.length = len(data) if isinstance(data, Sized) else None
@@ -108,6 +171,44 @@ class Feed:
         self.signature: list[Any] = [self.length]
         if isinstance(data, DataLoader):
             self.signature += [data._count, data._shuffle, data.batchsize]
+
+    @property
+    def items(self) -> int | None:
+        """How much data there is, whatever the size of its batches, where that can be known."""
+        data: Any = self._data
+        if isinstance(data, DataLoader):
+            return data._count
+        if isinstance(data, list | tuple):
+            firsts = [next(iter(jax.tree.leaves(batch)), None) for batch in data]
+            return sum((*getattr(x, "shape", ()), 1)[0] for x in firsts)
+        with contextlib.suppress(TypeError):
+            return len(getattr(data, "dataset", None))  # type: ignore[arg-type]
+        return self.length
+
+    @functools.cached_property
+    def origins(self) -> list[Any]:
+        """The arrays or data sets that the batches come from."""
+        data: Any = self._data
+        if isinstance(data, DataLoader):
+            return list(parts_of(data.data).values())
+        if isinstance(data, list | tuple):
+            return jax.tree.leaves([*data[:1], *data[-1:]])
+        return [data.dataset] if hasattr(data, "dataset") else []
+
+    def digest(self) -> int | None:
+        """A checksum of a few rows, to tell other data of the same size. Data sets have none."""
+        arrays = [x.indices if isinstance(x, OneHotArray) else x for x in self.origins]
+        arrays = [
+            x
+            for x in arrays
+            if is_array(x) and x.ndim and getattr(x, "is_fully_addressable", True) and not is_key(x)
+        ]
+        rows = [np.asarray(jax.device_get(x[:: len(x) // _SAMPLE_ROWS + 1])) for x in arrays]
+        return zlib.crc32(b"".join(narrow(row).tobytes() for row in rows)) if rows else None
+
+    def is_read_by(self, reader: Reader) -> bool:
+        """Whether a reader stands in this data, or in none, as after a restore."""
+        return reader.source is None or reader.source is self._data
 
     def refresh(self) -> None:
         """Forget a copy of host data, which the user's code may have changed."""
@@ -149,12 +250,15 @@ class Feed:
     ) -> Generator[Batch | Span, None, None]:
         """Up to `limit` batches from `start`. `span(batch)` says how many may go at once."""
         data, placement = self._data, self._placement
-        if not isinstance(data, DataLoader):
-            # The user's own iterator runs on the user's thread, ahead of the device all the same.
-            skip = 0 if self.one_shot else start
-            for batch in itertools.islice(data, skip, None if limit is None else skip + limit):
-                yield Batch(arguments(batch))
+        if not _is_plain_loader(data):
+            fresh = (
+                (Batch(arguments(batch)) for batch in data)
+                if self.reader is None
+                else self.reader.batches(data, start)
+            )
+            yield from itertools.islice(fresh, limit)
             return
+        assert isinstance(data, DataLoader)
         epoch = Epoch(data, number, entropy)
         stop = len(data) if limit is None else min(len(data), start + limit)
         if (whole := self._on_device(data)) is not None:

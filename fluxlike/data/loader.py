@@ -142,8 +142,11 @@ class DataLoader(Stream):
         transform: Callable[[Any, np.random.Generator], Any] | None = None,
     ) -> None:
         self.data = map_parts(_source, data)
+        # A list of numbers has been copied into an array, so the list is kept too.
+        has_lists = any(isinstance(part, list) for part in parts_of(data).values())
+        self._given = (data, self.data) if has_lists else (None, None)
         self.batchsize = checks.integer("batchsize", batchsize)
-        self._count = _length(self.data)
+        _length(self.data)
         self._shuffle, self._partial = (
             checks.flag("shuffle", shuffle),
             checks.flag("partial", partial),
@@ -157,6 +160,15 @@ class DataLoader(Stream):
             raise ValueError(
                 f"with {batchsize=} and {self._count} items, partial=False leaves no batch"
             )
+
+    @property
+    def _count(self) -> int:
+        """The number of items now: a list or a data set may have grown."""
+        given, made = vars(self).get("_given", (None, None))
+        if made is self.data and _length(given) != _length(made):
+            self.data = map_parts(_source, given)
+            self._given = given, self.data
+        return _length(self.data)
 
     def __len__(self) -> int:
         return (
@@ -188,11 +200,10 @@ class Epoch:
     ) -> None:
         self._loader = loader
         self._seed = [number, *(loader._entropy if loader._seeded or entropy is None else entropy)]
-        self.order = np.arange(loader._count, dtype=np.int32 if loader._count < 2**31 else np.int64)
+        count = loader._count
+        self.order = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
         if loader._shuffle:
-            self.order = self.order[
-                np.random.default_rng([0, *self._seed]).permutation(loader._count)
-            ]
+            self.order = self.order[np.random.default_rng([0, *self._seed]).permutation(count)]
 
     def rows(self, index: int) -> np.ndarray:
         size = self._loader.batchsize

@@ -1,17 +1,27 @@
 """Where a trainer's arrays live: on one device, or across a mesh of them."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
+from jax.sharding import (
+    AxisType,
+    Mesh,
+    NamedSharding,
+    PartitionSpec,
+    Sharding,
+    make_single_device_sharding,
+)
 
 from fluxlike.core.arrays import is_key
 from fluxlike.core.errors import DeviceError
+from fluxlike.core.passes import under_transform
+from fluxlike.core.tree import is_layer
 from fluxlike.device import Mover, cpu, get_device
 
 
@@ -22,18 +32,18 @@ class Placement:
     devices: tuple[jax.Device, ...]
     shard_params: bool = False
     chosen: bool = False  # the user named the devices, so data goes there from wherever it is
+    mesh: Mesh | None = None  # the user's own, on which arrays keep the layout that they have
 
     @classmethod
     def around(cls, arrays: Sequence[Any]) -> "Placement":
         """Where JAX itself would compute with these arrays."""
         held = [array for array in arrays if isinstance(array, jax.Array)]
         bound = [array for array in held if array.committed]
-        if (
-            bound
-            and isinstance(sharding := bound[0].sharding, NamedSharding)
-            and sharding.mesh.size > 1
-        ):
-            return cls(tuple(sharding.mesh.devices.flat), True, True)
+        meshes = [x.sharding.mesh for x in bound if isinstance(x.sharding, NamedSharding)]
+        mesh: Any = next(iter(meshes), None if bound else jax.sharding.get_mesh())
+        if mesh is not None and not mesh.empty and (mesh.size > 1 or mesh.explicit_axes):
+            ours = mesh.axis_names == ("devices",) and not mesh.explicit_axes
+            return cls(tuple(mesh.devices.flat), True, True, None if ours else mesh)
         return cls((get_device(bound or held[:1] or jax.numpy.zeros(())),))
 
     @classmethod
@@ -71,31 +81,71 @@ class Placement:
 
     @functools.cached_property
     def _mesh(self) -> Mesh:
-        return Mesh(np.array(self.devices), ("devices",))
+        """With axes of the Auto type, on which XLA's partitioner adds the communication."""
+        if self.mesh is None:
+            return Mesh(np.array(self.devices), ("devices",))
+        return Mesh(
+            self.mesh.devices, self.mesh.axis_names, (AxisType.Auto,) * self.mesh.devices.ndim
+        )
 
-    def _split(self, axis: int | None) -> Sharding:
+    def _split(self, axis: int | None, over: str = "devices") -> Sharding:
         if len(self.devices) == 1:
             return make_single_device_sharding(self.local)
         return NamedSharding(
-            self._mesh, PartitionSpec(*([] if axis is None else [*[None] * axis, "devices"]))
+            self._mesh, PartitionSpec(*([] if axis is None else [*[None] * axis, over]))
         )
 
     @functools.cached_property
     def replicated(self) -> Sharding:
         return self._split(None)
 
-    def for_state(self, shape: tuple[int, ...]) -> Sharding:
-        """Split along the longest axis that divides evenly, if arrays are split at all."""
+    def for_state(self, shape: tuple[int, ...], like: Any = None) -> Sharding:
+        """The layout of an array, or of state that belongs to the array `like`.
+
+        On the user's mesh it is that array's. Otherwise the longest axis that divides evenly is
+        split, if arrays are split at all.
+        """
+        if self.mesh is not None:
+            own = getattr(like, "sharding", None)
+            extra = len(shape) - np.ndim(like)  # a history of the array has more axes
+            if (
+                not isinstance(own, NamedSharding)
+                or extra < 0
+                or shape[extra:] != like.shape
+                or len(self.devices) == 1
+            ):
+                return self.replicated
+            return NamedSharding(self._mesh, PartitionSpec(*[None] * extra, *own.spec))
         even = [axis for axis, size in enumerate(shape) if size and size % len(self.devices) == 0]
         return self._split(max(even, key=shape.__getitem__) if self.shard_params and even else None)
 
     def for_batch(self, shape: tuple[int, ...]) -> Sharding:
         """A batch that does not divide goes whole to every device: padding would change results."""
-        return self._split(0 if shape and shape[0] % len(self.devices) == 0 else None)
+        over = "devices" if self.mesh is None else "data"
+        divides = shape and over in self._mesh.shape and shape[0] % self._mesh.shape[over] == 0
+        return self._split(0 if divides else None, over)
+
+    def inward(self, arrays: Any) -> Any:
+        """Arrays on the user's mesh, as programs take them."""
+        if self.mesh is None:
+            return arrays
+        return jax.tree.map(lambda x: self.put(x, self.for_state(x.shape, x)), arrays)
+
+    def outward(self, arrays: Any) -> Any:
+        """Undo `inward`."""
+        if self.mesh is None or self.mesh == self._mesh:
+            return arrays
+        mesh = self.mesh
+        return jax.tree.map(
+            lambda x: jax.device_put(
+                x, NamedSharding(mesh, getattr(x.sharding, "spec", PartitionSpec()))
+            ),
+            arrays,
+        )
 
     def share(self, size: int) -> np.ndarray | None:
         """The rows of a batch that this process needs, if that is not all of them."""
-        if not self.spans_processes or size % len(self.devices):
+        if not self.spans_processes or self.for_batch((size,)) == self.replicated:
             return None
         rows = self.for_batch((size,)).addressable_devices_indices_map((size,)).values()
         return np.unique(np.concatenate([np.arange(size)[index] for index in rows]))
@@ -103,6 +153,8 @@ class Placement:
     def put(self, array: Any, sharding: Sharding) -> jax.Array:
         """An array of which every process holds the whole."""
         if not self.spans_processes or getattr(array, "sharding", None) == sharding:
+            return jax.device_put(array, sharding)
+        if isinstance(array, jax.Array) and not array.is_fully_addressable:
             return jax.device_put(array, sharding)
         if is_key(array):
             return jax.random.wrap_key_data(
@@ -116,6 +168,8 @@ class Placement:
         """A batch on the devices. With `size`, it is this process's share of that many rows."""
 
         def one(x: Any) -> jax.Array:
+            if is_layer(x):
+                return jax.tree.map(lambda a: self.put(a, self.for_state(a.shape, a)), x)
             if size is None:
                 return self.put(
                     x if hasattr(x, "dtype") else np.asarray(x), self.for_batch(np.shape(x))
@@ -125,16 +179,23 @@ class Placement:
                 self.for_batch(shape), jax.device_get(x), shape
             )
 
-        return jax.tree.map(one, batch)
+        return jax.tree.map(one, batch, is_leaf=is_layer)
 
     def agree(self, tree: Any) -> Any:
         """The first process's arrays, so that a job that was not seeded still trains one model."""
         if not self.spans_processes:
             return tree
         first = multihost_utils.broadcast_one_to_all
-        return jax.tree.map(
-            lambda x: x if is_key(x) else np.asarray(first(jax.device_get(x)), x.dtype), tree
-        )
+
+        def one(x: Any) -> Any:
+            shared = is_key(x) or not getattr(x, "is_fully_addressable", True)
+            return x if shared else np.asarray(first(jax.device_get(x)), x.dtype)
+
+        return jax.tree.map(one, tree)
+
+    def readable(self, tree: Any) -> Any:
+        """Arrays for code that is not compiled. They stay split, if this process sees all parts."""
+        return tree if self.mesh is not None and not self.spans_processes else self.gather(tree)
 
     def gather(self, tree: Any) -> Any:
         """Whole arrays on this process's first device. Every process must call it."""
@@ -157,7 +218,7 @@ class Placement:
         """Arrays that this process can read, without room for all of them on one device."""
         if not self.spans_processes:
             return tree
-        return jax.tree.map(lambda x: cpu(self.gather(x)), tree)
+        return jax.tree.map(lambda x: cpu(self.gather(x)) if isinstance(x, jax.Array) else x, tree)
 
     def anyone(self, flag: bool) -> bool:
         """Wait for all processes, and say whether the flag is true in any."""
@@ -185,3 +246,11 @@ class Placement:
 
 def _same(x: jax.Array) -> jax.Array:
     return x
+
+
+@contextlib.contextmanager
+def without_mesh() -> Iterator[None]:
+    """Leave a mesh that `jax.set_mesh` has set: our programs name their own."""
+    plain = jax.sharding.get_abstract_mesh().empty or under_transform()
+    with contextlib.nullcontext() if plain else jax.set_mesh(None):
+        yield

@@ -12,10 +12,10 @@ import numpy as np
 
 from fluxlike import checks, masks
 from fluxlike.convert import as_array, is_foreign
-from fluxlike.core.edit import sliced
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.layers.keywords import Caller, Function, run
+from fluxlike.parts import sliced
 from fluxlike.transforms import checkpointed
 
 _FOLDED = (jnp.add, jnp.multiply, jnp.maximum, jnp.minimum, operator.add, operator.mul)

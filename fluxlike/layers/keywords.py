@@ -10,6 +10,7 @@ from fluxlike.core.names import name_of
 from fluxlike.core.place import call_member
 from fluxlike.core.tree import branch
 from fluxlike.core.walk import fields
+from fluxlike.flat import Restructure
 from fluxlike.provenance import note_output
 
 Function = Callable[..., Any]
@@ -19,6 +20,7 @@ def _members(node: Any) -> Iterator[Function]:
     """The layers and functions directly inside a layer or a partial."""
     opened = branch(fields(node) if isinstance(node, Layer) else node)
     for item in opened.items if opened else ():
+        item = item._target() if isinstance(item, Restructure) else item
         yield from [item] if callable(item) else _members(item)
 
 

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike import checks
-from fluxlike.core.arrays import is_traced
+from fluxlike.core.arrays import is_inexact, is_traced
 from fluxlike.core.display import header
-from fluxlike.core.errors import ShapeError
-from fluxlike.core.layer import Layer
+from fluxlike.core.errors import ShapeError, TrainingError
+from fluxlike.core.layer import Layer, remake, scope_of
 from fluxlike.core.paths import flatten
+from fluxlike.core.walk import fields
 from fluxlike.layers.keywords import Caller
 from fluxlike.members import member
 from fluxlike.transforms import Loop, checkpointed, is_compiling, vmap
@@ -28,6 +29,8 @@ def _stacked(members: tuple) -> Any:
             f"expected layers, got {odd[0]!r:.60}. Unpack a list with *layers, and put a function "
             "in a Chain"
         )
+    if any(map(scope_of, members)):
+        raise TrainingError("layers cannot be stacked inside a pass; do it when building the model")
     owners: dict[int, int] = {}
     flats = [flatten(layer) for layer in members]
     for index, (arrays, form) in enumerate(flats):
@@ -62,6 +65,10 @@ class _Members(Layer):
     def __init__(self, members: tuple) -> None:
         self.layers, self.count = _stacked(members), len(members)
 
+    def _with_members(self, members: list) -> Layer:
+        """For edits, which must treat each member alone."""
+        return remake(self, fields(self) | {"layers": _stacked(tuple(members))})
+
     def __len__(self) -> int:
         return self.count
 
@@ -70,7 +77,11 @@ class _Members(Layer):
 
     def __getitem__(self, index: Any) -> Any:
         if is_traced(index):
-            return member(self.layers, index)
+            good = checks.in_range(
+                jnp.where(index < 0, index + self.count, index), self.count, "member"
+            )
+            picked = member(self.layers, index)
+            return jax.tree.map(lambda x: checks.poison(x, good) if is_inexact(x) else x, picked)
         if isinstance(index, slice):
             raise TypeError("members cannot be sliced; pick them, as in Chain(*list(stack)[:2])")
         if not -self.count <= operator.index(index) < self.count:
@@ -87,7 +98,7 @@ class Stack(_Members):
 
     It copies its members into `layers`, one layer whose arrays have a new first axis, and
     `stack[i]` gives one back. So its biases have two axes: choose what weight decay leaves alone
-    by path, and not by rank. Dropout draws other masks than in a `Chain`.
+    with `by_path`, not by rank. Dropout draws other masks than in a `Chain`.
 
     Args:
         layers: They share no arrays, and from the second on each gives the shape that it takes.

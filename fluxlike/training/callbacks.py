@@ -1,22 +1,30 @@
-"""Callbacks for `fit`: `f(trainer, history)` runs after each epoch, and True stops.
+"""Callbacks that judge a run or keep it safe. Like any other, they use only public names.
 
-These two keep no state. They judge by `trainer.history` since the data last changed in size,
-which a checkpoint keeps, so a resumed run decides as an unbroken one would.
+What they know is in the trainer's history and notes, which a checkpoint keeps, so a resumed run
+decides as an unbroken one would.
 """
 
+import contextlib
 import math
 import os
-from typing import Literal
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
 
 from fluxlike import checks
-from fluxlike.checkpoint import save
+from fluxlike.core.errors import warn
 from fluxlike.training.history import History
+from fluxlike.training.resume import numbered
 from fluxlike.training.trainer import Trainer
 
 Mode = Literal["min", "max"] | None
 
 
 class _Monitor:
+    _scan: tuple = (None, 0, 0, math.inf, 0)  # how far one history has been looked through
+
     def __init__(self, monitor: str | None, mode: Mode, min_delta: float = 0.0) -> None:
         if mode not in ("min", "max") and not (
             mode is None and (monitor or "loss").endswith("loss")
@@ -27,24 +35,31 @@ class _Monitor:
         self._monitor, self._sign = monitor, -1 if mode == "max" else 1
         self._min_delta = checks.real("min_delta", min_delta)
 
-    def _epochs_since_best(self, trainer: Trainer, history: History) -> int:
+    def _name(self, history: History) -> str:
         name = self._monitor or ("val_loss" if "val_loss" in history else "loss")
         if name not in history:
             raise ValueError(
                 f"there is no {name!r} to monitor, only {list(history)}; is validation= given?"
             )
-        best, since = math.inf, 0
-        for value in trainer.history[name][trainer.since - len(trainer.history["loss"]) :]:
-            better = self._sign * value < best - self._min_delta
-            best, since = (self._sign * value, 0) if better else (best, since + 1)
-        return since
+        return name
+
+    def _best(self, values: list[float], start: int, stop: int) -> tuple[float, int]:
+        """The best of `values[start:stop]`, as a cost, and the index after it."""
+        known, first, scanned, best, after = self._scan
+        if known is not values or first != start or scanned > stop:
+            scanned, best, after = start, math.inf, start
+        for index in range(scanned, stop):
+            if self._sign * values[index] < best - self._min_delta:
+                best, after = self._sign * values[index], index + 1
+        self._scan = values, start, max(stop, start), best, after
+        return best, after
 
 
 class EarlyStopping(_Monitor):
-    """Stops after `patience` epochs in which `monitor` has not improved by more than `min_delta`.
+    """Stops after `patience` entries in which `monitor` has not improved by more than `min_delta`.
 
     `monitor` defaults to `"val_loss"`, or to `"loss"` without validation. Anything but a loss
-    needs `mode`.
+    needs `mode`. It starts afresh with data of another size, or a model assigned between fits.
 
     Examples:
         >>> stop = fl.EarlyStopping(patience=3, monitor="val_accuracy", mode="max")
@@ -62,11 +77,15 @@ class EarlyStopping(_Monitor):
         self._patience = checks.integer("patience", patience, least=0)
 
     def __call__(self, trainer: Trainer, history: History) -> bool:
-        return self._epochs_since_best(trainer, history) >= max(self._patience, 1)
+        name = self._name(history)
+        values = trainer.history[name]
+        best, after = self._best(values, trainer.since(name, this_model=True), len(values) - 1)
+        improved = self._sign * values[-1] < best - self._min_delta
+        return not improved and len(values) - after >= max(self._patience, 1)
 
 
 class SaveBest(_Monitor):
-    """Saves the model to `path` after each epoch that is the best so far; see `EarlyStopping`.
+    """Saves the model, or its average, at each entry that is the best so far; see `EarlyStopping`.
 
     Examples:
         >>> keep = fl.SaveBest("best.safetensors", monitor="val_loss")
@@ -79,9 +98,98 @@ class SaveBest(_Monitor):
         self._path = os.fspath(path)
 
     def __call__(self, trainer: Trainer, history: History) -> bool:
-        is_best = self._epochs_since_best(trainer, history) == 0
+        self._judge(trainer, history, earlier=-1)
+        return False
+
+    def unfinished(self, trainer: Trainer, history: History) -> None:
+        """A `fit` that ends inside an epoch counts too."""
+        self._judge(trainer, history, earlier=0)
+
+    def _judge(self, trainer: Trainer, history: History, earlier: int) -> None:
+        name = self._name(history)
+        values, start = trainer.history.get(name, []), trainer.since(name)
+        best, note = (
+            self._best(values, start, len(values) + earlier)[0],
+            f"best {name} in {self._path}",
+        )
+        noted_start, noted = trainer.notes.get(note, (None, math.inf))
+        cost = self._sign * float(history[name][-1])
+        is_best = cost < min(best, noted if noted_start == start else math.inf)
         # A run that gains this callback late has no file yet, whatever its earlier epochs reached.
         if is_best or not trainer.once(lambda: os.path.exists(self._path)):
-            model = trainer.model
-            trainer.once(lambda: save(self._path, model))
-        return False
+            trainer.save(self._path, model_only=True)
+        if is_best:
+            trainer.notes[note] = start, cost
+
+
+@contextlib.contextmanager
+def survivable(what: str) -> Iterator[None]:
+    """Turn a failure to write into a warning, since the run is worth more than its record."""
+    try:
+        yield
+    except OSError as error:
+        warn(f"could not write {what}, and training goes on without it: {error}")
+
+
+class Checkpoint:
+    """Saves the run at each entry, and after the current step when the process gets SIGTERM.
+
+    After that it passes the signal on: to the program's own handler, or as `SystemExit(143)`.
+    `trainer.restore(folder)` goes on. List it last, so that it saves what other callbacks add.
+
+    Args:
+        folder: It gets files named `step-N.safetensors`.
+        keep: How many of the newest to keep.
+
+    Examples:
+        >>> trainer = fl.Trainer(lambda m, x: m(x).sum(), fl.Dense(1, 1), optax.sgd(0.1))
+        >>> _ = trainer.fit([np.ones(1)], 3, callbacks=[fl.Checkpoint("run", keep=2)])
+        >>> trainer.restore("run").steps
+        3
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], *, keep: int = 3) -> None:
+        self._folder, self._keep = Path(folder), checks.integer("keep", keep)
+
+    def __call__(self, trainer: Trainer, history: History | None = None) -> None:
+        steps = trainer.steps
+        with survivable(f"a checkpoint in {self._folder}"):
+            trainer.save(self._folder / f"step-{steps:09d}.safetensors")
+            trainer.once(lambda: self._rotate(steps))
+
+    def unfinished(self, trainer: Trainer, history: History) -> None:
+        """A `fit` that ends inside an epoch is saved too."""
+        self(trainer)
+
+    def _rotate(self, steps: int) -> None:
+        files = numbered(self._folder)
+        for step in [step for step in files if step <= steps][: -self._keep]:
+            files[step].unlink()
+
+    @contextlib.contextmanager
+    def during(self, trainer: Trainer) -> Iterator[None]:
+        """Listen for SIGTERM while a `fit` runs. Only the main thread can."""
+        if max(numbered(self._folder), default=0) > trainer.steps:
+            warn(
+                f"{self._folder} holds a later step than this run's, which restore would prefer. "
+                "Restore it first, or use another folder"
+            )
+        signals: list[Any] = []
+
+        def stop(*details: Any) -> None:
+            signals.append(details)
+            trainer.stop()
+
+        main = threading.current_thread() is threading.main_thread()
+        before = signal.signal(signal.SIGTERM, stop) if main else None
+        try:
+            yield
+            if trainer.stopped:
+                self(trainer)
+        finally:
+            if main:
+                signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+        if signals and callable(before):
+            before(*signals[0])
+        elif signals and before != signal.SIG_IGN:
+            raise SystemExit(128 + signal.SIGTERM)

@@ -18,6 +18,8 @@ from fluxlike.core.paths import by_path
 from fluxlike.core.tree import join
 from fluxlike.training.objective import Objective, part_of
 
+_HUGE = 1e18
+
 
 class BadBatch(TrainingError, ValueError):
     """A step failed on a wrong value in its data."""
@@ -52,15 +54,25 @@ def _replay(
         with watching(model, watch):
             return objective.loss(model, *batch)
 
-    loss, (_, buffers) = dataclasses.replace(objective, loss=watched).run(arrays, batch, key)
+    loss, _, buffers, carry, _ = dataclasses.replace(objective, loss=watched).run(
+        arrays, batch, key
+    )
     paths = objective.form.paths
     if np.isfinite(loss := jax.device_get(loss)):
         for index, value, _ in _flaws(buffers):
             return f"the buffer {paths[objective.buffers[int(index)]]} would become {value}"
+        for _, value, _ in _flaws(carry):
+            return f"the carry would hold {value}"
         grads = objective.whole(arrays, batch, key).grads
         bad = [paths[objective.view.indices[int(index)]] for index, _, _ in _flaws(grads)]
         if not bad:
-            return None
+            sizes = jax.device_get([jnp.abs(g).max(initial=0) for g in grads])
+            if max(sizes) < _HUGE:
+                return None
+            path = paths[objective.view.indices[int(np.argmax(sizes))]]
+            return (
+                f"the gradient of {path} is {max(sizes):.0e}, too large to square. Scale the data"
+            )
         summary = f"the loss is {loss:g}, but the gradient of {', '.join(bad[-3:])} is not finite"
         advice = (
             "Look for sqrt, log, a norm or a division at zero, also in the unused branch of a where"
@@ -74,7 +86,7 @@ def _replay(
         advice = "Lower the learning rate, or look for a bad log: logits need logitcrossentropy"
     if objective.compute_dtype == jnp.float16:
         advice += ". And float16 ends at 65,504: scale the data and its padding, or use bfloat16"
-    for path, value, where in _flaws(batch):
+    for path, value, where in _flaws(batch[objective.carries :]):
         raise BadValue(
             f"input {path} of the batch holds {value} at position {where}. Clean or mask the data"
         ).at(where)

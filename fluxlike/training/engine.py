@@ -1,10 +1,12 @@
 """Owning a run's arrays on the devices, and dispatching compiled steps on them."""
 
 import collections
+import contextlib
 import functools
 import itertools
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +17,12 @@ from fluxlike.core.arrays import different_devices, is_key
 from fluxlike.core.errors import TrainingError
 from fluxlike.data.feed import Batch, Span, gather
 from fluxlike.data.placement import Placement
-from fluxlike.training import doubts, tuning
+from fluxlike.training import tuning
 from fluxlike.training.diagnose import diagnose
 from fluxlike.training.history import Tally
 from fluxlike.training.interrupt import uninterrupted
-from fluxlike.training.objective import batch_size
+from fluxlike.training.programs import Compilations
+from fluxlike.training.report import Report, give_warnings
 from fluxlike.training.step import State, Status, Step
 
 _POLL_STEPS, _POLL_SECONDS = 16, 0.02
@@ -32,12 +35,21 @@ class _Sent(NamedTuple):
     first: int
     data: Batch | Span
     tally: Tally | None
-    results: tuple | None  # the losses and the metrics
+    results: tuple | None  # the losses and the report
+
+    def items(self) -> int | None:
+        """How many items of the data each step took, if that is known."""
+        if isinstance(self.data, Span):
+            return self.data.size
+        return None if self.data.rows is None else len(self.data.rows)
 
 
-def _one(step: Step, packing: tuning.Packing, buffers: list, batch: tuple) -> tuple:
-    state, loss, metrics = step(packing.unpack(buffers), batch)
-    return packing.pack(state), loss, metrics
+def _one(
+    step: Step, packing: tuning.Packing, seen: Compilations, buffers: list, batch: tuple
+) -> tuple:
+    seen.note(batch)
+    state, loss, report = step(packing.unpack(buffers), batch)
+    return packing.pack(state), loss, report
 
 
 def _many(
@@ -73,58 +85,88 @@ def _shapes(state: State) -> State:
 class Engine:
     """Runs a `Step` on its own donated copy of a `State`, without waiting for the results."""
 
-    def __init__(self, step: Step, state: State, placement: Placement) -> None:
+    def __init__(self, step: Step, state: State, layout: State, placement: Placement) -> None:
         self.step, self.placement = step, placement
         types = [step.objective.compute_dtype, *(x.dtype for x in state.arrays)]
         half = any(dtype in (jnp.bfloat16, jnp.float16) for dtype in types)
-        self.tuning = tuned = tuning.tuning_for(placement.devices, half)
-        packing = tuning.Packing(state, tuned.packed_size)
-        everywhere = placement.replicated
-        layout = jax.tree.map(lambda x: placement.for_state(x.shape), state)._replace(
-            status=everywhere
+        self.tuning = tuning.tuning_for(placement.devices, half)
+        packing = tuning.Packing(state, self.tuning.packed_size)
+        packed = placement.replicated if len(placement.devices) == 1 else packing.pack(layout)
+        self._functions = (
+            functools.partial(_one, step, packing, Compilations()),
+            functools.partial(_many, step, packing, self.tuning.unroll),
         )
-        packed = everywhere if len(placement.devices) == 1 else packing.pack(layout)
-        compiled: Callable[..., Any] = functools.partial(
-            jax.jit,
-            donate_argnums=0,
-            out_shardings=(packed, everywhere, everywhere),
-            compiler_options=tuning.known_options(tuned.options),
-        )
-        # Naming the one device makes NumPy and JAX batches share a compilation.
-        inputs = {"in_shardings": everywhere} if len(placement.devices) == 1 else {}
-        self._one = compiled(functools.partial(_one, step, packing), **inputs)
-        self._many = compiled(
-            functools.partial(_many, step, packing, tuned.unroll),
-            static_argnums=(2, 3),
-            compiler_options=tuning.known_options(tuned.options + tuned.loop_options),
-        )
+        self._packed, self._measured = packed, set[tuple]()
+        self._lock = threading.RLock()  # another thread must not copy buffers that were donated
+        self._compile()
         self._pack = jax.jit(
             lambda s: packing.pack(jax.tree.map(_strong_copy, s)), out_shardings=packed
         )
         self._unpack = jax.jit(
             lambda b, field: jax.tree.map(jnp.copy, packing.unpack(b)[field]), static_argnums=1
         )
-        self._layout, self.steps = layout, 0
+        self._duplicate = jax.jit(lambda b: jax.tree.map(jnp.copy, b), out_shardings=packed)
+        self._with_carry = jax.jit(
+            lambda b, carry: (packing.pack(packing.unpack(b)._replace(carry=carry)),),
+            donate_argnums=0,
+            out_shardings=(packed,),
+        )
+        self.layout, self.steps = layout, 0
         self._latest: collections.deque[tuple] = collections.deque(maxlen=1)
         self._sent: collections.deque[_Sent] = collections.deque()
         self._polled = time.monotonic()
         self._warned: set[str] = set()
         self._light: dict[Any, bool] = {}
-        self._shapes = _shapes(state)
+        self.shapes = _shapes(state)
         self._load(state)
 
-    def _load(self, state: State) -> None:
-        self._latest.append((self._pack(jax.tree.map(self.placement.put, state, self._layout)),))
-        self._sent.clear()
-        self.steps = int(Status(*state.status).steps)
+    def _compile(self) -> None:
+        everywhere = self.placement.replicated
+        jit: Callable[..., Any] = functools.partial(
+            jax.jit, donate_argnums=0, out_shardings=(self._packed, everywhere, everywhere)
+        )
+        # Naming the one device makes NumPy and JAX batches share a compilation.
+        inputs = {"in_shardings": everywhere} if len(self.placement.devices) == 1 else {}
+        one, many = self._functions
+        self._one = self._traced = jit(
+            one, compiler_options=self.tuning.compiler_options(), **inputs
+        )
+        options = self.tuning.compiler_options(loop=True)
+        self._many = jit(many, static_argnums=(2, 3), compiler_options=options)
 
-    def reload(self, step: Step, state: State) -> bool:
+    def _load(self, state: State) -> None:
+        self._latest.append((self._pack(jax.tree.map(self.placement.put, state, self.layout)),))
+        self._sent.clear()
+        self.steps = int(Status(*jax.device_get(state.status)).steps)
+
+    def reload(self, step: Step, state: State, layout: State) -> bool:
         """Go on from another state, if the programs that are already compiled fit it."""
-        new, old = map(jax.tree.flatten, (_shapes(state), self._shapes))
-        fits = step == self.step and new == old
+        new, old = map(jax.tree.flatten, (_shapes(state), self.shapes))
+        fits = (
+            step == self.step
+            and new == old
+            and jax.tree.leaves(layout) == jax.tree.leaves(self.layout)
+        )
         if fits:
             self._load(state)
         return fits
+
+    def set_carry(self, carry: tuple) -> None:
+        """Call it after `sync`."""
+        carry = jax.tree.map(self.placement.put, carry, self.layout.carry)
+        self._latest.extend(itertools.starmap(self._with_carry, [(self._latest[0][0], carry)]))
+
+    @contextlib.contextmanager
+    def tentatively(self) -> Iterator[Callable[[], None]]:
+        """Undo the block's steps, unless it calls the function that it is given."""
+        saved, steps, count = self._duplicate(self._latest[0][0]), self.steps, len(self._sent)
+        kept: list[bool] = []
+        try:
+            yield lambda: kept.append(True)
+        finally:
+            if not kept:
+                self._latest.append((saved,))
+                self._sent, self.steps = collections.deque(list(self._sent)[:count]), steps
 
     def forget_programs(self) -> None:
         self._one.clear_cache()
@@ -136,12 +178,34 @@ class Engine:
             jnp.zeros(x.shape, x.dtype)
             if is_key(x)
             else np.broadcast_to(np.zeros((), x.dtype), x.shape)
-            for x in self._shapes.arrays
+            for x in self.shapes.arrays
         )
 
     def copy(self, field: str) -> Any:
         """A copy of one field of the state, which later steps leave alone."""
-        return self._unpack(self._latest[0][0], State._fields.index(field))
+        with self._lock:
+            copied = self._unpack(self._latest[0][0], State._fields.index(field))
+        if len(self.placement.devices) == 1:
+            return copied
+        return jax.tree.map(self.placement.put, copied, getattr(self.layout, field))
+
+    def report(self) -> Report | None:
+        """That of the last dispatch."""
+        return self._latest[0][2] if len(self._latest[0]) > 1 else None
+
+    @property
+    def waiting(self) -> int:
+        """The dispatches that are not yet known to be good."""
+        return len(self._sent)
+
+    def settled(self, tally: Tally) -> Tally:
+        """A copy of a tally with the steps that are under way, safe to take in a signal handler."""
+        records = [record for record in list(self._sent) if record.tally is tally]
+        tally = Tally(tally.sums, tally.rows)
+        for record in records:
+            losses, report = jax.device_get(record.results)
+            tally.add(losses, report, record.items())
+        return tally
 
     def state(self) -> State:
         return State(*map(self.copy, State._fields))
@@ -156,7 +220,7 @@ class Engine:
         shapes = tuple((x.shape, x.dtype) for x in jax.tree.leaves(batch.arguments))
         if shapes not in self._light:
             self._light[shapes] = tuning.is_light(
-                self._one.trace(self._latest[0][0], batch.arguments).jaxpr
+                self._traced.trace(self._latest[0][0], batch.arguments).jaxpr
             )
         return self.tuning.steps_a_dispatch if self._light[shapes] else 1
 
@@ -171,10 +235,13 @@ class Engine:
                 data = data._replace(arguments=self.placement.put_batch(data.arguments))
             else:
                 self._check_device(data.arguments)
+            if self.tuning.block_bytes:
+                self._fit_blocks(data.arguments)
             count, program, rest = 1, self._one, (data.arguments,)
-        # The call and the store are one step of the interpreter, so Ctrl-C cannot fall between
-        # them and leave only the donated buffers.
-        self._latest.extend(itertools.starmap(program, [(self._latest[0][0], *rest)]))
+        # `extend` of a one-item deque is an assignment, with the call and the store in one step of
+        # the interpreter. So Ctrl-C cannot fall between them and leave only the donated buffers.
+        with self._lock:
+            self._latest.extend(itertools.starmap(program, [(self._latest[0][0], *rest)]))
         results = self._latest[0][1:]
         if tally is not None or not self.step.skip:
             # Holding every loss would move the program's buffers about, and make XLA record its
@@ -182,6 +249,14 @@ class Engine:
             self._sent.append(_Sent(self.steps, data, tally, None if tally is None else results))
         self.steps += count
         return results[0]
+
+    def _fit_blocks(self, batch: tuple) -> None:
+        if (shapes := tuple(map(np.shape, jax.tree.leaves(batch)))) not in self._measured:
+            needed = tuning.largest_bytes(self._traced.trace(self._latest[0][0], batch).jaxpr)
+            self._measured.add(shapes)
+            if needed > self.tuning.block_bytes:
+                self.tuning = self.tuning._replace(block_bytes=2 * needed)
+                self._compile()
 
     def _check_device(self, batch: tuple) -> None:
         home = self.placement.replicated
@@ -226,22 +301,17 @@ class Engine:
         results = jax.device_get([record.results for record in wanted])
         failed = bool(results) and not self.step.skip and np.isnan(results[-1][0]).any()
         with uninterrupted():
-            for record, (losses, metrics) in zip(wanted, results, strict=True):
+            for record, (losses, report) in zip(wanted, results, strict=True):
                 if record.tally is not None:
-                    data = record.data
-                    record.tally.add(
-                        losses,
-                        doubts.without(metrics),
-                        data.size if isinstance(data, Span) else batch_size(data.arguments),
-                    )
+                    record.tally.add(losses, report, record.items())
             if failed:
                 status, state = self.status(), self.state()
                 self._load(state._replace(status=status._replace(halted=0).vector()))
             else:
                 for _ in records:
                     self._sent.popleft()
-        for _, metrics in results:
-            doubts.report(metrics, self._warned)
+        for _, report in results:
+            give_warnings(report.doubts, self._warned)
         if failed:
             raise self._explain(records, state, status)
 
@@ -249,7 +319,9 @@ class Engine:
         record = next((r for r in reversed(records) if r.first <= status.steps), records[0])
         data = record.data
         batch = data.batch(status.steps - record.first) if isinstance(data, Span) else data
-        arrays, arguments = self.placement.gather((state.arrays, batch.arguments))
+        arrays, arguments = self.placement.readable(
+            (state.arrays, (*state.carry, *batch.arguments))
+        )
         return diagnose(
             self.step.objective, arrays, arguments, status.key(), status.steps + 1, batch.rows
         )

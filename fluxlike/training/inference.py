@@ -3,7 +3,8 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,86 +12,75 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike import checks
+from fluxlike.convert import with_data_as_arrays
 from fluxlike.core.arrays import device_clash, is_inexact, is_traced
-from fluxlike.core.errors import ShapeError, public
-from fluxlike.core.layer import Layer
+from fluxlike.core.blueprint import flatten_layer, unflatten_layer
+from fluxlike.core.errors import ShapeError, public, warn
+from fluxlike.core.layer import Layer, scope_of
+from fluxlike.core.passes import under_transform
 from fluxlike.core.paths import Form, flatten
 from fluxlike.data.feed import Batch, Feed, arguments, is_arrays
 from fluxlike.data.loader import DataLoader
-from fluxlike.data.placement import Placement
+from fluxlike.data.placement import Placement, without_mesh
 from fluxlike.layers import Chain
 from fluxlike.seeding import checked_key, raw_key
-from fluxlike.training import doubts
+from fluxlike.training import programs
 from fluxlike.training.history import Tally
-from fluxlike.training.objective import batch_size, loss_and_metrics, tallied
-from fluxlike.training.traced import TracedLoss
+from fluxlike.training.outside import Outside
+from fluxlike.training.report import UNEVEN, batch_size, data_of, give_warnings, measure
 from fluxlike.training_pass import checked_pass
 
 
-def _in_test_mode(
-    f: Callable[..., Any], model: Any, key_data: Any, index: Any, batch: tuple
-) -> tuple:
-    """The result, whether all checks on values passed if there were any, and their doubts."""
-    key = jax.random.fold_in(checked_key(key_data), index)
-    result, _, answers = checked_pass(lambda m: f(m, *batch), model, key, training=False)
-    return result, answers.all_good(), doubts.as_metrics(answers.doubts)
-
-
-def _measure(
-    f: Callable[..., Any], form: Form, arrays: list, key_data: Any, index: Any, batch: tuple
-) -> tuple:
-    """The loss, or None if `f` gives only metrics, and the metrics: NaN if a check failed."""
-    result, good, doubted = _in_test_mode(f, form.build(arrays), key_data, index, batch)
-    size = batch_size(batch)
-    if isinstance(result, Mapping):
-        totals: tuple = None, tallied(result, size)
-    else:
-        loss, metrics = loss_and_metrics(result, size)
-        totals = tallied({"loss": loss}, size), metrics
-    return jax.tree.map(lambda x: checks.poison(x, good), totals), doubted
+def _key(key_data: Any, index: Any) -> jax.Array:
+    return jax.random.fold_in(checked_key(key_data), index)
 
 
 class Evaluator:
-    """Averages a function of a model over batches."""
+    """Averages a function of a model over batches. It keeps the programs that it has traced."""
 
-    def __init__(self, f: TracedLoss) -> None:
-        self.f = f
-        self.forget_programs()
+    def __init__(self, f: Callable[..., Any], form: Form, carry: tuple = ()) -> None:
+        self._f, self._form, self._carry = f, form, carry
+        self._programs: dict[tuple, Callable[..., Any]] = {}
 
-    def forget_programs(self) -> None:
-        self._eager = functools.partial(_measure, self.f)
-        self._compiled = jax.jit(self._eager, static_argnums=0)
+    def _measure(
+        self, arrays: list, key_data: Any, index: Any, carry: tuple, batch: tuple
+    ) -> tuple:
+        model, key = self._form.build(arrays), _key(key_data, index)
+        found = measure(self._f, model, carry, batch, key, training=False)
+        return (found.loss, found.report, found.good), found.carry
 
     def __call__(
-        self, form: Form, arrays: list, feed: Feed, placement: Placement, key_data: Any
-    ) -> tuple[dict, dict]:
-        """The mean loss by its name, if there is one, and the mean metrics."""
-        tallies, waiting = (Tally(), Tally()), collections.deque[tuple]()
-        warned: set[str] = set()
+        self, arrays: list, feed: Feed, placement: Placement, key_data: Any
+    ) -> tuple[float | None, dict]:
+        """The mean loss, if there is one, and the metrics."""
+        tally, waiting, warned = Tally(), collections.deque[tuple](), {UNEVEN}
+        carry, has_loss = self._carry, False
 
         def settle() -> None:
-            index, batch, results = waiting.popleft()
-            results, doubted = jax.device_get(results)
-            doubts.report(doubted, warned)
-            if any(np.isnan(x).any() for x in jax.tree.leaves(results)):
-                self._eager(
-                    form, placement.gather(arrays), key_data, index, placement.gather(batch)
-                )  # names a bad label
-            for tally, pairs in zip(tallies, results, strict=True):
-                tally.extend(pairs or {})
+            nonlocal has_loss
+            args, rows, results = waiting.popleft()
+            loss, report, good = jax.device_get(results)
+            give_warnings(report.doubts, warned)
+            if good is not None and not good:
+                self._measure(*placement.readable(args))  # names the bad value
+            has_loss = loss is not None
+            tally.add(loss, report, None if rows is None else len(rows), taken=True)
 
         with contextlib.closing(feed.epoch(0, [0])) as batches:
             for index, data in enumerate(batches):
                 assert isinstance(data, Batch)
+                if index == 1:
+                    warned.remove(UNEVEN)  # only now has the data been split
                 batch = placement.put_batch(data.arguments) if placement.chosen else data.arguments
+                args = arrays, key_data, np.int32(index), carry, batch
+                if (kind := programs.signature(args)) not in self._programs:
+                    self._programs[kind] = programs.compiled(self._measure, *args)
                 try:
-                    waiting.append(
-                        (index, batch, self._compiled(form, arrays, key_data, index, batch))
-                    )
+                    results, carry = self._programs[kind](*args)
                 except ValueError as error:
-                    raise (
-                        device_clash(error, model=arrays, batch=batch) or error
-                    ) from error.__cause__
+                    clash = device_clash(error, model=arrays, batch=batch)
+                    raise clash or error from error.__cause__
+                waiting.append((args, data.rows, results))
                 if len(waiting) > 2:
                     settle()
         if not waiting:
@@ -99,23 +89,38 @@ class Evaluator:
             )
         while waiting:
             settle()
-        return tallies[0].means(), tallies[1].means()
+        metrics = tally.results()
+        return metrics.pop("loss") if has_loss else None, metrics
 
 
-@functools.lru_cache(maxsize=16)
-def _evaluator(f: Callable[..., Any]) -> Evaluator:
-    return Evaluator(TracedLoss(f))
+def carried(state: Any) -> tuple:
+    """The user's `carry=` as the programs take it."""
+    if state is None:
+        return ()
+    return (jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), with_data_as_arrays(state)),)
 
 
 @public
 def evaluate(
-    f: Callable[..., Any], model: Any, data: Iterable[Any], *, key: jax.Array | None = None
+    f: Callable[..., Any],
+    model: Any,
+    data: Iterable[Any],
+    *,
+    key: jax.Array | None = None,
+    carry: Any = None,
 ) -> Any:
-    """The mean of `f(model, *batch)` in test mode, with batches weighed by their size.
+    """The mean of `f(model, *batch)` in test mode, as if all the data were one batch.
 
-    `f` returns a number, `(number, {name: metric})` or `{name: metric}`, and the result has the
-    same form, in floats. A metric given as `(total, count)` is summed first. `data` is a series
-    of batches, or a tuple of arrays for one batch.
+    Args:
+        f: Returns a number, `(number, {name: metric})` or `{name: metric}`. A built-in loss is
+            weighed by the items that it counted, and another number by the batch's. A metric may
+            also be `(total, count)`, or a `Collect`.
+        data: A series of batches, or a tuple of arrays for one batch.
+        key: For layers that draw in test mode.
+        carry: State for the first batch. `f(model, carry, *batch)` then gives `(result, carry)`.
+
+    Returns:
+        What `f` does, in floats.
 
     Examples:
         >>> data = fl.DataLoader((np.eye(2)[[0, 0, 0, 0, 1]], np.zeros(5, int)), batchsize=4)
@@ -126,75 +131,155 @@ def evaluate(
         raise TypeError("the function comes first: evaluate(f, model, data)")
     arrays, form = flatten(model)
     placement = Placement.around(arrays)
-    feed = Feed([data] if is_arrays(data) else data, placement)
-    evaluator = _evaluator(
-        f if isinstance(checks.function("f", f), Hashable) else functools.partial(f)
-    )
-    if evaluator.f.rebound():
-        evaluator.forget_programs()
-    loss, metrics = evaluator(form, arrays, feed, placement, raw_key(key))
-    if not loss:
+    with without_mesh():
+        feed = Feed([data] if is_arrays(data) else data, placement)
+        evaluator = Evaluator(checks.function("f", f), form, carried(carry))
+        loss, metrics = evaluator(placement.inward(arrays), feed, placement, raw_key(key))
+    if loss is None:
         return metrics
-    return (loss["loss"], metrics) if metrics else loss["loss"]
+    return (loss, metrics) if metrics else loss
 
 
-def _forward(model: Any, key_data: Any, index: Any, batch: tuple) -> Any:
-    return _in_test_mode(lambda m, *inputs: m(*inputs), model, key_data, index, batch)
+class _Predictor:
+    """The programs of one built model, and of its trained versions. They go when it does."""
+
+    def __init__(self, model: Layer) -> None:
+        self.programs: dict[tuple, Callable[..., Any]] = {}
+        self.outside, self.compilations = Outside(model), programs.Compilations()
 
 
-_forward_compiled = jax.jit(_forward)
+_PREDICTORS: dict[int, _Predictor] = {}
 
 
-def _predict(model: Layer, key_data: Any, index: int, batch: tuple) -> Any:
+def _predictor(model: Layer) -> _Predictor:
+    blueprint = flatten_layer(model)[1]
+    if id(blueprint) not in _PREDICTORS:
+        weakref.finalize(blueprint, _PREDICTORS.pop, id(blueprint), None)
+    elif not _PREDICTORS[id(blueprint)].outside.changed():
+        return _PREDICTORS[id(blueprint)]
+    _PREDICTORS[id(blueprint)] = _Predictor(model)
+    return _PREDICTORS[id(blueprint)]
+
+
+def _predict(model: Layer, key_data: Any, index: int, batch: tuple, keywords: dict) -> Any:
+    (children, blueprint), (options, form) = flatten_layer(model), flatten(keywords, tie=False)
+
+    def forward(children: tuple, key_data: Any, index: Any, batch: tuple, options: list) -> tuple:
+        result, _, answers = checked_pass(
+            lambda m: m(*batch, **form.build(options)),
+            unflatten_layer(type(model), blueprint, children),
+            _key(key_data, index),
+            training=False,
+        )
+        return result, answers.all_good(), answers.doubts
+
+    args = children, key_data, np.int32(index), batch, options
+    if under_transform() or scope_of(model):
+        output, good, _ = forward(*args)
+        return output if good is None else jax.tree.map(lambda y: _spoilt(y, good), output)
+    predictor, kind = _predictor(model), (form, programs.signature(args))
+    if kind not in predictor.programs:
+        predictor.programs[kind] = programs.compiled(forward, *args)
+        predictor.outside = Outside(model)  # tracing may itself have counted or logged something
+        predictor.compilations.note((*batch, *options))
     try:
-        output, good, doubted = _forward_compiled(model, key_data, index, batch)
+        output, good, doubts = predictor.programs[kind](*args)
     except ValueError as error:
         raise device_clash(error, model=model, input=batch) or error from error.__cause__
-    if not is_traced(*doubted.values()):
-        doubts.report(jax.device_get(doubted), set())
-    if is_traced(good):  # under the user's own transform, nothing can be raised
-        return jax.tree.map(lambda y: _spoilt(y, good), output)
+    give_warnings(jax.device_get(doubts) if doubts else {}, set())
     if good is not None and not jax.device_get(good):
-        _forward(model, key_data, index, batch)  # names the index that is out of range
+        forward(*args)  # names the index that is out of range
     return output
 
 
 def _spoilt(y: jax.Array, good: jax.Array) -> jax.Array:
-    """An output, or if a check failed NaN or a class that does not exist."""
+    """Under the user's own transform nothing can be raised, so a failed check shows here."""
     if jnp.issubdtype(y.dtype, jnp.signedinteger):
         return jnp.where(good, y, jnp.iinfo(y.dtype).min)
     return checks.poison(y, good) if is_inexact(y) else y
 
 
+def _is_on_mesh(model: Layer) -> bool:
+    first = next(iter(jax.tree.leaves(model)), None)
+    return not is_traced(first) and hasattr(getattr(first, "sharding", None), "mesh")
+
+
 @public
 def predict(
-    model: Callable[..., Any], x: Any, *, batchsize: int | None = None, key: jax.Array | None = None
+    model: Callable[..., Any],
+    x: Any,
+    *,
+    batchsize: int | None = None,
+    key: jax.Array | None = None,
+    **keywords: Any,
 ) -> Any:
-    """`model(x)` in test mode, compiled, and `batchsize` rows at a time if that is given.
+    """`model(x)` in test mode, compiled. The result stays on the model's device.
 
-    A tuple is several inputs. The result stays on the model's device.
+    Args:
+        x: One input, a tuple of several, or a `DataLoader` of either.
+        batchsize: How many rows to run at a time; by default all.
+        key: For layers that draw in test mode.
+        keywords: For the model, such as `mask=`. An array with a row for each of the input's is
+            split into batches with it.
 
     Examples:
         >>> fl.predict(fl.Dense(3, 2), np.ones((10, 3)), batchsize=4).shape
         (10, 2)
     """
     layer = model if isinstance(model, Layer) else Chain(model)
-    key_data, inputs = raw_key(key), x if isinstance(x, tuple) else (x,)
-    if batchsize is None:
-        return _predict(layer, key_data, 0, arguments(inputs))
-    outputs = []
-    for index, batch in enumerate(DataLoader(inputs, batchsize)):
-        outputs.append(_predict(layer, key_data, index, arguments(batch, copy=False)))
+    place = None
+    if not under_transform() and (_is_on_mesh(layer) or not jax.sharding.get_abstract_mesh().empty):
+        place = Placement.around(jax.tree.leaves(layer))
+    with without_mesh():
+        key_data, keywords = raw_key(key), with_data_as_arrays(keywords)
+        layer = place.inward(layer) if place else layer
+
+        def run(index: int, batch: tuple, keywords: dict) -> Any:
+            batch = place.put_batch(batch) if place and place.mesh else batch
+            return _predict(layer, key_data, index, batch, keywords)
+
+        inputs = x if isinstance(x, tuple) else (x,)
+        if batchsize is None and not isinstance(x, DataLoader):
+            output = run(0, arguments(inputs), keywords)
+        elif isinstance(x, DataLoader) and (batchsize or x._shuffle or not x._partial):
+            raise ValueError(
+                "predict gives every row in order: use a loader with no shuffle=True "
+                "or partial=False, and no batchsize= beside it"
+            )
+        else:
+            loader = x if isinstance(x, DataLoader) else DataLoader(inputs, batchsize or 1)
+            output = jax.tree.map(lambda *ys: _joined(list(ys)), *_each(run, loader, keywords))
+        return place.outward(output) if place else output
+
+
+def _each(run: Callable[..., Any], loader: DataLoader, keywords: dict) -> Iterator[Any]:
+    outputs: list[Any] = []
+    arrays, form = flatten(keywords, tie=False)
+    for index, batch in enumerate(map(functools.partial(arguments, copy=False), loader)):
+        rows = slice(index * loader.batchsize, (index + 1) * loader.batchsize)
+        if not index and any(loader._count in x.shape[1:] for x in data_of(batch)):
+            for path, x in zip(form.paths, arrays, strict=True):
+                if path != "mask" and x.shape[:1] == (loader._count,):
+                    warn(
+                        f"{path}= is split into batches, as it has {len(x)} rows like the input, "
+                        "but so has another axis. If it is not by row, leave out batchsize="
+                    )
+        own = [x[rows] if x.shape[:1] == (loader._count,) else x for x in arrays]
+        outputs.append(run(index, batch, form.build(own)))
         if any(y.shape[:1] != (batch_size(batch),) for y in jax.tree.leaves(outputs[-1])):
             raise ShapeError(
                 "with batchsize=, every output must have one row for each row of the input"
             )
         if index > 1:
             jax.block_until_ready(outputs[-3])  # bounds the inputs that wait on the device
-    return jax.tree.map(lambda *ys: _joined(list(ys)), *outputs)
+    return iter(outputs)
 
 
 def _joined(parts: list[jax.Array]) -> jax.Array:
+    if len(shapes := {part.shape[1:] for part in parts}) > 1:
+        raise ShapeError(
+            f"the batches' outputs cannot be joined: {sorted(shapes)}. Pad to one length"
+        )
     # XLA is slow to compile a concatenation of very many arrays.
     while len(parts) > 1:
         parts = [jnp.concatenate(parts[i : i + 16]) for i in range(0, len(parts), 16)]

@@ -1,4 +1,4 @@
-"""Holding Ctrl-C back while a trainer's books are half written."""
+"""Holding signals back while a trainer's books are half written."""
 
 import contextlib
 import signal
@@ -6,25 +6,29 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
+]
+
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Deliver a Ctrl-C when the block ends. A second one is delivered at once."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    held: list[tuple] = []
+    """Deliver Ctrl-C or another handled signal when the block ends, and a second one at once."""
+    main = threading.current_thread() is threading.main_thread()
+    handlers: dict = {n: f for n in _SIGNALS if main and callable(f := signal.getsignal(n))}
+    held: dict[int, Any] = {}
 
-    def hold(*details: Any) -> None:
-        if held:
-            handler(*held.pop())
-        held.append(details)
+    def hold(number: int, frame: Any) -> None:
+        if number in held:
+            handlers[number](number, held.pop(number))
+        held[number] = frame
 
-    signal.signal(signal.SIGINT, hold)
+    for number in handlers:
+        signal.signal(number, hold)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held.pop())
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number, frame in held.items():
+            handlers[number](number, frame)

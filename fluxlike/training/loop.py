@@ -1,82 +1,274 @@
-"""The loop of `fit`: epochs of batches, and the place where it stands."""
+"""The loop of `fit`: stretches of steps, with validation and callbacks between them."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from fluxlike.core.errors import TooFewValues
-from fluxlike.data.feed import Batch, Feed, Span
-from fluxlike.training.engine import Engine
-from fluxlike.training.history import Tally
+import jax
+import numpy as np
+
+from fluxlike.core.errors import TooFewValues, TrainingError, warn
+from fluxlike.data.feed import Batch, Feed, Reader, Span
+from fluxlike.training.cursor import Cursor
+from fluxlike.training.history import History, Tally
+from fluxlike.training.inference import Evaluator
 from fluxlike.training.interrupt import uninterrupted
-from fluxlike.training.objective import batch_size
+from fluxlike.training.progress import Progress
+from fluxlike.training.report import batch_size
+from fluxlike.training.run import Run
+
+_AGREE_STEPS = 16  # how often several processes ask each other whether to stop
 
 
 @dataclasses.dataclass
-class Cursor:
-    """A place in the data: the epochs finished, and the batches and sums of the current one."""
+class Books:
+    """What a trainer keeps on the host from one `fit` to the next."""
 
-    epoch: int = 0
-    position: int = 0
-    since: int = 0  # the epoch at which the data last changed
-    signature: list = dataclasses.field(default_factory=list)
-    tally: Tally = dataclasses.field(default_factory=Tally)
+    cursor: Cursor = dataclasses.field(default_factory=Cursor)
+    history: History = dataclasses.field(default_factory=History)
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    reader: Reader = dataclasses.field(default_factory=Reader)
+    origins: list[Any] = dataclasses.field(default_factory=list)  # of the epoch that is under way
+    zero: int | None = None  # while steps are dispatched: the step count at the epoch's start
+    fitting: bool = False
+    stop_asked: bool = False
+    stopped: bool = False
+    carry_assigned: bool = False
 
-    def attach(self, feed: Feed) -> None:
+
+class Fit:
+    """One call of `Trainer.fit`."""
+
+    def __init__(
+        self,
+        trainer: Any,
+        run: Run,
+        books: Books,
+        feed: Feed,
+        held_out: Feed | None,
+        callbacks: Sequence[Callable[..., Any]],
+        every: int | None,
+    ) -> None:
+        self._trainer, self._run, self._books = trainer, run, books
+        self._feed, self._held_out = feed, held_out
+        self._callbacks, self._every = callbacks, every
+        self._evaluator: tuple[int, Evaluator] | None = None
+        self._history, self._done, self._epochs = History(), 0, 0
+        self._failed = False
+
+    def _attach(self) -> None:
         """Keep the place if it means the same in this data, and start an epoch otherwise."""
-        if feed.signature != self.signature:
-            self.signature, self.since = feed.signature, self.epoch
-            self.restart()
-        elif feed.one_shot:
-            self.restart()
-
-    def restart(self) -> None:
-        self.position, self.tally = 0, Tally()
-
-
-def run_epoch(
-    engine: Engine,
-    feed: Feed,
-    cursor: Cursor,
-    entropy: list[int],
-    limit: int | None,
-    planned: int,
-    report: Callable[[], None],
-) -> bool:
-    """Train on the rest of an epoch, or on `limit` batches of it, and say whether it ended.
-
-    However this returns or raises, the cursor is left at the first batch that was not trained on.
-    """
-    start, before = cursor.position, engine.steps
-    pieces = feed.epoch(
-        cursor.epoch, entropy, start, limit, lambda batch: engine.steps_at_once(batch, planned)
-    )
-    try:
-        with contextlib.closing(pieces):
-            for piece in pieces:
-                with uninterrupted():
-                    _dispatch(engine, piece, feed, cursor.tally)
-                engine.poll(throttle=True)
-                report()
-    finally:
-        try:
-            engine.sync()
-        finally:
-            cursor.position = start + engine.steps - before
-    stopped = cursor.position - start == limit
-    return feed.one_shot or not stopped or cursor.position == feed.length
-
-
-def _dispatch(engine: Engine, piece: Batch | Span, feed: Feed, tally: Tally) -> None:
-    try:
-        engine.run(piece, tally)
-    except TooFewValues as error:
-        if (
-            isinstance(piece, Batch)
-            and piece.rows is not None
-            and batch_size(piece.arguments) < feed.signature[-1]
-        ):
-            error.args = (
-                f"{error}. This is the loader's short last batch: pass partial=False to drop it",
+        books, feed, cursor = self._books, self._feed, self._books.cursor
+        cursor.take_back(books.history)
+        cursor.compare_anew(feed, books.history, validation=False)
+        if self._held_out is not None:
+            cursor.compare_anew(self._held_out, books.history, validation=True)
+        same = feed.signature == cursor.signature
+        if feed.one_shot:
+            same &= feed.is_read_by(books.reader)
+        elif same and cursor.position and cursor.digest is not None:
+            same = feed.digest() in (cursor.digest, None)
+        elif same and cursor.position and {*map(id, books.origins)} - {*map(id, feed.origins)}:
+            warn(
+                f"this goes on at batch {cursor.position + 1}, where the last fit stopped, but in "
+                "another data set of that size. If it holds other data, finish the epoch first"
             )
-        raise
+        if not same:
+            cursor.signature, cursor.position, cursor.tally = feed.signature, 0, Tally()
+
+    def __call__(self, epochs: int | None, steps: int | None, progress: bool) -> History:
+        books, run, feed = self._books, self._run, self._feed
+        self._attach()
+        run.begin_fit()
+        skipped = (
+            run.engine.status().skipped
+            if run.settings.skip or run.engine.step.scales_loss
+            else None
+        )
+        ahead = epochs * feed.length - books.cursor.position if epochs and feed.length else None
+        self._total = min((n for n in (steps, ahead) if n is not None), default=None)
+        place = run.placement
+        self._bar = Progress(progress and place.leads, self._total, epochs, str(place))
+        books.fitting, books.stop_asked, books.stopped = True, False, False
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._bar.close)
+            for callback in self._callbacks:
+                if hasattr(callback, "during"):
+                    stack.enter_context(callback.during(self._trainer))
+            stack.callback(self._detach)
+            while self._epochs != epochs and self._done != steps and not self._must_stop():
+                if self._stretch(epochs, steps):
+                    break
+        if skipped is not None and 0 < self._done == run.engine.status().skipped - skipped:
+            warn(
+                f"all {self._done} steps were skipped, as their loss or gradient was not finite, "
+                "so nothing was trained. float16 skips up to 15 while it finds its loss scale"
+            )
+        return self._history
+
+    def _detach(self) -> None:
+        books = self._books
+        # After a failure the user may mend the data, and it is the same epoch all the same.
+        known = books.cursor.position and not self._failed
+        books.fitting, books.origins = False, self._feed.origins if known else []
+        books.cursor.digest = self._feed.digest() if known else None
+
+    def _must_stop(self) -> bool:
+        books = self._books
+        books.stopped = books.stopped or self._run.placement.anyone(books.stop_asked)
+        return books.stopped
+
+    def _stretch(self, epochs: int | None, steps: int | None) -> bool:
+        """Train up to the next entry or the end of the epoch, and say whether a callback stops."""
+        books, run, feed, every = self._books, self._run, self._feed, self._every
+        run.refresh()
+        before, cursor = run.engine.steps, books.cursor
+        limits = [steps and steps - self._done, every and every - before % every]
+        limit = min(filter(None, limits), default=None)
+        if run.settings.carry and not cursor.position and not books.carry_assigned:
+            run.engine.set_carry(run.settings.carry)
+        books.carry_assigned = False
+        self._train(limit)
+        count = run.engine.steps - before
+        self._done += count
+        if books.stopped:
+            return True
+        if not cursor.position:
+            raise TrainingError(
+                "the data ran dry before the last epoch: an iterator or generator can be used only "
+                "once. Pass a DataLoader or a list, or make it endless and pass steps="
+                if feed.one_shot
+                else "the data has no batches"
+            )
+        ended = count != limit or cursor.position == feed.length
+        ended |= feed.one_shot and self._done == steps and not every
+        # An earlier fit took all the steps of this epoch, but could not know that it was over.
+        inherited = ended and not self._done and feed.length is None
+        self._epochs += ended and not inherited
+        is_last = self._epochs == epochs or self._done == steps
+        due = count > 0 and run.engine.steps % every == 0 if every else ended
+        if not (due or is_last) or (every and cursor.steps[-1:] == [run.engine.steps]):
+            self._close(ended, None)
+            return False
+        values = cursor.tally.results() | self._validate()
+        values |= {"step": run.engine.steps} if every else {}
+        if inherited:
+            self._close(ended, values)
+            return False
+        self._history._record(values)
+        self._bar.show(self._epochs + (not ended), self._done, 0, values)
+        if not (due or every):
+            for callback in self._callbacks:
+                if hasattr(callback, "unfinished"):
+                    callback.unfinished(self._trainer, self._history)
+            return False
+        self._close(ended, values, provisional=not due)
+        return self._call_back(values, ended)
+
+    def _close(self, ended: bool, values: dict | None, *, provisional: bool = False) -> None:
+        """Enter the values in the run's history, and start the next epoch if this one ended."""
+        cursor = self._books.cursor
+        with uninterrupted():
+            if values is not None:
+                self._books.history._record(values)
+                cursor.steps.append(self._run.engine.steps)
+                cursor.provisional = list(values) if provisional else []
+                cursor.tally = cursor.tally if provisional else Tally()
+            if ended:
+                cursor.epoch, cursor.position = cursor.epoch + 1, 0
+
+    def _call_back(self, values: dict, ended: bool) -> bool:
+        books, history, stops = self._books, self._history, False
+        for callback in self._callbacks:
+            lengths = {name: len(column) for name, column in history.items()}
+            answer = callback(self._trainer, history)
+            stops |= answer is True or (
+                getattr(answer, "dtype", None) == np.bool_ and bool(jax.device_get(answer))
+            )
+            added = [
+                name
+                for name in history
+                if name not in values and len(history[name]) > lengths.get(name, 0)
+            ]
+            books.history._record({name: _plain(history[name][-1]) for name in added})
+            books.cursor.provisional += added if books.cursor.provisional else []
+        for source in (
+            filter(None, (self._feed, self._held_out)) if self._callbacks and ended else ()
+        ):
+            source.refresh()
+        return stops
+
+    def _validate(self) -> dict[str, float]:
+        run = self._run
+        if self._held_out is None:
+            return {}
+        if self._evaluator is None or self._evaluator[0] != run.version:
+            form = run.engine.step.objective.form
+            self._evaluator = run.version, Evaluator(run.settings.loss, form, run.settings.carry)
+        # One fixed key, apart from the steps' own, makes entries comparable.
+        key_data = ~np.array(run.key, np.uint32)
+        arrays = run.snapshot(averaged=run.settings.ema is not None)
+        loss, metrics = self._evaluator[1](arrays, self._held_out, run.placement, key_data)
+        return {f"val_{name}": value for name, value in {"loss": loss, **metrics}.items()}
+
+    def _train(self, limit: int | None) -> None:
+        """Train on the rest of an epoch, or on `limit` batches of it.
+
+        However this returns or raises, the cursor is left at the first batch not trained on.
+        """
+        books, engine, cursor = self._books, self._run.engine, self._books.cursor
+        before = engine.steps
+
+        def span(batch: Batch) -> int:
+            return min(engine.steps_at_once(batch, self._total or 0), self._every or 1 << 30)
+
+        pieces = self._feed.epoch(cursor.epoch, self._run.key, cursor.position, limit, span)
+        books.zero = before - cursor.position
+        try:
+            try:
+                with contextlib.closing(pieces):
+                    for piece in pieces:
+                        with uninterrupted():
+                            self._dispatch(piece, cursor.tally)
+                        engine.poll(throttle=True)
+                        books.reader.confirm(engine.waiting)
+                        taken = engine.steps - before
+                        self._bar.show(self._epochs + 1, self._done, taken, cursor.tally.means())
+                        if self._stops_after(taken, limit):
+                            break
+            finally:
+                engine.sync()
+        except Exception:
+            self._failed = True
+            raise
+        finally:
+            with uninterrupted():
+                cursor.position, books.zero = engine.steps - books.zero, None
+                if self._feed.is_read:
+                    books.reader.give_back(cursor.position, failed=self._failed)
+
+    def _stops_after(self, taken: int, limit: int | None) -> bool:
+        """A stop waits for the entry that is due at this very step."""
+        steps, zero = self._run.engine.steps, self._books.zero or 0
+        if taken == limit or steps - zero == self._feed.length:
+            return False
+        if self._run.placement.spans_processes:
+            return steps % _AGREE_STEPS == 0 and self._must_stop()
+        return self._books.stop_asked and self._must_stop()
+
+    def _dispatch(self, piece: Batch | Span, tally: Tally) -> None:
+        try:
+            self._run.dispatch(piece, tally)
+        except TooFewValues as error:
+            loaded = isinstance(piece, Batch) and piece.rows is not None
+            if loaded and batch_size(piece.arguments) < self._feed.signature[-1]:  # type: ignore[union-attr]
+                error.args = (
+                    f"{error}. This is the loader's short last batch: "
+                    "pass partial=False to drop it",
+                )
+            raise
+
+
+def _plain(value: Any) -> Any:
+    return np.asarray(jax.device_get(value)).tolist() if hasattr(value, "dtype") else value

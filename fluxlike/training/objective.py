@@ -2,122 +2,86 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike import checks
-from fluxlike.autodiff import loss_and_extras
 from fluxlike.core.arrays import at_least_f32
 from fluxlike.core.errors import ShapeError, warn
 from fluxlike.core.paths import Form, flatten, substitute
+from fluxlike.core.tree import is_layer
 from fluxlike.kernels.precision import with_wide_sums
-from fluxlike.training import doubts
 from fluxlike.training.optimise import View
-from fluxlike.training_pass import checked_pass
+from fluxlike.training.report import UNEVEN, Collect, Fixed, Report, batch_size, data_of, measure
 from fluxlike.values import cast_arrays
-
-Metrics = dict[str, jax.Array]  # for each name, a total and a count
-
-
-def batch_size(batch: Any) -> int:
-    """The length that most of a batch's arrays have, or else the one with the most axes."""
-    shapes = [shape for leaf in jax.tree.leaves(batch) if (shape := getattr(leaf, "shape", ()))]
-    lengths = [shape[0] for shape in shapes]
-    return max(shapes, key=lambda s: (lengths.count(s[0]), len(s)), default=(1,))[0]
-
-
-def tallied(metrics: Any, size: int) -> Metrics:
-    """Metrics as totals and counts, which add up across batches."""
-    if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
-        raise TypeError(
-            f"return the loss, or (loss, {{name: metric}}); got {metrics!r:.60} beside it"
-        )
-
-    def pair(value: Any) -> jax.Array:
-        parts = (
-            value
-            if isinstance(value, tuple)
-            else (jnp.mean(at_least_f32(jnp.asarray(value))) * size, size)
-        )
-        if len(parts) != 2:
-            raise TypeError(f"a metric is a number or (total, count), got a tuple of {len(parts)}")
-        return jnp.stack([at_least_f32(jnp.asarray(part)).sum() for part in parts])
-
-    return {name: jax.lax.stop_gradient(pair(value)) for name, value in metrics.items()}
-
-
-def loss_and_metrics(result: Any, size: int) -> tuple[jax.Array, Metrics]:
-    loss, extras = loss_and_extras(result)
-    metrics = tallied(extras[0] if len(extras) == 1 else extras, size) if extras else {}
-    if "loss" in metrics:
-        raise ValueError('a metric cannot be called "loss"; choose another name')
-    return at_least_f32(loss), metrics
 
 
 class Outcome(NamedTuple):
     """What one batch gives."""
 
     loss: jax.Array
-    metrics: Metrics
+    report: Report
     buffers: list[jax.Array]
+    carry: tuple
     grads: list[jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """`loss(model, *batch)` in a training pass, on the arrays of a model of one form."""
+    """`loss(model, *batch)` in a training pass, on the arrays of a model of one form.
+
+    If it `carries` state, that is the first part of each batch here.
+    """
 
     loss: Callable[..., Any]
     form: Form
     view: View
     compute_dtype: Any
     accumulate: int
+    carries: bool = False
 
     @property
     def buffers(self) -> list[int]:
         """The indices of the arrays that a pass may change."""
         return [i for i, use in enumerate(self.form.first_uses) if use.buffer and not use.frozen]
 
-    def run(self, arrays: Sequence[Any], batch: tuple, key: jax.Array) -> tuple[jax.Array, tuple]:
-        """The loss, with the metrics and the new buffers."""
+    def run(self, arrays: Sequence[Any], batch: tuple, key: jax.Array) -> Outcome:
+        """All but the gradient."""
         kept, used = self.buffers, arrays
         if self.compute_dtype is not None:
             # Buffers are sums over many steps, which half precision would round away.
-            used = substitute(
-                cast_arrays(arrays, self.form, self.compute_dtype), kept, [arrays[i] for i in kept]
-            )
-        result, after, answers = checked_pass(
-            lambda m: self.loss(m, *batch), self.form.build(used), key, training=True
-        )
-        loss, metrics = loss_and_metrics(result, batch_size(batch))
-        new = flatten(after)[0]
-        return checks.poison(loss, answers.all_good()), (
-            metrics | doubts.as_metrics(answers.doubts),
-            [new[index] for index in kept],
-        )
+            cast = cast_arrays(arrays, self.form, self.compute_dtype)
+            used = substitute(cast, kept, [arrays[index] for index in kept])
+        carry, data = batch[: self.carries], batch[self.carries :]
+        found = measure(self.loss, self.form.build(used), carry, data, key, training=True)
+        if found.loss is None:
+            raise TypeError("the function must return a loss, or (loss, {name: metric})")
+        if self.accumulate == 1:
+            found.report.doubts.pop(UNEVEN, None)
+        new = flatten(found.model)[0]
+        buffers = [new[index] for index in kept]
+        return Outcome(found.loss, found.report, buffers, _like(carry, found.carry), [])
 
     def whole(self, arrays: Sequence[Any], batch: tuple, key: jax.Array, scale: Any = 1) -> Outcome:
-        def scaled(params: list) -> tuple[jax.Array, tuple]:
-            loss, rest = self.run(substitute(arrays, self.view.indices, params), batch, key)
-            if type(loss) is not type(params[0]):  # it did not pass through the gradient's trace
+        def scaled(params: list) -> tuple[jax.Array, Outcome]:
+            outcome = self.run(substitute(arrays, self.view.indices, params), batch, key)
+            if type(outcome.loss) is not type(params[0]):  # it missed the gradient's trace
                 warn(
                     "the loss does not depend on the parameters of the model that it is given, so "
                     "nothing is trained. Use its first argument, and not a model from outside"
                 )
-            return loss * scale, (loss, *rest)
+            return outcome.loss * scale, outcome
 
-        gradient = jax.grad(scaled, has_aux=True)
-        grads, (loss, metrics, buffers) = with_wide_sums(gradient, self.view.pick(arrays))
-        return Outcome(loss, metrics, buffers, [(g.conj() / scale).astype(g.dtype) for g in grads])
+        grads, outcome = with_wide_sums(jax.grad(scaled, has_aux=True), self.view.pick(arrays))
+        return outcome._replace(grads=[(g.conj() / scale).astype(g.dtype) for g in grads])
 
     def parts(self, batch: tuple) -> list[tuple[np.ndarray, int]]:
         """How `accumulate` splits a batch: for each size of part, where those parts start."""
-        size = batch_size(batch)
-        if lengths := {len(x) for x in jax.tree.leaves(batch) if np.ndim(x)} - {size}:
+        size = batch_size(batch[self.carries :])
+        if lengths := {len(x) for x in data_of(batch)} - {size}:
             raise ShapeError(
                 f"accumulate splits every array of a batch, and not all have {size} rows: {lengths}"
             )
@@ -135,34 +99,74 @@ class Objective:
     ) -> Outcome:
         if self.accumulate == 1:
             return self.whole(arrays, batch, key, scale)
-        total, buffers = batch_size(batch), [arrays[index] for index in self.buffers]
-        grads = [at_least_f32(jnp.zeros_like(x)) for x in self.view.pick(arrays)]
-        sums = []
+        params, buffers = self.view.pick(arrays), [arrays[index] for index in self.buffers]
+        grads, stacks = [at_least_f32(jnp.zeros_like(x)) for x in params], []
         for starts, size in self.parts(batch):
 
-            def add(carry: tuple, start: jax.Array, size: int = size) -> tuple:
-                current = substitute(arrays, self.buffers, carry[0])
+            def add(sums: tuple, start: jax.Array, size: int = size) -> tuple:
+                current = substitute(arrays, self.buffers, sums[0])
                 part = self.whole(current, *part_of(batch, key, start, size), scale)
-                summed = [a + b * (size / total) for a, b in zip(carry[1], part.grads, strict=True)]
-                return (part.buffers, summed), (part.loss * (size / total), part.metrics)
+                weight = jnp.float32(1 if _is_sum(part) else abs(part.report.weight()))
+                added = [
+                    a + at_least_f32(b) * weight for a, b in zip(sums[1], part.grads, strict=True)
+                ]
+                count = jnp.float32(part.report.weight())
+                return (part.buffers, added), (part._replace(buffers=[], grads=[]), weight, count)
 
-            (buffers, grads), each = repeat(add, (buffers, grads), starts)
-            sums.append(each)
-        loss, metrics = jax.tree.map(lambda *xs: jnp.concatenate(xs).sum(0), *sums)
-        typed = [g.astype(x.dtype) for g, x in zip(grads, self.view.pick(arrays), strict=True)]
-        return Outcome(loss, metrics, buffers, typed)
+            (buffers, grads), stack = _repeat(add, (buffers, grads), starts)
+            stacks.append(stack)
+        parts, each, counts = zip(*stacks, strict=True)
+        weights = jnp.concatenate(each)
+        total = 1 if _is_sum(parts[0]) else jnp.maximum(weights.sum(), 1)
+        loss = (jnp.concatenate([part.loss for part in parts]) * weights).sum() / total
+        report = _merged([part.report for part in parts], jnp.concatenate(counts).sum())
+        if _is_sum(parts[0]):
+            report.doubts.pop(UNEVEN)
+        carry = jax.tree.map(_rows, *(part.carry for part in parts))
+        grads = [(g / total).astype(x.dtype) for g, x in zip(grads, params, strict=True)]
+        return Outcome(loss, report, buffers, carry, grads)
+
+
+def _like(old: tuple, new: tuple) -> tuple:
+    """A new carry in the old one's types."""
+    before, after = (jax.tree.map(jnp.shape, carry) for carry in (old, new))
+    if before != after:
+        raise ShapeError(
+            f"the carry must keep its shapes, but {before[0]} became {after[0]}. Start it with the "
+            "batch's size, as initialstates(layer, batch) does, and give the loader partial=False"
+        )
+    return jax.tree.map(lambda a, b: jnp.asarray(b).astype(a.dtype), old, new)
+
+
+def _is_sum(outcome: Outcome) -> bool:
+    return isinstance(outcome.report.count, Fixed) and outcome.report.count.summed
+
+
+def _rows(*stacks: jax.Array) -> jax.Array:
+    return jnp.concatenate([stack.reshape(-1, *stack.shape[2:]) for stack in stacks])
+
+
+def _merged(reports: list[Report], count: jax.Array) -> Report:
+    """One report from those of the parts, which are stacked by their size."""
+    metrics = jax.tree.map(lambda *xs: jnp.concatenate(xs).sum(0), *(r.metrics for r in reports))
+    doubts = jax.tree.map(lambda *xs: jnp.concatenate(xs).any(), *(r.doubts for r in reports))
+    collected = {
+        name: Collect(first.f, *map(_rows, *(r.collected[name].arrays for r in reports)))
+        for name, first in reports[0].collected.items()
+    }
+    return Report(count, metrics, collected, doubts)
 
 
 def part_of(batch: tuple, key: jax.Array, start: Any, size: int) -> tuple[tuple, jax.Array]:
     """Some rows of a batch, and their key."""
 
     def rows(x: Any) -> Any:
-        return jax.lax.dynamic_slice_in_dim(x, start, size) if np.ndim(x) else x
+        return x if is_layer(x) or not np.ndim(x) else jax.lax.dynamic_slice_in_dim(x, start, size)
 
-    return jax.tree.map(rows, batch), jax.random.fold_in(key, start)
+    return jax.tree.map(rows, batch, is_leaf=is_layer), jax.random.fold_in(key, start)
 
 
-def repeat(step: Callable[..., tuple], carry: Any, xs: np.ndarray) -> tuple:
+def _repeat(step: Callable[..., tuple], carry: Any, xs: np.ndarray) -> tuple:
     """`scan`, unrolled on the CPU, where XLA's convolutions are many times slower inside a loop."""
     looped, unrolled = (functools.partial(jax.lax.scan, step, unroll=flag) for flag in (1, True))
     return jax.lax.platform_dependent(carry, xs, cpu=unrolled, default=looped)

@@ -2,19 +2,23 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import optax
 
 from fluxlike.convert import as_array
+from fluxlike.core import paths as core_paths
 from fluxlike.core.arrays import device_clash
 from fluxlike.core.errors import ShapeError, public, warn
-from fluxlike.core.paths import Form, by_path, flatten, substitute
-from fluxlike.core.tree import Slot, statics
+from fluxlike.core.paths import Form, flatten, matches, matching, substitute
+from fluxlike.core.tree import Slot, Tied, split, statics
+from fluxlike.core.walk import warn_of_twins
 
 T = TypeVar("T")
+_GAPS = (Tied, optax.MaskedNode)
 
 
 class View(NamedTuple):
@@ -28,14 +32,20 @@ class View(NamedTuple):
         for path, value in statics(form.outside.skeleton):
             if isinstance(value, float):
                 warn(f"{path} is a Python number, so it is not trained; an array would be")
+        warn_of_twins(split(form.build(arrays))[1])
         slots = {index: Slot(index) for index in form.trainable(arrays)}
         if not slots:
             raise ValueError(
                 "the model has nothing to train: its arrays are frozen, buffers or integers"
             )
+        treedef: Any
         leaves, treedef = jax.tree.flatten(form.build(map(slots.get, range(len(arrays)))))
-        if len(leaves) != len(slots) or not all(isinstance(leaf, Slot) for leaf in leaves):
-            # JAX itself cannot walk this structure, or would miss a tie outside its layers.
+        if {leaf.index if isinstance(leaf, Slot) else None for leaf in leaves} == slots.keys():
+            # An array that is tied outside any layer is there at its first use only.
+            leaves, treedef = jax.tree.flatten(
+                treedef.unflatten(slots.pop(x.index, None) for x in leaves)
+            )
+        else:  # JAX itself cannot walk this structure
             leaves, treedef = jax.tree.flatten({form.paths[i]: slot for i, slot in slots.items()})
         return cls(treedef, tuple(slot.index for slot in leaves))
 
@@ -48,7 +58,37 @@ def checked_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
         raise TypeError(
             f"expected an optax optimiser, such as optax.adam(1e-3); got {optimizer!r:.60}"
         )
-    return optax.with_extra_args_support(optimizer)
+    parameters = inspect.signature(optimizer.update).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if takes_any or parameters.keys() & {"value", "grad_fn"}:
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optax.with_extra_args_support(
+        optax.GradientTransformation(optimizer.init, optimizer.update)
+    )
+
+
+def checked_start(optimizer: Any, params: Any) -> Any:
+    """`optimizer.init(params)`, unless that would go wrong in a way that optax does not explain."""
+    if "lookahead" in getattr(optimizer.init, "__qualname__", "") and not hasattr(params, "slow"):
+        raise TypeError(
+            "lookahead trains a pair of models. Give optax.LookaheadParams(model, "
+            "copy.deepcopy(model)) to a step of your own, or for averaged weights use Trainer(ema=)"
+        )
+    return optimizer.init(params)
+
+
+def _update(optimizer: Any, *args: Any, **extras: Any) -> tuple[Any, Any]:
+    """`optimizer.update`, without the extras that a part of it, such as `sam`, turns down."""
+    while True:
+        try:
+            return optimizer.update(*args, **extras)
+        except TypeError as error:
+            refused = [
+                name for name in extras if f"unexpected keyword argument {name!r}" in str(error)
+            ]
+            if not refused:
+                raise
+            del extras[refused[0]]
 
 
 def descend(
@@ -59,13 +99,16 @@ def descend(
     grads: list,
     extras: dict[str, Any],
     value_fn: Callable[[list], Any] | None = None,
+    grad_fn: Callable[[list], list] | None = None,
 ) -> tuple[Any, list]:
-    """The next optimiser state and parameters. `value_fn` takes a list like `params`."""
+    """The next optimiser state and parameters. The functions take a list like `params`."""
     tree, gradient = treedef.unflatten(params), treedef.unflatten(grads)
     extras = {**extras, "grad": gradient}
     if value_fn is not None:
         extras["value_fn"] = lambda view: value_fn(treedef.flatten_up_to(view))
-    updates, state = optimizer.update(gradient, state, tree, **extras)
+    if grad_fn is not None:
+        extras["grad_fn"] = lambda view, _: treedef.unflatten(grad_fn(treedef.flatten_up_to(view)))
+    updates, state = _update(optimizer, gradient, state, tree, **extras)
     return state, treedef.flatten_up_to(optax.apply_updates(tree, updates))
 
 
@@ -102,7 +145,9 @@ def setup(optimizer: optax.GradientTransformation, model: Any) -> OptimiserState
     paths: dict[int, list[str]] = {}
     for use in form.uses:
         paths.setdefault(use.value.index, []).extend({use.path} & separate)
-    init = jax.jit(optimizer.init, keep_unused=True)  # so that the state is where the model is
+    init = jax.jit(
+        functools.partial(checked_start, optimizer), keep_unused=True
+    )  # beside the model
     state = init(view.treedef.unflatten(map(as_array, view.pick(arrays))))
     return OptimiserState(
         state, optimizer, view.treedef, tuple(tuple(paths[i]) for i in view.indices)
@@ -144,7 +189,7 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
             f"the model's trainable arrays differ from those at setup, in {odd}. "
             "Call setup again after freeze, thaw or a change of layers"
         )
-    found = by_path(grads)
+    found = core_paths.by_path(grads)
     params = [as_array(arrays[index[uses[0]]]) for uses in opt._paths]
     sums = [
         functools.reduce(jax.numpy.add, [_gradient(found, path, param) for path in uses])
@@ -164,3 +209,50 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
     except ValueError as error:
         raise device_clash(error, model=params, optimiser=opt.state) or error from None
     return dataclasses.replace(opt, state=state), rebuilt(params)
+
+
+_REQUIRED: Any = type("Required", (), {"__name__": "..."})()
+
+
+@public
+def by_path(values: Mapping[str, Any], default: Any = _REQUIRED) -> Callable[[Any], Any]:
+    """A function from the parameters to a tree of values, for optax's labels and masks.
+
+    Args:
+        values: A value for each glob. The first glob that matches an array wins, and one that
+            matches nothing is an error.
+        default: The value of the other arrays. Without it, there must be none.
+
+    Examples:
+        >>> decays = fl.by_path({"**.bias": False}, default=True)
+        >>> optimizer = optax.adamw(1e-3, mask=decays)
+        >>> jax.tree.leaves(decays(fl.Dense(2, 2)))
+        [True, False]
+    """
+    if not isinstance(values, Mapping):
+        raise TypeError(f"by_path takes {{glob: value}}, got {values!r:.60}")
+
+    def path_of(keys: tuple) -> str:
+        return jax.tree_util.keystr(keys, simple=True, separator=".")
+
+    def labels(params: Any) -> Any:
+        # The optimiser sees gaps where arrays are frozen, tied or in another group.
+        gaps = jax.tree.leaves_with_path(params, lambda x: x is None or isinstance(x, _GAPS))
+        matching(list(values), [path_of(keys) for keys, _ in gaps])
+        form = flatten(params)[1]
+        uses: dict[str, list[str]] = {}
+        for use in form.uses:
+            uses.setdefault(form.paths[use.value.index], []).append(use.path)
+
+        def value(keys: tuple, _: Any) -> Any:
+            paths = uses.get(path_of(keys), [path_of(keys)])
+            for glob, chosen in values.items():
+                if any(matches(glob, path) for path in paths):
+                    return chosen
+            if default is _REQUIRED:
+                raise ValueError(f"no glob matches {paths[0]}; add one, or pass default=")
+            return default
+
+        return jax.tree.map_with_path(value, params)
+
+    return labels

@@ -31,7 +31,11 @@ class Progress:
         if self._bar is None:
             return
         self._values |= values
-        notes = [f"{name} {value:.3g}" for name, value in self._values.items()]
+        notes = [
+            f"{name} {value:.3g}"
+            for name, value in self._values.items()
+            if isinstance(value, float)
+        ]
         self._bar.set_description_str(
             f"epoch {epoch}" + (f"/{self._epochs}" if self._epochs else ""), refresh=False
         )

@@ -1,80 +1,182 @@
-"""What a run needs in order to go on: in a file, or with a changed model."""
+"""A run in a file, and back."""
 
-from typing import Any, NamedTuple
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
 
 import jax
+import numpy as np
 
 from fluxlike import checkpoint
+from fluxlike.core.arrays import is_half
 from fluxlike.core.errors import CheckpointError, warn
-from fluxlike.training.engine import Engine
+from fluxlike.core.paths import flatten
+from fluxlike.core.tree import join
+from fluxlike.training import moments
+from fluxlike.training.cursor import Cursor
 from fluxlike.training.history import History, Tally
-from fluxlike.training.loop import Cursor
-from fluxlike.training.step import State, Status
+from fluxlike.training.interrupt import uninterrupted
+from fluxlike.training.loop import Books
+from fluxlike.training.run import Run, carry_over
+from fluxlike.training.step import Status
+
+VERSION = 2  # of a trainer's entries; the first had no "version"
 
 
-class Run(NamedTuple):
-    """The entries of a trainer's file."""
-
-    model: Any
-    optimizer: dict[str, Any]
-    status: Status
-    cursor: Cursor
-    history: History
-
-
-def by_path(optimizer_state: Any) -> dict[str, Any]:
-    pairs = jax.tree.leaves_with_path(optimizer_state)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in pairs}
-
-
-def _kind(array: Any) -> str:
-    return "nothing" if array is None else f"{array.dtype} {array.shape}"
-
-
-def carry_over(kept: dict[str, Any], state: State) -> State:
-    """A state with the optimiser's arrays taken from `kept`, wherever they fit."""
-    fresh = by_path(state.optimizer)
-    leaves = [kept[path] if _kind(kept.get(path)) == _kind(x) else x for path, x in fresh.items()]
-    return state._replace(optimizer=jax.tree.unflatten(jax.tree.structure(state.optimizer), leaves))
-
-
-def write(path: checkpoint.Path, engine: Engine, cursor: Cursor, history: History) -> None:
-    state, status = engine.placement.to_host(engine.state()), engine.status()
+def write(path: checkpoint.Path, run: Run, books: Books) -> None:
+    engine, cursor = run.engine, books.cursor
+    state, status = run.placement.to_host(engine.state()), engine.status()
     if status.halted:
         warn(f"step {status.steps + 1} failed, so this saves the run before it; sync() says why")
+    # In a signal handler, steps may be under way that the cursor does not know of yet.
+    tally = engine.settled(cursor.tally)
+    position = cursor.position if books.zero is None else status.steps - books.zero
+    rows = {
+        name: [[np.concatenate(column) for column in zip(*parts, strict=True)]] if parts else []
+        for name, parts in tally.rows.items()
+    }
     content = {
         "model": engine.step.objective.form.build(state.arrays),
-        "optimizer": by_path(state.optimizer),
+        "optimizer": moments.by_path(state.optimizer),
         "status": status._replace(halted=0)._asdict(),
-        "cursor": {**vars(cursor), "tally": cursor.tally.sums},
-        "history": dict(history),
+        "cursor": vars(cursor) | {"position": position, "tally": tally.sums},
+        "history": dict(books.history),
+        "version": VERSION,
+        "rules": moments.rules(run.settings.optimizer),
+        "cohorts": [tuple(cohort) for cohort in engine.step.cohorts],
+        "average": dict(zip(engine.step.paths, state.average, strict=False)),
+        "carry": moments.by_path(state.carry),
+        "rows": rows,
+        "notes": books.notes,
     }
-    engine.placement.lead(lambda: checkpoint.write(path, content, "trainer"))
+    run.placement.lead(lambda: checkpoint.write(path, content, "trainer"))
 
 
-def read(path: checkpoint.Path, like: Any) -> Run:
+def _from_version_1(entries: dict[str, Any]) -> dict[str, Any]:
+    cursor, history = dict(entries["cursor"]), entries["history"]
+    recent = cursor["epoch"] - cursor.pop("since")  # the epochs since the data last changed
+    cursor["since_data"] = {name: max(len(x) - recent, 0) for name, x in history.items()}
+    cursor["steps"] = [entries["status"]["steps"]] * len(history.get("loss", ()))
+    if len(cursor["signature"]) > 1:  # a DataLoader's, which has the number of items
+        cursor["items"] = {"training": cursor["signature"][1]}
+    new: dict = {"rules": None, "cohorts": [], "average": {}, "carry": {}, "rows": {}, "notes": {}}
+    return entries | new | {"cursor": cursor}
+
+
+def _outline(run: Run, saved: checkpoint.Checkpoint) -> Any:
+    """The model to load into. Under `compute_dtype`, a half array may have been widened."""
+    arrays, form = flatten(run.engine.outline(), tie=False)
+    types = saved.types()
+    for index, (x, path) in enumerate(zip(arrays, form.paths, strict=True)):
+        if (
+            run.settings.compute_dtype
+            and is_half(x)
+            and types.get(join("model", path)) == "float32"
+        ):
+            arrays[index] = np.broadcast_to(np.float32(0), x.shape)
+    return form.build(arrays)
+
+
+def restore(path: checkpoint.Path, run: Run, books: Books) -> None:
+    """Go on from a file. A bad one changes nothing. Arrays go from the host to their layout."""
     saved = checkpoint.Checkpoint(path)
     with checkpoint.reading(path):
         if saved.kind != "trainer":
             raise CheckpointError(
                 "Trainer.save did not write it. For a model, use trainer.model = load(path)"
             )
-    model = saved.build(like, "model")
-    optimizer, counters, place, history = (saved.build(None, name) for name in Run._fields[1:])
+        names = [name for name in saved.entries() if name != "model"]
+    entries = {name: saved.build(None, name, on_host=True) for name in names}
     with checkpoint.reading(path):
-        status = Status(*Status(**counters).vector().tolist())
-        cursor = Cursor(**place | {"tally": Tally(place["tally"])})
-        return Run(model, optimizer, status, cursor, History(history))
+        if entries.get("version", 1) > VERSION:
+            raise CheckpointError("a newer fluxlike's Trainer wrote it; upgrade fluxlike")
+        entries = entries if "version" in entries else _from_version_1(entries)
+        status = Status(*Status(**entries["status"]).vector().tolist())
+        tally = Tally(entries["cursor"]["tally"], entries["rows"])
+        cursor, history = (
+            Cursor(**entries["cursor"] | {"tally": tally}),
+            History(entries["history"]),
+        )
+        cohorts = tuple(moments.Cohort(*cohort) for cohort in entries["cohorts"])
+        notes, averages, carry = (dict(entries[name]) for name in ("notes", "average", "carry"))
+    step, state, layout = run.prepare(saved.build(_outline(run, saved), "model"), status)
+    optimizer = _filled(path, "optimizer", entries["optimizer"], state.optimizer)
+    if carry and state.carry:
+        state = state._replace(carry=_filled(path, "carry", carry, state.carry))
+    with checkpoint.reading(path):
+        average = carry_over(averages, step.paths, state.average)
+        differences = _differences(entries, run, state)
+    for difference in differences:
+        warn(f"the run in {path} {difference}")
+    with uninterrupted():
+        state = state._replace(optimizer=optimizer, average=average)
+        run.adopt(dataclasses.replace(step, cohorts=cohorts), state, layout)
+        run.key = [status.key_high, status.key_low]
+        vars(books).update(vars(Books(cursor, history, notes, fitting=books.fitting)))
 
 
-def check_optimizer(path: checkpoint.Path, saved: dict[str, Any], state: Any) -> None:
-    """Refuse a file whose optimiser has other arrays than `state`."""
-    wanted = by_path(state)
+def _filled(path: checkpoint.Path, entry: str, saved: dict[str, Any], fresh: Any) -> Any:
+    """A state with the file's arrays, which must be exactly those that it has."""
+    wanted = moments.by_path(fresh)
     with checkpoint.reading(path):
-        kinds = {name: (_kind(saved.get(name)), _kind(wanted.get(name))) for name in wanted | saved}
+        kinds = {
+            n: (moments.kind(saved.get(n)), moments.kind(wanted.get(n))) for n in wanted | saved
+        }
         if lines := [
-            f"optimizer.{name}: the file has {found}, expected {expected}"
+            f"{entry}.{name}: the file has {found}, expected {expected}"
             for name, (found, expected) in kinds.items()
             if found != expected
         ]:
             raise checkpoint.mismatch(lines)
+    return moments.with_values(fresh, [saved[name] for name in wanted])
+
+
+def _differences(entries: dict[str, Any], run: Run, state: Any) -> list[str]:
+    """The ways in which the saved run was set up otherwise than this one, though it fits."""
+    found, fresh = [], moments.by_path(state.optimizer)
+    rules = moments.rules(run.settings.optimizer)
+    if entries["rules"] and rules and entries["rules"] != rules:
+        found.append(
+            f"used {entries['rules']}, and this optimiser {rules} takes its state as it is"
+        )
+    for name, value in fresh.items():
+        scheduled = name.replace("hyperparams.", "hyperparams_states.") + ".count" in fresh
+        if "hyperparams" in name.split(".") and not scheduled:
+            ours, theirs = jax.device_get(value), entries["optimizer"][name]
+            if not np.array_equal(ours, theirs):
+                found.append(
+                    f"has {name}={theirs}, which replaces {ours}. "
+                    "To change it, assign trainer.optimizer"
+                )
+    for name, option in (("average", "ema="), ("carry", "carry=")):
+        if entries[name] and not getattr(state, name):
+            found.append(f"has a {name}, which is dropped, as this trainer has no {option}")
+        elif jax.tree.leaves(getattr(state, name)) and not entries[name]:
+            found.append(f"had no {option}, so that starts now")
+    return found
+
+
+def numbered(folder: checkpoint.Path) -> dict[int, Path]:
+    """The files of a `Checkpoint` callback by their step, oldest first."""
+    matches = [
+        re.fullmatch(r"step-(\d+)\.safetensors", path.name) for path in Path(folder).glob("*")
+    ]
+    return dict(sorted((int(match[1]), Path(folder, match[0])) for match in matches if match))
+
+
+def newest(folder: checkpoint.Path) -> Path:
+    """The newest of those files that is whole."""
+    problems = []
+    for path in reversed(numbered(folder).values()):
+        try:
+            checkpoint.Checkpoint(path)
+        except CheckpointError as error:
+            problems.append(str(error))
+            continue
+        if problems:
+            warn(f"going on from {path}, since a newer file is damaged: {problems[0]}")
+        return path
+    raise CheckpointError(
+        "\n  ".join([f"{folder} has no whole step-N.safetensors, as Checkpoint writes", *problems])
+    )

@@ -1,21 +1,29 @@
 """One training step as a pure function, with its guard against values that are not finite."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from fluxlike.core.arrays import is_inexact
+from fluxlike.core.arrays import at_least_f32, is_inexact
 from fluxlike.core.paths import substitute
+from fluxlike.kernels.reduce import squared
 from fluxlike.seeding import checked_key
-from fluxlike.training.objective import Metrics, Objective
+from fluxlike.training import moments
+from fluxlike.training.objective import Objective, Outcome
 from fluxlike.training.optimise import descend
+from fluxlike.training.report import Report
 
 _FIRST_SCALE, _LARGEST_SCALE = 15, 24  # powers of two
 _STEPS_BEFORE_GROWTH = 1000
+# A larger array would have to be updated twice, once to check it, so it is judged by its first
+# values and by whether the square of its gradient is finite.
+_CHECKED_IN_FULL, _SAMPLE, _LARGEST_GRADIENT = 1 << 16, 8, 1e18
 
 
 class Status(NamedTuple):
@@ -44,17 +52,25 @@ class State(NamedTuple):
     arrays: list[jax.Array]
     optimizer: Any
     status: Any
+    average: list[jax.Array]  # of the trained arrays, or empty
+    carry: tuple  # the loss's carried state, or empty
 
 
-def all_finite(arrays: Sequence[jax.Array]) -> jax.Array:
-    """Whether no array holds a NaN or an infinity."""
-    answers = [jnp.isfinite(x).all() for x in arrays if is_inexact(x)]
+def _finite(x: jax.Array) -> jax.Array:
+    return jnp.isfinite(x).all() if is_inexact(x) else jnp.array(True)
+
+
+def _sample(x: jax.Array) -> jax.Array:
+    return x if x.size <= _CHECKED_IN_FULL else x.ravel()[:_SAMPLE]
+
+
+def _all(answers: Sequence[jax.Array]) -> jax.Array:
     return jnp.stack([jnp.array(True), *answers]).all()
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """`step(state, batch)` gives the next state, the loss and the metrics.
+    """`step(state, batch)` gives the next state, the loss and the report.
 
     The loss is NaN exactly when the step failed, or was not taken because an earlier one had.
     """
@@ -62,57 +78,115 @@ class Step:
     objective: Objective
     optimizer: Any
     skip: bool
+    ema: float | None = None
+    grad_norm: bool = False
+    cohorts: tuple[moments.Cohort, ...] = ()
 
     @property
     def scales_loss(self) -> bool:
         return self.objective.compute_dtype == jnp.float16
 
-    def __call__(self, state: State, batch: tuple) -> tuple[State, jax.Array, Metrics]:
+    @property
+    def paths(self) -> list[str]:
+        """Of the trained arrays."""
+        return self.objective.view.pick(self.objective.form.paths)
+
+    def __call__(self, state: State, batch: tuple) -> tuple[State, jax.Array, Report]:
         objective, status = self.objective, Status(*state.status)
-        view, key = objective.view, status.key()
+        view, key, batch = objective.view, status.key(), (*state.carry, *batch)
         scale = jnp.exp2(status.scale.astype(jnp.float32)) if self.scales_loss else 1
         outcome = objective(state.arrays, batch, key, scale)
-
-        def value_fn(params: list) -> jax.Array:
-            arrays = substitute(state.arrays, view.indices, params)
-            in_parts = objective.accumulate > 1
-            return (
-                objective(arrays, batch, key).loss
-                if in_parts
-                else objective.run(arrays, batch, key)[0]
-            )
-
-        params = view.pick(state.arrays)
-        extras = {"value": outcome.loss}
-        new = descend(
-            self.optimizer, view.treedef, state.optimizer, params, outcome.grads, extras, value_fn
-        )
+        optimizer, params = self._descend(state, outcome, batch, key, scale)
 
         running = status.halted == 0
-        forward = [outcome.loss, *outcome.buffers]
-        # A broken schedule spoils every array, so the smallest shows it at almost no cost.
-        probe = min(new[1], key=jnp.size)
-        taken = running & all_finite([*outcome.grads, *forward, probe])
+        carried = jax.tree.leaves((outcome.buffers, outcome.carry))
+        forward = _all([*map(_finite, (outcome.loss, *carried))])
+        taken = running & forward & self._is_sound(state, outcome.grads, optimizer, params)
         # A gradient that overflows under loss scaling is expected, and calls for a smaller scale.
-        overflow = (
-            running & all_finite(forward) & ~taken & (status.scale > 0)
-            if self.scales_loss
-            else False
-        )
+        overflow = running & forward & ~taken & (status.scale > 0) if self.scales_loss else False
         failed = running & ~(taken | overflow)
 
-        old = state.optimizer, params, [state.arrays[index] for index in objective.buffers]
-        optimizer, params, buffers = jax.tree.map(
-            lambda a, b: jnp.where(taken, a, b).astype(b.dtype), (*new, outcome.buffers), old
+        decay = self.ema or 0
+        pairs = zip(state.average, params, strict=False)
+        average = [decay * old + (1 - decay) * at_least_f32(new) for old, new in pairs]
+        indices = [*view.indices, *objective.buffers]
+        new = optimizer, [*params, *outcome.buffers], average, outcome.carry
+        old = state.optimizer, [state.arrays[i] for i in indices], state.average, state.carry
+        optimizer, changed, average, carry = jax.tree.map(
+            lambda a, b: jnp.where(taken, a, b).astype(b.dtype), new, old
         )
-        arrays = substitute(state.arrays, [*view.indices, *objective.buffers], [*params, *buffers])
-        counters = self._count(status, running, failed, overflow)
+        if self.grad_norm:
+            if "grad_norm" in outcome.report.metrics:
+                raise ValueError('with grad_norm=True, a metric cannot be called "grad_norm"')
+            norm = jnp.sqrt(sum(squared(at_least_f32(g)).sum() for g in outcome.grads))
+            outcome.report.metrics["grad_norm"] = jnp.where(taken, jnp.stack([norm, 1]), 0)
+        counters = jnp.stack(self._count(status, running, failed, overflow)).astype(jnp.uint32)
+        arrays = substitute(state.arrays, indices, changed)
         loss = jnp.where(running & ~failed, outcome.loss, jnp.nan)
-        return (
-            State(arrays, optimizer, jnp.stack(counters).astype(jnp.uint32)),
-            loss,
-            outcome.metrics,
-        )
+        return State(arrays, optimizer, counters, average, carry), loss, outcome.report
+
+    def _descend(
+        self, state: State, outcome: Outcome, batch: tuple, key: jax.Array, scale: Any
+    ) -> tuple[Any, list]:
+        objective, view = self.objective, self.objective.view
+
+        def at(params: list, run: Any) -> Outcome:
+            return run(substitute(state.arrays, view.indices, params), batch, key)
+
+        def gradient(params: list) -> list:
+            return at(params, functools.partial(objective, scale=scale)).grads
+
+        before = moments.leaves(state.optimizer, view.treedef)
+        # Only `sam` asks for this, and a line search refuses it.
+        sharpness_aware = any(leaf.role.startswith("SAMState") for leaf in before)
+
+        def update(optimizer: Any) -> tuple[Any, list]:
+            forward = objective if objective.accumulate > 1 else objective.run
+            return descend(
+                self.optimizer,
+                view.treedef,
+                optimizer,
+                view.pick(state.arrays),
+                outcome.grads,
+                {"value": outcome.loss},
+                lambda params: at(params, forward).loss,
+                gradient if sharpness_aware else None,
+            )
+
+        optimizer, params = update(state.optimizer)
+        after = jax.tree.leaves(optimizer)
+        # Later parameters take their step from a run with their own counts. XLA drops the rest.
+        for cohort in self.cohorts:
+            values, starts = [leaf.value for leaf in before], dict(cohort.starts)
+            for index in moments.ages(before):
+                values[index] = jnp.maximum(values[index] - starts.get(before[index].role, 0), 0)
+            own_state, own_params = update(moments.with_values(state.optimizer, values))
+            members = {index for index, path in enumerate(self.paths) if path in cohort.paths}
+            params = [own_params[i] if i in members else x for i, x in enumerate(params)]
+            rows = zip(before, jax.tree.leaves(own_state), after, strict=True)
+            after = [own if leaf.param in members else x for leaf, own, x in rows]
+        return moments.with_values(optimizer, after), params
+
+    def _is_sound(self, state: State, grads: list, optimizer: Any, params: list) -> jax.Array:
+        """Whether the gradient, and the parameters and their state after the update, are finite."""
+        before = moments.leaves(state.optimizer, self.objective.view.treedef)
+        mends = any(leaf.role.startswith(optax.ZeroNansState.__name__) for leaf in before)
+        # One reduction for each array, since on a GPU each is a kernel to launch.
+        answers, goods = [], []
+        for g, x in zip(grads, params, strict=True):
+            g = jnp.where(jnp.isnan(g), 0, g) if mends and not self.scales_loss else g
+            if g.size <= _CHECKED_IN_FULL:
+                goods.append(jnp.isfinite(g) & jnp.isfinite(x))
+            else:
+                answers.append((abs(at_least_f32(g)) < _LARGEST_GRADIENT).all())
+                goods.append(jnp.isfinite(_sample(x)))
+        for leaf, new in zip(before, jax.tree.leaves(optimizer), strict=True):
+            if leaf.param is not None and is_inexact(new) and new.shape == params[leaf.param].shape:
+                if new.size <= _CHECKED_IN_FULL:  # some states start at infinity
+                    goods[leaf.param] &= jnp.isfinite(new) | jnp.isinf(leaf.value)
+            elif leaf.param is not None and is_inexact(new) and 0 < new.size <= _CHECKED_IN_FULL:
+                answers.append((jnp.isfinite(new) | jnp.isinf(leaf.value)).all())
+        return _all([*answers, *(good.all() for good in goods)])
 
     def _count(self, status: Status, running: Any, failed: Any, overflow: Any) -> Status:
         if self.skip:

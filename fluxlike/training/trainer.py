@@ -1,34 +1,27 @@
 """`Trainer`: a model, a loss and an optimiser as one compiled program."""
 
-import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from fluxlike import checks
-from fluxlike.core.arrays import is_inexact, narrow
-from fluxlike.core.errors import TrainingError, public, warn
+from fluxlike import checkpoint, checks
+from fluxlike.core.errors import ShapeError, TrainingError, public
 from fluxlike.core.layer import Layer
+from fluxlike.core.paths import matching
 from fluxlike.data.feed import Batch, Feed, arguments, is_arrays
-from fluxlike.data.placement import Placement
+from fluxlike.data.placement import Placement, without_mesh
 from fluxlike.seeding import raw_key
 from fluxlike.training import resume
 from fluxlike.training.engine import Engine
 from fluxlike.training.history import History
-from fluxlike.training.inference import Evaluator
-from fluxlike.training.interrupt import uninterrupted
-from fluxlike.training.loop import Cursor, run_epoch
-from fluxlike.training.objective import Objective
-from fluxlike.training.optimise import View, checked_optimizer
-from fluxlike.training.progress import Progress
-from fluxlike.training.step import State, Status, Step
-from fluxlike.training.traced import TracedLoss
+from fluxlike.training.inference import carried
+from fluxlike.training.loop import Books, Fit
+from fluxlike.training.optimise import checked_optimizer
+from fluxlike.training.run import Run, Settings
 from fluxlike.transfer import concrete
 
 T = TypeVar("T")
@@ -40,7 +33,7 @@ class Trainer:
 
     Args:
         loss: `loss(model, *batch)` gives a number, or `(number, {name: metric})`. A metric is a
-            number, or `(total, count)`.
+            number, `(total, count)` or a `Collect`.
         model: A layer, or any structure of layers and arrays.
         optimizer: Any optax optimiser. It gets the extras `value`, `grad` and `value_fn`.
         key: Decides dropout and shuffles. By default it comes from the stream of `seed`.
@@ -52,9 +45,11 @@ class Trainer:
             with `"skip"` it is counted in `skipped`.
         devices: The `jax.Device`s to split each batch over. By default, the model's device.
         shard_params: Whether to split the parameters and the optimiser's state as well.
-
-    Attributes:
-        history: Every epoch that this run has finished, across calls of `fit` and restores.
+        ema: The decay `d` of `average = d * average + (1 - d) * weights`, taken after each good
+            step. Validation and `SaveBest` use that average; see `ema_model`.
+        carry: State that passes from batch to batch with no gradient, and starts from this at
+            each epoch and each validation. `loss(model, carry, *batch)` gives `(result, carry)`.
+        grad_norm: Whether to add the metric `"grad_norm"`, taken before the optimiser.
 
     Examples:
         >>> x = np.linspace(-1, 1, 32)[:, None]
@@ -77,123 +72,215 @@ class Trainer:
         on_nonfinite: Literal["raise", "skip"] = "raise",
         devices: Sequence[jax.Device] | None = None,
         shard_params: bool = False,
+        ema: float | None = None,
+        carry: Any = None,
+        grad_norm: bool = False,
     ) -> None:
         if isinstance(loss, Layer) and not isinstance(model, Layer | tuple | list | dict):
             raise TypeError("the loss comes first: Trainer(loss, model, optimizer)")
         if on_nonfinite not in ("raise", "skip"):
             raise ValueError(f'on_nonfinite must be "raise" or "skip", got {on_nonfinite!r}')
-        self._dtype = None if compute_dtype is None else jnp.dtype(compute_dtype)
-        if self._dtype is not None and self._dtype.name not in ("bfloat16", "float16", "float32"):
-            raise ValueError(
-                f"compute_dtype must be bfloat16, float16 or float32, got {self._dtype}"
-            )
+        dtype = None if compute_dtype is None else jnp.dtype(compute_dtype)
+        if dtype is not None and dtype.name not in ("bfloat16", "float16", "float32"):
+            raise ValueError(f"compute_dtype must be bfloat16, float16 or float32, got {dtype}")
         if checks.flag("shard_params", shard_params) and devices is None:
             raise ValueError("shard_params needs devices to split over: devices=jax.devices()")
-        self._loss, self._optimizer = (
-            TracedLoss(checks.function("the loss", loss)),
-            checked_optimizer(optimizer),
-        )
-        self._accumulate, self._skip = (
-            checks.integer("accumulate", accumulate),
-            on_nonfinite == "skip",
-        )
-        arrays, form = concrete(model, "train", error=TypeError)
-        self._placement = (
-            Placement.around(arrays) if devices is None else Placement.on(devices, shard_params)
-        )
-        arrays, key_data = self._placement.agree((arrays, jax.device_get(raw_key(key))))
-        self._key: list[int] = key_data.tolist()
-        self._evaluator, self._cursor, self.history = Evaluator(self._loss), Cursor(), History()
-        step, state = self._prepare(form.build(arrays), Status(*self._key))
-        self._engine = Engine(step, state, self._placement)
-
-    def _prepare(self, model: Any, status: Status) -> tuple[Step, State]:
-        """The step for a model, and its state with a new optimiser state."""
-        arrays, form = concrete(model, "train", error=TypeError)
-        place = self._placement
-        for index, array in enumerate(arrays):
-            array = narrow(array, form.paths[index]) if isinstance(array, np.ndarray) else array
-            if self._dtype is not None and is_inexact(array) and array.dtype.itemsize < 4:
-                array = array.astype(jnp.float32)
-            arrays[index] = place.put(array, place.for_state(array.shape))
-        view = View.of(arrays, form)
-        if any(array.dtype.itemsize < 4 for array in view.pick(arrays)):
-            warn(
-                "half-precision weights round small updates away. Pass compute_dtype=jnp.bfloat16, "
-                "which computes in that type and keeps the weights in float32"
+        if ema is not None and checks.real("ema", ema, 0, 1) == 1:
+            raise ValueError("with ema=1 the average never moves; use a decay such as 0.999")
+        arrays, form = concrete(model, "train", error=TypeError, split=devices is None)
+        place = Placement.around(arrays) if devices is None else Placement.on(devices, shard_params)
+        with without_mesh():
+            settings = Settings(
+                checks.function("the loss", loss),
+                checked_optimizer(optimizer),
+                dtype,
+                checks.integer("accumulate", accumulate),
+                on_nonfinite == "skip",
+                ema and float(ema),
+                checks.flag("grad_norm", grad_norm),
+                jax.device_get(carried(carry)),
             )
-        step = Step(
-            Objective(self._loss, form, view, self._dtype, self._accumulate),
-            self._optimizer,
-            self._skip,
-        )
-        params = view.treedef.unflatten(view.pick(arrays))
-        layout: Any = jax.tree.map(
-            lambda x: place.for_state(x.shape), jax.eval_shape(self._optimizer.init, params)
-        )
-        return step, State(
-            arrays, jax.jit(self._optimizer.init, out_shardings=layout)(params), status.vector()
-        )
-
-    def _adopt(self, step: Step, state: State) -> None:
-        if not self._engine.reload(step, state):
-            self._engine = Engine(step, state, self._placement)
+            arrays, key_data = place.agree((arrays, jax.device_get(raw_key(key))))
+            self._run = Run(settings, place, form.build(arrays), key_data.tolist())
+        self._books, self._optimizer = Books(), optimizer
 
     @property
+    def _engine(self) -> Engine:
+        return self._run.engine
+
+    @property
+    @without_mesh()
     def model(self) -> Any:
         """A snapshot of the model, which later steps leave alone.
 
-        Assigning a model, a thawed one say, keeps the step count and the optimiser's state for
-        the paths that remain.
+        Assigning a model, a thawed one say, keeps the step count, and the optimiser's state for
+        the paths that remain. Other arrays start as they would in a new run. So does the average of
+        an array whose values have changed, unless a callback changed them.
         """
-        arrays, place = self._engine.copy("arrays"), self._placement
-        split = place.shard_params and not place.spans_processes
-        return self._engine.step.objective.form.build(arrays if split else place.gather(arrays))
+        return self._run.model()
 
     @model.setter
     @public
+    @without_mesh()
     def model(self, model: Any) -> None:
         self.sync()
-        step, state = self._prepare(model, self._engine.status())
-        kept = resume.by_path(self._engine.copy("optimizer"))
-        self._adopt(step, resume.carry_over(kept, state))
+        self._run.set_model(model, same_run=self._books.fitting)
+        if not self._books.fitting:
+            self._books.cursor.since_model = {name: len(x) for name, x in self.history.items()}
 
     @property
+    @without_mesh()
+    def ema_model(self) -> Any:
+        """A snapshot with the average of the trained arrays, and the live model's buffers."""
+        if self._run.settings.ema is None:
+            raise TrainingError("this trainer keeps no average; make it with Trainer(ema=0.999)")
+        return self._run.model(averaged=True)
+
+    @property
+    def optimizer(self) -> optax.GradientTransformation:
+        """Assigning one keeps the moments and counts, so a new schedule goes on at this step."""
+        return self._optimizer
+
+    @optimizer.setter
+    @public
+    @without_mesh()
+    def optimizer(self, optimizer: optax.GradientTransformation) -> None:
+        self.sync()
+        self._run.change(optimizer=checked_optimizer(optimizer))
+        self._optimizer = optimizer
+
+    @property
+    def loss(self) -> Callable[..., Any]:
+        """Assigning one starts `EarlyStopping` and `SaveBest` afresh."""
+        return self._run.settings.loss
+
+    @loss.setter
+    @public
+    @without_mesh()
+    def loss(self, loss: Callable[..., Any]) -> None:
+        self.sync()
+        self._run.change(loss=checks.function("the loss", loss))
+        self._books.cursor.since_data = {name: len(x) for name, x in self.history.items()}
+
+    @property
+    @without_mesh()
+    def opt_state(self) -> Any:
+        """A snapshot of optax's state."""
+        return self._run.placement.outward(self._engine.copy("optimizer"))
+
+    @property
+    @without_mesh()
+    def carry(self) -> Any:
+        """The state that the next batch gets, unless an epoch starts. It can be assigned."""
+        return next(iter(self._engine.copy("carry")), None)
+
+    @carry.setter
+    @public
+    @without_mesh()
+    def carry(self, state: Any) -> None:
+        old, new = self._engine.shapes.carry, carried(state)
+        wanted, given = (jax.tree.map(jnp.shape, carry) for carry in (old, new))
+        if wanted != given:
+            raise ShapeError(f"expected a carry like Trainer(carry=)'s, {wanted}; got {given}")
+        self.sync()
+        self._engine.set_carry(jax.tree.map(lambda a, b: b.astype(a.dtype), old, new))
+        self._books.carry_assigned = True
+
+    @property
+    @without_mesh()
+    def metrics(self) -> dict[str, jax.Array]:
+        """The last step's metrics, without waiting for the device. A `Collect` has none."""
+        report = self._engine.report()
+        pairs = {name: x.reshape(-1, 2)[-1] for name, x in report.metrics.items()} if report else {}
+        return {name: pair[0] / abs(pair[1]) for name, pair in pairs.items()}
+
+    @property
+    def history(self) -> History:
+        """Every entry of this run, across calls of `fit` and restores."""
+        return self._books.history
+
+    @history.setter
+    def history(self, history: History) -> None:
+        self._books.history, self._books.cursor.provisional = history, []
+
+    @property
+    def history_steps(self) -> list[int]:
+        """The number of steps at each entry of `history`."""
+        return self._books.cursor.steps
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """A dict for callbacks' own numbers and strings, which is saved and restored."""
+        return self._books.notes
+
+    @property
+    @without_mesh()
     def steps(self) -> int:
         """The number of steps so far, skipped ones included. It waits for the device."""
         return self._engine.status().steps
 
     @property
+    @without_mesh()
     def skipped(self) -> int:
         """The steps that `on_nonfinite="skip"` or loss scaling left out. It waits too."""
         return self._engine.status().skipped
 
     @property
-    def since(self) -> int:
-        """The index in `history` of the first entry that the latest can be compared with."""
-        return self._cursor.since
+    def stopped(self) -> bool:
+        """Whether `stop` ended the last `fit`."""
+        return self._books.stopped
+
+    def stop(self) -> None:
+        """End the running `fit` after the current step. It is safe in a signal handler."""
+        self._books.stop_asked = True
+
+    def since(self, name: str, *, this_model: bool = False) -> int:
+        """The index of the first value in `history[name]` from today's loss and data.
+
+        With `this_model`, it is also after the last assignment to `model` outside a `fit`.
+        """
+        cursor = self._books.cursor
+        return max(cursor.since_data.get(name, 0), cursor.since_model.get(name, 0) * this_model)
 
     def once(self, action: Callable[[], Any]) -> bool:
         """Run `action` in one process only, as a callback that writes a file must.
 
         Every process must call this. All wait, and learn whether the result was true.
         """
-        return self._placement.lead(action)
+        return self._run.placement.lead(action)
+
+    @public
+    @without_mesh()
+    def reset(self, *globs: str) -> None:
+        """Give arrays under `globs`, or all, a new run's moments and average. Schedules go on."""
+        self.sync()
+        form = self._engine.step.objective.form
+        hit = set(matching(globs or ["**"], [use.path for use in form.uses]))
+        paths = {form.paths[use.value.index] for use in form.uses if use.path in hit}
+        self._run.set_model(form.build(self._run.snapshot()), paths)
 
     @public
     def step(self, *batch: Any) -> jax.Array:
         """Train on one batch, and give its loss without waiting: NaN if the step fails."""
+        if not jax.sharding.get_abstract_mesh().empty:
+            with without_mesh():
+                return self._step(batch)
+        return self._step(batch)
+
+    def _step(self, batch: tuple) -> jax.Array:
         self._engine.poll()
-        self._follow_outside_values()
-        return self._engine.run(Batch(arguments(batch)))
+        self._run.refresh()
+        return self._run.dispatch(Batch(arguments(batch)))
 
     @public
+    @without_mesh()
     def sync(self) -> None:
         """Wait for the steps so far, and raise if one of them failed."""
         self._engine.sync()
         self._engine.steps = self.steps  # Ctrl-C in `step` can leave the host's count one behind
 
     @public
+    @without_mesh()
     def fit(
         self,
         data: Iterable[Any],
@@ -203,6 +290,7 @@ class Trainer:
         validation: Iterable[Any] | None = None,
         callbacks: Sequence[Callback] = (),
         progress: bool = True,
+        every: int | None = None,
     ) -> History:
         """Train for `epochs` more or for `steps`, whichever ends first; by default one epoch.
 
@@ -213,6 +301,8 @@ class Trainer:
             validation: Batches, or a tuple of arrays, for the loss in test mode after each epoch.
             callbacks: Each is called as `f(trainer, history)` after a finished epoch; True stops.
             progress: Whether to draw a bar in a terminal or a notebook.
+            every: Validate, make an entry and call back each this many steps of the run, and at
+                the end, instead of each epoch.
 
         Returns:
             This call's `History`. If `steps` ends inside an epoch, that part has an entry too.
@@ -226,119 +316,40 @@ class Trainer:
         if callable(callbacks):
             raise TypeError("callbacks must be a list: callbacks=[f]")
         callbacks = [checks.function("a callback", callback) for callback in callbacks]
-        feed = Feed(data, self._placement)
-        held_out = (
-            None
-            if validation is None
-            else Feed([validation] if is_arrays(validation) else validation, self._placement)
-        )
+        every = None if every is None else checks.integer("every", every)
+        place, held_out = self._run.placement, None
+        feed = Feed(data, place, self._books.reader)
+        if validation is not None:
+            held_out = Feed([validation] if is_arrays(validation) else validation, place)
         self.sync()
-        self._cursor.attach(feed)
-        ahead = epochs * feed.length - self._cursor.position if epochs and feed.length else None
-        total = min((n for n in (steps, ahead) if n is not None), default=None)
-        bar = Progress(progress and self._placement.leads, total, epochs, str(self._placement))
-        history, done, finished = History(), 0, 0
-        with contextlib.closing(bar):
-            while finished != epochs and done != steps:
-                finished += 1
-                self._follow_outside_values()
-                left = None if steps is None else steps - done
-                count, ended = self._epoch(
-                    feed, left, total or 0, functools.partial(bar.show, finished, done)
-                )
-                done += count
-                if not count and feed.length is None:  # only now is the last epoch known to be over
-                    finished -= 1
-                    self._finish_epoch(
-                        self._cursor.tally.means() | self._validate(held_out), history, ()
-                    )
-                    continue
-                values = self._cursor.tally.means() | self._validate(held_out)
-                history._record(values)
-                bar.show(finished, done, 0, values)
-                if ended and self._finish_epoch(values, history, callbacks):
-                    break
-                for source in filter(None, (feed, held_out)) if callbacks else ():
-                    source.refresh()
-        return history
-
-    def _follow_outside_values(self) -> None:
-        if name := self._loss.rebound():
-            self._engine.forget_programs()
-            self._evaluator.forget_programs()
-            warn(
-                f"the loss reads {name!r} from outside, and it has changed, so the step is "
-                "compiled again. Pass it as a part of the batch instead, which a layer can be too"
-            )
-
-    def _epoch(
-        self, feed: Feed, limit: int | None, planned: int, show: Callable[..., None]
-    ) -> tuple[int, bool]:
-        """The number of steps taken, and whether the epoch ended."""
-        engine, cursor, before = self._engine, self._cursor, self._engine.steps
-        ended = run_epoch(
-            engine,
-            feed,
-            cursor,
-            self._key,
-            limit,
-            planned,
-            lambda: show(engine.steps - before, cursor.tally.means()),
-        )
-        if not cursor.position:
-            raise TrainingError(
-                "the data ran dry before the last epoch: an iterator or generator can be used only "
-                "once. Pass a DataLoader or a list, or make it endless and pass steps="
-                if feed.one_shot
-                else "the data has no batches"
-            )
-        return engine.steps - before, ended
-
-    def _validate(self, feed: Feed | None) -> dict[str, float]:
-        if feed is None:
-            return {}
-        # One fixed key, apart from the steps' own, makes epochs comparable.
-        key_data = ~np.array(self._key, np.uint32)
-        loss, metrics = self._evaluator(
-            self._engine.step.objective.form,
-            self._engine.copy("arrays"),
-            feed,
-            self._placement,
-            key_data,
-        )
-        return {f"val_{name}": value for name, value in (loss | metrics).items()}
-
-    def _finish_epoch(
-        self, values: dict[str, float], history: History, callbacks: Sequence[Callback]
-    ) -> bool:
-        with uninterrupted():
-            self.history._record(values)
-            self._cursor.epoch += 1
-            self._cursor.restart()
-        answers = [callback(self, history) for callback in callbacks]
-        return any(
-            x is True or (getattr(x, "dtype", None) == np.bool_ and jax.device_get(x))
-            for x in answers
-        )
+        fit = Fit(self, self._run, self._books, feed, held_out, callbacks, every)
+        return fit(epochs, steps, progress)
 
     @public
-    def save(self, path: str | os.PathLike[str]) -> None:
+    @without_mesh()
+    def save(self, path: str | os.PathLike[str], *, model_only: bool = False) -> None:
         """Write all that `restore` needs to one file. `fluxlike.load` gives the model in it.
 
         In a job of several processes all must call it, and the first one writes.
+
+        Args:
+            model_only: Write just the model that validation sees, as `fluxlike.save` would.
         """
-        resume.write(path, self._engine, self._cursor, self.history)
+        run = self._run
+        if not model_only:
+            resume.write(path, run, self._books)
+            return
+        arrays = run.placement.to_host(run.snapshot(averaged=run.settings.ema is not None))
+        self.once(lambda: checkpoint.save(path, run.engine.step.objective.form.build(arrays)))
 
     @public
+    @without_mesh()
     def restore(self, path: str | os.PathLike[str]) -> "Trainer":
-        """Go on from a file that `save` wrote, on any devices. A bad file changes nothing."""
-        run = resume.read(path, self._engine.outline())
-        step, state = self._prepare(run.model, run.status)
-        resume.check_optimizer(path, run.optimizer, state.optimizer)
-        with uninterrupted():
-            self._adopt(step, resume.carry_over(run.optimizer, state))
-            self._key = [run.status.key_high, run.status.key_low]
-            self._cursor, self.history = run.cursor, run.history
+        """Go on from a file that `save` wrote, on any devices. A bad file changes nothing.
+
+        Given a `Checkpoint` callback's folder, it takes the newest file that is whole.
+        """
+        resume.restore(resume.newest(path) if os.path.isdir(path) else path, self._run, self._books)
         return self
 
 
@@ -354,9 +365,10 @@ def train(
     validation: Iterable[Any] | None = None,
     callbacks: Sequence[Callback] = (),
     progress: bool = True,
+    every: int | None = None,
     **options: Any,
 ) -> T:
-    """Make a `Trainer` with `options`, `fit` it, and give the trained model.
+    """Make a `Trainer` with `options`, `fit` it, and give the trained model, not its average.
 
     Examples:
         >>> x = np.linspace(-1, 1, 32)[:, None]
@@ -367,6 +379,12 @@ def train(
     """
     trainer = Trainer(loss, model, optimizer, **options)
     trainer.fit(
-        data, epochs, steps=steps, validation=validation, callbacks=callbacks, progress=progress
+        data,
+        epochs,
+        steps=steps,
+        validation=validation,
+        callbacks=callbacks,
+        progress=progress,
+        every=every,
     )
     return trainer.model

@@ -22,6 +22,12 @@ class Tuning(NamedTuple):
     steps_to_repay: int = 0  # a shorter run would not repay the compilation of a loop
     options: Options = ()  # for the compiler
     loop_options: Options = ()  # in addition, for many steps a dispatch
+    block_bytes: int = 0  # of scratch memory; XLA complains of each array that exceeds it
+
+    def compiler_options(self, *, loop: bool = False) -> dict[str, Any]:
+        blocks = (("xla_multiheap_size_constraint_per_heap", self.block_bytes),)
+        limited = 0 < self.block_bytes < 1 << 31
+        return known_options(self.options + blocks * limited + self.loop_options * loop)
 
 
 # On a GPU each buffer of a call costs microseconds, and so does each call. On the CPU packing is
@@ -33,7 +39,7 @@ GPU = Tuning(1 << 18, 256, 4, 1000, (), (("xla_gpu_command_buffer_scheduling_mod
 _HALF_OPTIONS = (("xla_gpu_enable_triton_gemm", False),)
 # One large block of scratch memory would be mapped afresh, page by page, in every step. The C
 # allocator keeps and reuses smaller ones.
-CPU = Tuning(options=(("xla_multiheap_size_constraint_per_heap", 16 << 20),))
+CPU = Tuning(block_bytes=16 << 20)
 _LIGHT_VALUES = 500_000_000
 _LIGHT_OPERATIONS = 4000
 
@@ -71,6 +77,16 @@ def _work(jaxpr: Any) -> tuple[int, int]:
     return values, operations
 
 
+def largest_bytes(jaxpr: Any) -> int:
+    """The size of the largest array that a program makes. The CPU widens narrow types."""
+    sizes = [0]
+    for equation in jaxpr.eqns:
+        sizes += map(largest_bytes, jaxprs_in_params(equation.params))
+        types = [var.aval for var in equation.outvars if hasattr(var.aval, "dtype")]
+        sizes += [x.size * max(x.dtype.itemsize, 4) for x in types]
+    return max(sizes)
+
+
 def is_light(jaxpr: Any) -> bool:
     """Whether a step is so quick that dispatching it is a real part of its time."""
     values, operations = _work(jaxpr)
@@ -90,7 +106,7 @@ class Packing:
             groups.setdefault(str(leaf.dtype) if small else index, []).append(index)
         # Sizes with the most factors of two come first, which keeps every start aligned.
         self._groups = [
-            sorted(group, key=lambda i: -(leaves[i].size & -leaves[i].size))
+            sorted(group, key=lambda i: -math.gcd(leaves[i].size, 1 << 62))
             for group in groups.values()
         ]
 

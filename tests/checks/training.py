@@ -91,7 +91,7 @@ def test_half_precision_computes_in_that_type_and_keeps_float32_weights(move, dt
         10,
         compute_dtype=dtype,
     )
-    assert seen == [dtype]
+    assert set(seen) == {jnp.dtype(dtype)}
     assert {x.dtype for x in jax.tree.leaves(half)} == {np.dtype(np.float32)}
     assert_close(fl.params(half), fl.params(full), 0.05)
 
@@ -123,3 +123,31 @@ def test_evaluate_and_predict_run_where_the_model_is(move):
     assert_on(scores, move)
     assert_close(scores, fl.cpu(model)(X))
     assert_close(fl.evaluate(loss, model, fl.DataLoader((X, Y), 20)), loss(model, X, Y))
+
+
+@pytest.mark.usefixtures("many_steps")
+def test_steps_that_ran_while_the_loss_was_found_stale_are_taken_back(move):
+    rates = {(0, index): 1.0 for index in range(99)}  # out of the cheap check's sight
+    trainer = fl.Trainer(
+        lambda w, x: rates[0, 5] * (w * x).sum(), move(np.zeros(1)), optax.sgd(1.0)
+    )
+    data = fl.DataLoader(move(np.ones(10)))
+    trainer.fit(data), trainer.fit(data)
+    rates[0, 5] = 10.0
+    trainer.fit(data)
+    assert (fl.read(trainer.model).tolist(), trainer.steps) == ([-120], 30)
+
+
+def test_an_average_a_carry_and_collected_rows_run_on_the_device(move, many_steps, tmp_path):
+    def step(w, count, x):
+        return ((w * x).sum(), {"top": fl.Collect(np.max, x * count)}), count + 1
+
+    def new():
+        return fl.Trainer(step, move(np.zeros(1)), optax.sgd(1.0), ema=0.5, carry=1, grad_norm=True)
+
+    data = fl.DataLoader(move(np.ones(10)))
+    new().fit(data, steps=7, callbacks=[fl.Checkpoint(tmp_path)])
+    trainer = new().restore(tmp_path)
+    assert trainer.fit(data) == {"loss": [-4.5], "grad_norm": [1], "top": [10]}
+    assert_on((trainer.ema_model, trainer.carry, trainer.metrics), move)
+    assert_close(trainer.ema_model, [-9 - 0.5**10])

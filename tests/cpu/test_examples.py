@@ -8,11 +8,8 @@ import pytest
 from examples import (
     char_lstm,
     dcgan,
-    deep_ensemble,
     digits,
     fashion_mnist,
-    maml,
-    mixture_of_experts,
     tagger,
     vae,
 )
@@ -54,19 +51,3 @@ def test_the_character_model_learns_its_text():
 
 def test_the_tagger_learns():
     assert tagger.main(8) > 0.9
-
-
-def test_the_mixture_learns_and_shares_its_rows():
-    accuracy, imbalance = mixture_of_experts.main(10)
-    assert accuracy > 0.9
-    assert imbalance < 1.1
-
-
-def test_the_ensemble_disagrees_far_from_its_data():
-    near, far = deep_ensemble.main(50)
-    assert far > 3 * near
-
-
-def test_maml_learns_to_adapt():
-    before, after = maml.main(500)
-    assert after < 0.7 * before

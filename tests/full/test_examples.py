@@ -72,3 +72,19 @@ def test_a_run_restored_by_orbax_goes_on_as_if_it_never_stopped(tmp_path):
     assert jax.tree.structure(restored) == jax.tree.structure(unbroken)
     assert_equal(restored, unbroken)
     assert restored["model"][0].weight is restored["model"][2].weight
+
+
+def test_the_mixture_learns_and_shares_its_rows():
+    accuracy, imbalance = example("mixture_of_experts")["main"](10)
+    assert accuracy > 0.9
+    assert imbalance < 1.1
+
+
+def test_the_ensemble_disagrees_far_from_its_data():
+    near, far = example("deep_ensemble")["main"](50)
+    assert far > 3 * near
+
+
+def test_maml_learns_to_adapt():
+    before, after = example("maml")["main"](500)
+    assert after < 0.7 * before

@@ -1,0 +1,62 @@
+"""Sequences of unequal length as one array and its mask."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from fluxlike import checks
+from fluxlike.convert import exact
+from fluxlike.core.errors import ShapeError, public
+
+
+@public
+def batchseq(
+    sequences: Iterable[Any],
+    pad: Any = 0,
+    *,
+    lengths: Iterable[int] | None = None,
+    side: Literal["left", "right"] = "right",
+) -> tuple[np.ndarray, np.ndarray]:
+    """Pad sequences to one of a few lengths, so that few shapes are compiled.
+
+    Args:
+        sequences: Each is `(T, ...)`, with its own `T`.
+        pad: The value of the padding.
+        lengths: The shortest of these that fits is taken. By default they are the powers of two.
+        side: Where the padding goes.
+
+    Returns:
+        The NumPy array `(N, length, ...)`, and the mask `(N, length)`, True at real positions.
+
+    Examples:
+        >>> tokens, mask = fl.batchseq([[5, 6, 7], [8]])
+        >>> tokens.tolist(), mask.sum(1).tolist()
+        ([[5, 6, 7, 0], [8, 0, 0, 0]], [3, 1])
+    """
+    if side not in ("left", "right"):
+        raise ValueError(f'side must be "left" or "right", got {side!r}')
+    rows = [np.asarray(jax.device_get(exact(row, "a sequence"))) for row in sequences]
+    if not rows or not all(row.ndim for row in rows):
+        raise ShapeError("expected a list of one or more sequences, such as [[1, 2], [3]]")
+    filled = [row for row in rows if len(row)] or rows  # an empty list has no type or shape
+    if len(shapes := {row.shape[1:] for row in filled}) > 1:
+        raise ShapeError(f"the sequences' items must have one shape, got {sorted(shapes)}")
+    longest = max(map(len, rows))
+    if lengths is None:
+        allowed = [1 << max(longest - 1, 0).bit_length()]
+    else:
+        allowed = [checks.integer("a length", length) for length in lengths]
+    if not (fitting := [length for length in allowed if length >= longest]):
+        raise ValueError(
+            f"a sequence has {longest} items, more than any of lengths={allowed}; cut it"
+        )
+    dtype, length = np.result_type(*{row.dtype for row in filled}), min(fitting)
+    if dtype.kind in "biu" and not (np.isfinite(pad) and np.asarray(pad).astype(dtype) == pad):
+        raise ValueError(f"the sequences are {dtype}, which cannot hold pad={pad!r}")
+    mask = np.arange(length) < np.array([len(row) for row in rows])[:, None]
+    mask = mask if side == "right" else mask[:, ::-1].copy()
+    array = np.full((len(rows), length, *shapes.pop()), pad, dtype)
+    array[mask] = np.concatenate(filled)
+    return array, mask

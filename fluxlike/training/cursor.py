@@ -1,0 +1,43 @@
+"""Where a run stands: in its data, and in its history."""
+
+import dataclasses
+from typing import Any
+
+from fluxlike.data.feed import Feed
+from fluxlike.training.history import History, Tally
+
+
+@dataclasses.dataclass
+class Cursor:
+    """A checkpoint holds all of it."""
+
+    epoch: int = 0  # finished
+    position: int = 0  # batches of the current epoch
+    signature: list = dataclasses.field(default_factory=list)  # of the data; see `Feed`
+    digest: int | None = None
+    tally: Tally = dataclasses.field(default_factory=Tally)  # since the last entry
+    steps: list[int] = dataclasses.field(default_factory=list)  # at each entry of the history
+    # The names in a last entry that only the end of a `fit` made. Training on takes it back.
+    provisional: list[str] = dataclasses.field(default_factory=list)
+    items: dict[str, Any] = dataclasses.field(default_factory=dict)  # of training and validation
+    # For each name, the length of its history when its data changed, and when a model was assigned.
+    since_data: dict[str, int] = dataclasses.field(default_factory=dict)
+    since_model: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def compare_anew(self, feed: Feed, history: History, *, validation: bool) -> None:
+        """Note it if values from now on are measured on other data than the earlier ones."""
+        side, items = "validation" if validation else "training", feed.items
+        if self.items.setdefault(side, items) != items:
+            self.items[side] = items
+            for name, values in history.items():
+                if name.startswith("val_") == validation:
+                    self.since_data[name] = len(values)
+
+    def take_back(self, history: History) -> None:
+        for name in self.provisional:
+            history[name].pop()
+            if not history[name]:
+                del history[name]
+        if self.provisional:
+            self.steps.pop()
+        self.provisional = []

@@ -1,0 +1,133 @@
+"""Reading optax's state: which leaf belongs to which parameter, and carrying leaves over."""
+
+import collections
+from collections.abc import Collection, Sequence
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from fluxlike.core.arrays import is_inexact
+from fluxlike.core.closures import captured
+
+
+class Leaf(NamedTuple):
+    """One array of an optimiser's state."""
+
+    path: str
+    value: Any
+    role: str  # the innermost state's class and field, such as "ScaleByAdamState.mu"
+    parent: tuple  # the path of that state
+    param: int | None  # the position of its parameter among the view's leaves
+
+
+def _text(keys: Sequence[Any]) -> str:
+    return jax.tree_util.keystr(tuple(keys), simple=True, separator=".")
+
+
+def leaves(state: Any, treedef: Any) -> list[Leaf]:
+    """The leaves of a state. `treedef` is that of the parameters, as the optimiser sees them."""
+    view = jax.tree.leaves_with_path(treedef.unflatten(range(treedef.num_leaves)))
+    params = {tuple(map(str, keys)): index for keys, index in view}
+    found = []
+    for keys, value in jax.tree.leaves_with_path(state):
+        names = tuple(map(str, keys))
+        end = next((i for i in range(len(keys) + 1) if names[i:] in params), len(keys))
+        node, role, parent = state, "", names[:0]
+        for depth, key in enumerate(keys[:end]):
+            if isinstance(key, jax.tree_util.GetAttrKey):
+                role, parent = f"{type(node).__name__}.{key.name}", names[:depth]
+                node = getattr(node, key.name, None)
+            elif isinstance(node, tuple | list | dict):
+                node = node[key.idx if isinstance(key, jax.tree_util.SequenceKey) else key.key]
+        own = not role.endswith((".count", ".hyperparams"))  # which a bare array's path would match
+        found.append(
+            Leaf(_text(keys), value, role, parent, params.get(names[end:]) if own else None)
+        )
+    return found
+
+
+def by_path(state: Any) -> dict[str, Any]:
+    return {_text(keys): leaf for keys, leaf in jax.tree.leaves_with_path(state)}
+
+
+def kind(array: Any) -> str:
+    return "nothing" if array is None else f"{array.dtype} {array.shape}"
+
+
+def with_values(state: Any, values: Sequence[Any]) -> Any:
+    return jax.tree.unflatten(jax.tree.structure(state), values)
+
+
+def ages(found: list[Leaf]) -> list[int]:
+    """The positions of the counts that say how old the moments beside them are, as Adam's does."""
+    owners = {leaf.parent for leaf in found if leaf.param is not None}
+    others = {x.parent for x in found if x.param is None and not x.role.endswith(".count")}
+    return [
+        index
+        for index, leaf in enumerate(found)
+        if leaf.role.endswith(".count") and leaf.parent in owners - others
+    ]
+
+
+class Cohort(NamedTuple):
+    """Parameters whose state started later than the others', and the counts at that time."""
+
+    paths: tuple[str, ...]
+    starts: tuple[tuple[str, int], ...]  # by role
+
+
+def with_cohort(
+    cohorts: Sequence[Cohort], fresh: Collection[str], paths: Sequence[str], found: list[Leaf]
+) -> tuple[Cohort, ...]:
+    """The cohorts among `paths`, with a new one for the `fresh` parameters."""
+    kept = [
+        c._replace(paths=tuple(p for p in c.paths if p in paths and p not in fresh))
+        for c in cohorts
+    ]
+    counts = (
+        {found[i].role: int(jax.device_get(found[i].value)) for i in ages(found)} if fresh else {}
+    )
+    new = Cohort(tuple(fresh) if any(counts.values()) else (), tuple(counts.items()))
+    return tuple(cohort for cohort in (*kept, new) if cohort.paths)
+
+
+@jax.jit
+def shifted(kept: list, old_start: list, new_start: list) -> list:
+    """State that began as a copy of the weights, moved as far as the weights were."""
+    return [
+        jnp.where(old == new, x, x + (new - old)) if is_inexact(x) else x
+        for x, old, new in zip(kept, old_start, new_start, strict=True)
+    ]
+
+
+def matched(old: list[Leaf], new: list[Leaf]) -> list[Leaf | None]:
+    """For each leaf of another optimiser's state, the old leaf that plays the same part."""
+    pools = collections.defaultdict(list)
+    for leaf in old:
+        pools[leaf.role, leaf.param, kind(leaf.value)].append(leaf)
+    turns: collections.Counter = collections.Counter()
+    found: list[Leaf | None] = []
+    for leaf in new:
+        pool = pools[key := (leaf.role, leaf.param, kind(leaf.value))]
+        turn = min(turns[key], len(pool) - 1) if leaf.role.endswith(".count") else turns[key]
+        found.append(pool[turn] if 0 <= turn < len(pool) else None)
+        turns[key] += 1
+    return found
+
+
+def rules(optimizer: Any) -> list[str]:
+    """The names of optax's update rules in an optimiser. Adam and Adamax have one kind of state."""
+    names, seen, level = set(), set(), [optimizer.update]
+    while level:
+        if id(item := level.pop()) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, FunctionType) and item.__module__.startswith("optax"):
+            names.add(item.__qualname__.partition(".")[0])
+            level += captured(item)
+        elif isinstance(item, tuple | list | dict):
+            level += item.values() if isinstance(item, dict) else item
+    stateless = {"scale_by_learning_rate", "scale_by_schedule", "scale_by_trust_ratio"}
+    return sorted(name for name in names - stateless if name.startswith("scale_by_"))
