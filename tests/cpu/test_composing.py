@@ -316,3 +316,46 @@ def test_the_first_releases_pickle_opens_whole():
 
     assert_close(*(list(fl.state(use(side)).values()) for side in (old, new)))
     assert fl.autosize((1, 3), old["unsized"])[0].weight.shape == (3, 2)
+
+
+def test_an_edit_inside_a_stack_treats_each_member_alone():
+    stack = fl.Stack(*blocks())
+    normed = fl.map_layers(fl.WeightNorm, stack, fl.Dense)
+    assert_close(jax.jit(lambda m: m(X))(normed), stack(X))
+    with pytest.raises(ValueError, match="map_layers"):
+        fl.replace(stack, {"layers.layers.1": fl.RMSNorm(3)})
+
+
+def test_a_member_has_its_own_records_and_a_traced_index_is_checked():
+    def each(m):
+        return [(member(X * i), len(fl.recorded(member, "aux")))[1] for i, member in enumerate(m)]
+
+    assert fl.in_training(each)(fl.Ensemble(Aux(), Aux()))[0] == [1, 1]
+    with pytest.raises(fl.TrainingError, match="ran together"):
+        fl.in_training(lambda m: (m(X), fl.recorded(m[0], "aux")))(fl.Ensemble(Aux(), Aux()))
+    with pytest.raises(IndexError, match="member 7"):
+        fl.evaluate(lambda m, i: m[i](X).sum(), fl.Ensemble(*blocks()), [np.array(7)])
+
+
+def test_layers_that_are_stacked_in_a_pass_cannot_update():
+    def by_hand(m):
+        return fl.vmap(lambda norm: norm(X))(fl.fmap(lambda *xs: jnp.stack(xs), *m))
+
+    for f in (by_hand, lambda m: fl.Stack(*m)):
+        with pytest.raises(fl.TrainingError, match=r"inside (a|the) pass"):
+            fl.in_training(f)(fl.Chain(fl.BatchNorm(3), fl.BatchNorm(3)))
+
+
+def test_a_rebuilt_model_gets_its_holders_mode_and_keywords_and_is_compared(tmp_path):
+    class Holder(fl.Layer):
+        def __init__(self, target):
+            self.flat, self.rebuild = fl.destructure(target)
+
+        def __call__(self, x, **keywords):
+            return self.rebuild(self.flat)(x, **keywords)
+
+    target = fl.Chain(fl.Dense(3, 3), fl.Dropout(0.5), shifted)
+    assert_close(trained(fl.testmode(fl.Chain(Holder(target))), X, shift=1)[0], target(X) + 1)
+    fl.save(tmp_path / "model", Holder(fl.Dense(3, 3, fl.relu)))
+    with pytest.raises(fl.CheckpointError, match="builds another model"):
+        fl.load(tmp_path / "model", like=Holder(fl.Dense(3, 3, fl.tanh)))

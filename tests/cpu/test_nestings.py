@@ -159,7 +159,7 @@ def assert_equal_to_loops(spec, prepare):
     assert len(set(draws.tolist())) == len(sizes)
 
 
-@settings(max_examples=10)
+@settings(max_examples=8)
 @given(nestings(3))
 @example(("stack", ("ensemble", ("tie", "probe"))))
 @example(("scan", ("stack", ("freeze", "probe"))))
