@@ -8,6 +8,7 @@ nav:
   - Writing a layer: layers.md
   - Composing: composing.md
   - Training: training.md
+  - A real project: project.md
   - Devices and scaling: devices.md
   - Saving: saving.md
   - Importing: importing.md

@@ -44,6 +44,32 @@ def compiling(container, depth):
     return f"First step of a {container.__name__} of {depth} transformer blocks: {seconds:.1f} s"
 
 
+def _edits(size):
+    layers = fl.Chain(*(fl.Dense(1, 1) for _ in range(size)))
+    new = {f"layers.{index}": fl.Dense(1, 1) for index in range(size)}
+    return lambda: fl.replace(layers, new)
+
+
+def _rebuilding(size):
+    flat, rebuild = fl.destructure([np.ones(2, np.float32) for _ in range(size)])
+    return lambda: rebuild(flat)
+
+
+def _stopping(size):
+    run = fl.Trainer(lambda m, x: m(x).sum(), fl.Dense(1, 1), optax.sgd(1e-3))
+    run.fit([np.ones(1)])
+    return lambda: run.fit([np.ones(1)], size, callbacks=[fl.EarlyStopping()])
+
+
+def growth(name, prepare, size):
+    times = []
+    for count in (size, 10 * size):
+        work, start = prepare(count), time.perf_counter()
+        work()
+        times.append(f"{count:,} in {time.perf_counter() - start:.2f} s")
+    return f"{name}: {', '.join(times)}"
+
+
 def long_run():
     run, data, lines = trainer(), loader(6400), []
     for steps in (1000, 5000, 5000):
@@ -73,6 +99,18 @@ def epoch(rows):
 
 if __name__ == "__main__":
     depths = [(compiling, kind, depth) for kind in (fl.Stack, fl.Chain) for depth in (4, 48)]
-    for measure, *args in [(building,), *depths, (long_run,), (epoch, 64_000), (epoch, 640_000)]:
+    tenfold = [
+        (growth, "Layers replaced", _edits, 100),
+        (growth, "Arrays rebuilt from a vector", _rebuilding, 300),
+        (growth, "Epochs with EarlyStopping", _stopping, 1000),
+    ]
+    for measure, *args in [
+        (building,),
+        *depths,
+        *tenfold,
+        (long_run,),
+        (epoch, 64_000),
+        (epoch, 640_000),
+    ]:
         with multiprocessing.get_context("spawn").Pool(1) as pool:  # each from a new process
             print(pool.apply(measure, args), flush=True)
