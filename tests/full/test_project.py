@@ -15,7 +15,7 @@ import torch
 
 import fluxlike as fl
 from examples import text_classifier
-from tests.helpers import ROOT, assert_close, randn
+from tests.helpers import ROOT, assert_close, assert_equal, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore:there is no GPU")
 STEPS, EVERY = 100, 25
@@ -43,6 +43,7 @@ def unbroken(tmp_path_factory):
 def test_it_survives_a_sigterm(unbroken, tmp_path):
     code = f"""
 import os, signal, sys, threading
+import tests.conftest  # the same settings, and so the same arithmetic
 from examples import text_classifier
 soon = lambda *_: threading.Timer(0.02, os.kill, (os.getpid(), signal.SIGTERM)).start()
 text_classifier.main(sys.argv[1], {STEPS}, {EVERY}, callbacks=[soon])
@@ -50,7 +51,7 @@ text_classifier.main(sys.argv[1], {STEPS}, {EVERY}, callbacks=[soon])
     stopped = subprocess.run([sys.executable, "-c", code, tmp_path], cwd=ROOT, timeout=300)
     assert stopped.returncode == 128 + signal.SIGTERM
     text_classifier.main(tmp_path, STEPS, EVERY)
-    assert_close(outcome(tmp_path), unbroken, 1e-6)
+    assert_equal(outcome(tmp_path), unbroken)
 
 
 def test_it_gives_the_same_on_a_mesh(unbroken, tmp_path):

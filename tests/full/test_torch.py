@@ -110,7 +110,7 @@ def ours(x, layout):
     return np.moveaxis(x, 1, -1) if layout == "c" else x.swapaxes(0, 1) if layout == "t" else x
 
 
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:the module has batch_first")
 @pytest.mark.parametrize(("code", "shape", "layouts"), CASES, ids=[case[0] for case in CASES])
 def test_a_converted_module_gives_torchs_outputs(code, shape, layouts):
     module, x = build(code), randn(*shape)
@@ -241,11 +241,17 @@ def test_names_ties_types_and_frozen_weights_carry_over():
     assert trained(model, randn(4, 3))[1]["norm"].running_mean.any()
 
 
-def test_a_tie_that_cannot_be_kept_gives_a_warning():
-    module = Seq(nn.Embedding(5, 3), nn.Linear(3, 5))
+def test_an_output_layer_stays_tied_to_its_embedding():
+    module, tokens = build("Seq(nn.Embedding(5, 3), nn.Linear(3, 5))"), np.array([[1, 4]])
     module[1].weight = module[0].weight
-    with pytest.warns(UserWarning, match=r"0\.weight and 1\.weight"):
-        fl.from_torch(module)
+    model = fl.from_torch(module)
+    assert [p.shape for p in fl.params(model)] == [(5, 3), (5,)]
+    assert_close(model(tokens), run(module, tokens))
+
+
+def test_a_module_with_time_first_gives_a_warning():
+    with pytest.warns(UserWarning, match="batch_first=False"):
+        fl.from_torch(nn.GRU(2, 2))
 
 
 def test_a_converted_model_trains_as_torch_does():
@@ -270,6 +276,7 @@ def test_a_converted_model_prints_as_code():
     ]
 
 
+@pytest.mark.filterwarnings("ignore:the module has batch_first")
 def test_every_converted_model_is_saved_and_loaded_by_name(tmp_path):
     for code in [case[0] for case in CASES] + [f"nn.{code}" for code in ACTIVATIONS]:
         model = fl.from_torch(build(code))

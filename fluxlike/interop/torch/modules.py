@@ -344,10 +344,11 @@ def from_torch(module: Any, example: Any = None) -> Any:
             "For a state dict or a file, build the model and use load_torch"
         )
     converter = _Converter(module, example)
-    if converter.layout == "time":
+    time_first = converter.layout == "time"
+    model = converter.convert(module, "")
+    if time_first:
         warn(
             "the module has batch_first=False, but the model takes and gives the batch first, "
             "(N, T, features). Swap your data's first two axes, or set batch_first=True"
         )
-    model = converter.convert(module, "")
     return model if isinstance(model, Layer) else layers.Chain(model)
