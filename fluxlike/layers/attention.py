@@ -18,6 +18,8 @@ from fluxlike.init import Init, glorot_uniform
 from fluxlike.kernels import attention
 from fluxlike.layers.basic import Dense, plus_bias
 from fluxlike.layers.functions import identity
+from fluxlike.layers.norm import RMSNorm
+from fluxlike.layers.positions import checked_positions, checked_slowing, rotated, within
 from fluxlike.seeding import split_key
 from fluxlike.wrong_mode import training_or_warn
 
@@ -29,15 +31,6 @@ class KVCache(NamedTuple):
     keys: jax.Array
     values: jax.Array
     length: jax.Array
-
-
-def _rotated(x: jax.Array, start: Any, base: float) -> jax.Array:
-    """Rotate feature `i` with feature `i + D/2`, by an angle that grows with the position."""
-    half, wide = x.shape[-1] // 2, jnp.promote_types(x.dtype, jnp.float32)
-    speeds = jnp.asarray(base ** (-np.arange(half) / half), wide)
-    angles = jnp.outer(start + jnp.arange(x.shape[1]), speeds)[None, :, None]
-    cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, -1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
 
 def _bias(bias: Any, q: jax.Array, k: jax.Array) -> jax.Array | None:
@@ -62,15 +55,24 @@ class MultiHeadAttention(Layer):
     A query with no keys attends to nothing. With `causal` or `rotary`, the queries are the last
     positions of the keys. `bias=` in a call is added to the scores before the softmax, as ALiBi
     and T5 need; it broadcasts to `(N, heads, queries, keys)`. Without one, cuDNN's fused kernel is
-    used whenever it applies.
+    used whenever it applies. `positions=`, `(N, keys)`, replaces 0, 1, 2, ... for `rotary` and
+    `window`.
 
     Args:
+        head_dim: The features of one head, if they are not `dim / heads`.
         kdim: The width of the keys, if it is not `dim`.
         vdim: The width of the values, if it is not `dim`.
         bias: Whether the four projections have biases.
+        out_bias: Whether the last one has, if that differs.
         kv_heads: Fewer heads for keys and values, each shared by a group of query heads.
         dropout: The probability of dropping an attention weight in training.
         rotary: Whether to rotate queries and keys by their position, with `rotary_base`.
+        rotary_scale: Slows that rotation, for longer texts: one factor, or one for each pair of a
+            head's features.
+        window: A query attends only to keys that are fewer than this many positions away.
+        qk_norm: The `eps` of an `RMSNorm` on each head's queries and one on its keys, which come
+            before the rotation. By default there are none.
+        scale: Multiplies `q @ k.T`, in place of one over the root of a head's features.
 
     Examples:
         >>> mha = fl.MultiHeadAttention(16, heads=4)
@@ -81,41 +83,69 @@ class MultiHeadAttention(Layer):
         (2, 5, 16)
     """
 
+    # A layer holds these settings only if they were given, so that older files fit it.
+    _head_dim: int | None = None
+    _slowing: Any = 1
+    _window: int | None = None
+    _normed = False
+    _scale: float | None = None
+
     def __init__(
         self,
         dim: Size,
         *,
         heads: int = 8,
         kv_heads: int | None = None,
+        head_dim: int | None = None,
         kdim: int | None = None,
         vdim: int | None = None,
         bias: bool = False,
+        out_bias: bool | None = None,
         dropout: float = 0.0,
         rotary: bool = False,
         rotary_base: float = 10_000.0,
+        rotary_scale: Any = None,
+        window: int | None = None,
+        qk_norm: float | None = None,
+        scale: float | None = None,
         init: Init = glorot_uniform,
         key: jax.Array | None = None,
     ) -> None:
         size, self.heads = checks.integers(dim=dim, heads=heads)
         self.kv_heads = heads if kv_heads is None else checks.integer("kv_heads", kv_heads)
-        if size % heads or heads % self.kv_heads:
+        if (head_dim is None and size % heads) or heads % self.kv_heads:
             raise ValueError(
                 f"heads must divide dim, and kv_heads must divide heads; got {dim=}, {heads=}, "
                 f"kv_heads={self.kv_heads}"
             )
-        if checks.flag("rotary", rotary) and size // heads % 2:
-            raise ValueError(f"rotary needs an even number of features a head, got {size // heads}")
+        each = size // heads if head_dim is None else checks.integer("head_dim", head_dim)
+        if checks.flag("rotary", rotary) and each % 2:
+            raise ValueError(f"rotary needs an even number of features a head, got {each}")
+        if rotary_scale is not None and not rotary:
+            raise ValueError("rotary_scale needs rotary=True")
         self.rotary, self.rotary_base = rotary, checks.real("rotary_base", rotary_base, 1)
-        shared = size // heads * self.kv_heads
+        inner, shared = each * heads, each * self.kv_heads
         keys, values = checks.integers(
             kdim=size if kdim is None else kdim, vdim=size if vdim is None else vdim
         )
-        shapes = (size, size), (keys, shared), (values, shared), (size, size)
+        shapes = (size, inner), (keys, shared), (values, shared), (inner, size)
+        biases = bias, bias, bias, bias if out_bias is None else out_bias
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
-            Dense(*shape, bias=bias, init=init, key=part)
-            for shape, part in zip(shapes, split_key(key, 4), strict=True)
+            Dense(*shape, bias=has_bias, init=init, key=part)
+            for shape, has_bias, part in zip(shapes, biases, split_key(key, 4), strict=True)
         )
         self.dropout = checks.real("dropout", dropout, 0, 1)
+        if inner != size:
+            self._head_dim = each
+        if rotary_scale is not None:
+            self._slowing = checked_slowing(rotary_scale, each // 2)
+        if window is not None:
+            self._window = checks.integer("window", window)
+        if qk_norm is not None:
+            eps, self._normed = checks.real("qk_norm, an eps such as 1e-6,", qk_norm), True
+            self.q_norm, self.k_norm = RMSNorm(each, eps=eps), RMSNorm(each, eps=eps)
+        if scale is not None:
+            self._scale = checks.real("scale", scale)
 
     def __call__(
         self,
@@ -126,55 +156,69 @@ class MultiHeadAttention(Layer):
         mask: Any = None,
         causal: bool = False,
         bias: Any = None,
+        positions: Any = None,
     ) -> jax.Array:
         q, k, v = self._inputs(q, k, v, mask)
         (queries, keys, values), mask = self._heads(q, k, v, mask)
+        queries, keys, mask = self._placed(queries, keys, mask, positions)
         y = self._attend(queries, keys, values, mask, causal, bias)
         return y if q.ndim == 3 else y[0]
 
     def scores(
-        self, q: Any, k: Any = None, *, mask: Any = None, causal: bool = False, bias: Any = None
+        self,
+        q: Any,
+        k: Any = None,
+        *,
+        mask: Any = None,
+        causal: bool = False,
+        bias: Any = None,
+        positions: Any = None,
     ) -> jax.Array:
         """The attention weights, `(N, heads, queries, keys)`, without dropout."""
         q, k, _ = self._inputs(q, k, None, mask)
         (queries, keys), mask = self._heads(q, k, None, mask)
+        queries, keys, mask = self._placed(queries, keys, mask, positions)
         weights = attention.scores(queries, keys, mask, causal, _bias(bias, queries, keys))
         return weights if q.ndim == 3 else weights[0]
 
     def cache(self, batch: int, length: int) -> KVCache:
         """An empty cache for `decode`, with room for `length` positions."""
         batch, length = checks.integers(batch=batch, length=length)
-        dtype, width = self._input_type(), self._width()
-        empty = jnp.zeros((batch, length, self.kv_heads, width // self.heads), dtype)
+        each = self._head_dim or self._width() // self.heads
+        empty = jnp.zeros((batch, length, self.kv_heads, each), self._input_type())
         return KVCache(empty, jnp.zeros_like(empty), jnp.zeros((), jnp.int32))
 
     def decode(
-        self, x: Any, cache: KVCache, *, mask: Any = None, bias: Any = None
+        self, x: Any, cache: KVCache, *, mask: Any = None, bias: Any = None, positions: Any = None
     ) -> tuple[jax.Array, KVCache]:
         """Causal self-attention for the next positions `x`, `(N, T, dim)`, and the longer cache.
 
-        A mask is `(N, room)`, and a bias broadcasts to `(N, heads, T, room)`, over all the
-        positions that the cache has room for.
+        A mask and `positions` are `(N, room)`, and a bias broadcasts to `(N, heads, T, room)`,
+        over all the positions that the cache has room for.
         """
         x = self._inputs(x, None, None, None)[0]
+        (batch, room), count = cache.keys.shape[:2], x.shape[-2]
+        end, slots = cache.length + count, cache.length + jnp.arange(count)
         if mask is not None and (mask := masks.boolean(mask)).ndim == 2 and x.ndim == 3:
-            new = jnp.take(mask, cache.length + jnp.arange(x.shape[1]), 1, mode="clip")
-            x = masks.tamed(x, new)  # or its NaN would stay in the cache
-        (q, k, v), _ = self._heads(x, x, x, None, cache.length)
-        (batch, room), count = cache.keys.shape[:2], q.shape[1]
+            # Or the padding's NaN would stay in the cache.
+            x = masks.tamed(x, jnp.take(mask, slots, 1, mode="clip"))
+        (q, k, v), _ = self._heads(x, x, x, None)
         if q.shape[0] != batch:
             raise ShapeError(f"the cache is for a batch of {batch}, got {q.shape[0]}")
-        end = cache.length + count
         if count > room or (not is_traced(end) and jax.device_get(end) > room):
             raise ValueError(
                 f"the cache is full: it has room for {room} positions; make a longer one"
             )
-        k = jax.lax.dynamic_update_slice_in_dim(cache.keys, k, cache.length, 1)
+        everywhere = checked_positions(positions, batch, room)
+        here = slots[None] if positions is None else jnp.take(everywhere, slots, 1, mode="clip")
+        k = jax.lax.dynamic_update_slice_in_dim(cache.keys, self._rotated(k, here), cache.length, 1)
         v = jax.lax.dynamic_update_slice_in_dim(cache.values, v, cache.length, 1)
-        seen = (jnp.arange(room)[None] <= cache.length + jnp.arange(count)[:, None])[None, None]
+        seen = (jnp.arange(room)[None] <= slots[:, None])[None, None]
         if mask is not None:
             seen &= self._mask(mask, batch, count, room)
-        y = self._attend(q, k, v, seen, False, bias)
+        if self._window is not None:
+            seen &= within(self._window, here, everywhere)
+        y = self._attend(self._rotated(q, here), k, v, seen, False, bias)
         return checks.poison(y, end <= room), KVCache(k, v, end)
 
     def _input_type(self) -> Any:
@@ -224,7 +268,7 @@ class MultiHeadAttention(Layer):
         return q, k, v
 
     def _heads(
-        self, q: jax.Array, k: jax.Array, v: jax.Array | None, mask: Any, start: Any = 0
+        self, q: jax.Array, k: jax.Array, v: jax.Array | None, mask: Any
     ) -> tuple[list[jax.Array], Any]:
         """Queries, keys and any values as `(N, T, heads, D)`, and the mask with rank 4."""
         attends_itself = q is k or q is v
@@ -246,11 +290,35 @@ class MultiHeadAttention(Layer):
             x.reshape(*x.shape[:2], n, x.shape[-1] // n)
             for x, n in zip(self._project(inputs), counts, strict=False)
         ]
-        if self.rotary:
-            q, k = heads[:2]
-            heads[0] = _rotated(q, start + k.shape[1] - q.shape[1], self.rotary_base)
-            heads[1] = _rotated(k, start, self.rotary_base)
+        if self._normed:
+            heads[:2] = self.q_norm(heads[0]), self.k_norm(heads[1])
+        if self._scale is not None:  # the kernels divide by that root
+            heads[0] *= self._scale * heads[0].shape[-1] ** 0.5
         return heads, mask
+
+    def _rotated(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        return rotated(x, positions, self.rotary_base, self._slowing) if self.rotary else x
+
+    def _placed(self, q: jax.Array, k: jax.Array, mask: Any, positions: Any) -> tuple:
+        """Queries and keys rotated by their positions, and the mask narrowed to the window."""
+        if not self.rotary and self._window is None:
+            if positions is not None:
+                raise TypeError("positions= is for a layer with rotary=True or a window")
+            return q, k, mask
+        (batch, queries), keys = q.shape[:2], k.shape[1]
+        of_keys = checked_positions(positions, batch, keys)
+        if positions is None:
+            of_queries = jnp.arange(keys - queries, keys)[None]
+        elif queries <= keys:
+            of_queries = of_keys[:, keys - queries :]
+        else:
+            raise ShapeError(f"positions= covers {keys} keys, too few for {queries} queries")
+        if self._window is not None and (
+            positions is not None or max(keys, queries) > self._window
+        ):
+            near = within(self._window, of_queries, of_keys)
+            mask = near if mask is None else mask & near
+        return self._rotated(q, of_queries), self._rotated(k, of_keys), mask
 
     def _project(self, inputs: list[jax.Array]) -> list[jax.Array]:
         layers: tuple[Any, ...] = self.q_proj, self.k_proj, self.v_proj

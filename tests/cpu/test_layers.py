@@ -437,3 +437,23 @@ def test_initial_states_are_those_that_a_layer_starts_from(code):
         assert_equal(fl.initialstates(layer, 5), jax.tree.map(jnp.zeros_like, layer(x)[1]))
     with pytest.raises(TypeError, match="state=None"):
         fl.initialstates(fl.Recurrence(DropCell(3, 2)))
+
+
+def test_attention_with_every_option_is_its_formula():
+    layer = fl.MultiHeadAttention(
+        3, heads=2, head_dim=4, rotary=True, rotary_scale=[2, 5], window=3, qk_norm=0.1, scale=0.7
+    )
+    x, positions = randn(1, 4, 3), np.array([0, 1, 2, 4])
+    q, k, v = (np.reshape(p(x), (4, 2, 4)) for p in (layer.q_proj, layer.k_proj, layer.v_proj))
+    turns = np.exp(1j * positions[:, None, None] * np.array([1 / 2, 1e-2 / 5]))
+    q, k = (y / np.sqrt(np.square(y).mean(-1, keepdims=True) + 0.1) for y in (q, k))
+    q, k = ((y[..., :2] + 1j * y[..., 2:]) * turns for y in (q, k))
+    distances = positions[:, None] - positions[None]
+    weights = np.exp(0.7 * np.einsum("thd,shd->hts", q, k.conj()).real) * (abs(distances) < 3)
+    for causal, kept in ((False, weights), (True, weights * (distances >= 0))):
+        mixed = np.einsum("hts,shd->thd", kept / kept.sum(-1, keepdims=True), v)
+        expected = layer.out_proj(mixed.reshape(1, 4, 8))
+        assert_close(layer(x, causal=causal, positions=positions), expected)
+    assert_close(layer.decode(x, layer.cache(1, 4), positions=positions)[0], expected)
+    with pytest.raises(TypeError, match="rotary=True"):
+        fl.MultiHeadAttention(3, heads=1)(x, positions=positions)

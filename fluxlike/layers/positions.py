@@ -1,0 +1,50 @@
+"""What attention does with positions: rotating features by them, and a window over them.
+
+Positions are `(N, T)`, or `(1, T)` if all rows have the same ones.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.convert import as_array, exact
+from fluxlike.core.errors import ShapeError
+
+
+def checked_slowing(value: Any, pairs: int) -> tuple[float, ...]:
+    """`rotary_scale`, as one factor for each pair of features."""
+    factors = np.asarray(exact(value, "rotary_scale"), np.float64)
+    if factors.shape not in ((), (pairs,)) or not (factors > 0).all():
+        raise ValueError(
+            f"rotary_scale must be one positive number, or {pairs}: one for each pair of a head's "
+            f"features. Got {value!r:.60}"
+        )
+    return tuple(np.broadcast_to(factors, pairs).tolist())
+
+
+def checked_positions(positions: Any, batch: int, length: int) -> jax.Array:
+    """The given positions, or else 0 to `length - 1`."""
+    if positions is None:
+        return jnp.arange(length)[None]
+    positions = as_array(positions, "positions")
+    if positions.shape not in ((length,), (1, length), (batch, length)):
+        raise ShapeError(
+            f"expected a position for each key, in shape {(batch, length)}; got {positions.shape}"
+        )
+    return jnp.atleast_2d(positions)
+
+
+def rotated(x: jax.Array, positions: jax.Array, base: float, slowing: Any) -> jax.Array:
+    """Rotate feature `i` with feature `i + D/2`, by an angle that grows with the position."""
+    half, wide = x.shape[-1] // 2, jnp.promote_types(x.dtype, jnp.float32)
+    speeds = base ** (-np.arange(half) / half) / np.asarray(slowing)
+    angles = positions[..., None, None].astype(wide) * jnp.asarray(speeds, wide)[None, None, None]
+    cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+
+def within(window: int, queries: jax.Array, keys: jax.Array) -> jax.Array:
+    """A mask of rank 4 for the keys that are fewer than `window` positions from their query."""
+    return abs(queries[:, None, :, None] - keys[:, None, None, :]) < window
