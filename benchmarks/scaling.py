@@ -10,7 +10,6 @@ import numpy as np
 import optax
 
 import fluxlike as fl
-from fluxlike.models.transformer import TransformerBlock
 
 
 def resident():
@@ -35,7 +34,7 @@ def building():
 
 
 def compiling(container, depth):
-    blocks = [TransformerBlock(128, heads=4, dropout=0.1, eps=1e-5) for _ in range(depth)]
+    blocks = fl.models.gpt2(vocab=8, context=8, dim=128, depth=depth, heads=4, dropout=0.1).blocks
     run = fl.Trainer(lambda m, x: fl.mse(m(x), x), container(*blocks), optax.adam(1e-3))
     start = time.perf_counter()
     run.step(np.ones((1, 8, 128), np.float32))

@@ -152,6 +152,8 @@ from fluxlike.losses import (
     squared_hinge_loss,
     tversky_loss,
 )
+from fluxlike.models.generate import generate
+from fluxlike.models.lora import lora, merge_lora
 from fluxlike.onehot import OneHotArray, onecold, onehotbatch
 from fluxlike.seeding import seed
 from fluxlike.training.callbacks import Checkpoint, EarlyStopping, SaveBest
@@ -196,18 +198,18 @@ __all__ = [
     "activations", "allowscalar", "autosize", "backends", "batchseq", "bf16", "binary_focal_loss",
     "binarycrossentropy", "by_path", "celu", "cpu", "cpu_device", "crossentropy", "destructure",
     "dice_coeff_loss", "elu", "evaluate", "export_onnx", "f16", "f32", "f64", "flatten", "fmap",
-    "focal_loss", "freeze", "from_layout", "from_torch", "gelu", "gelu_erf", "get_device",
-    "glorot_normal", "glorot_uniform", "glu", "gpu", "gpu_device", "gradient", "hardsigmoid",
-    "hardswish", "hardtanh", "has_cudnn", "has_gpu", "hinge_loss", "huber_loss", "identity",
-    "identity_init", "in_training", "initialstates", "kaiming_normal", "kaiming_uniform",
-    "kldivergence", "label_smoothing", "leakyrelu", "lecun_normal", "lisht", "load", "load_torch",
-    "logcosh", "logitbinarycrossentropy", "logitcrossentropy", "logsigmoid", "logsoftmax",
-    "logsumexp", "mae", "map_layers", "memory", "mish", "mse", "msle", "normalise", "onecold",
-    "onehot", "onehotbatch", "ones", "orthogonal", "outputsize", "param", "params", "poisson_loss",
-    "predict", "read", "read_async", "ready", "record", "recorded", "relu", "relu6", "replace",
-    "restructure", "save", "scan", "seed", "selu", "setup", "shard", "siamese_contrastive_loss",
-    "sigmoid", "softmax", "softplus", "softshrink", "softsign", "sparse_init", "splitobs",
-    "squared_hinge_loss", "state", "summary", "swish", "tanh", "tanhshrink", "testmode", "thaw",
-    "to_cpu", "to_gpu", "train", "trelu", "truncated_normal", "tversky_loss", "update", "vmap",
-    "withgradient", "zeros",
+    "focal_loss", "freeze", "from_layout", "from_torch", "gelu", "gelu_erf", "generate",
+    "get_device", "glorot_normal", "glorot_uniform", "glu", "gpu", "gpu_device", "gradient",
+    "hardsigmoid", "hardswish", "hardtanh", "has_cudnn", "has_gpu", "hinge_loss", "huber_loss",
+    "identity", "identity_init", "in_training", "initialstates", "kaiming_normal",
+    "kaiming_uniform", "kldivergence", "label_smoothing", "leakyrelu", "lecun_normal", "lisht",
+    "load", "load_torch", "logcosh", "logitbinarycrossentropy", "logitcrossentropy", "logsigmoid",
+    "logsoftmax", "logsumexp", "lora", "mae", "map_layers", "memory", "merge_lora", "mish", "mse",
+    "msle", "normalise", "onecold", "onehot", "onehotbatch", "ones", "orthogonal", "outputsize",
+    "param", "params", "poisson_loss", "predict", "read", "read_async", "ready", "record",
+    "recorded", "relu", "relu6", "replace", "restructure", "save", "scan", "seed", "selu", "setup",
+    "shard", "siamese_contrastive_loss", "sigmoid", "softmax", "softplus", "softshrink", "softsign",
+    "sparse_init", "splitobs", "squared_hinge_loss", "state", "summary", "swish", "tanh",
+    "tanhshrink", "testmode", "thaw", "to_cpu", "to_gpu", "train", "trelu", "truncated_normal",
+    "tversky_loss", "update", "vmap", "withgradient", "zeros",
 ]  # fmt: skip

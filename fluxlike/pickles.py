@@ -9,6 +9,7 @@ import jax
 
 from fluxlike import flat, values
 from fluxlike.core import arrays, blueprint, edit, errors, layer, mode, paths, tree
+from fluxlike.models import gpt_family, transformer
 from fluxlike.training_pass import in_training
 
 _MOVED = {
@@ -75,6 +76,7 @@ for _owner, _name, _value in [
     (layer, "Blueprint", blueprint.Blueprint),
     (layer, "_unflatten", blueprint.unflatten_layer),
     (mode, "in_training", in_training),
+    *((transformer, name, getattr(gpt_family, name)) for name in ("GPT2", "gpt2")),
     (tree, "Structure", _Structure),
     (blueprint.Blueprint, "__setstate__", _load_blueprint),
     (paths.Form, "__setstate__", _load_form),

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlike import checks
 from fluxlike.convert import host_or_jax, with_data_as_arrays
 from fluxlike.core import hidden
 from fluxlike.core.arrays import is_inexact, is_key, is_traced
@@ -38,8 +39,12 @@ def params(model: Any, *globs: str) -> list[jax.Array]:
 
 
 @public
-def state(model: Any) -> dict[str, jax.Array]:
+def state(model: Any, *, trainable: bool = False) -> dict[str, jax.Array]:
     """Every array of a model by its path: buffers and frozen ones too, ties once.
+
+    Args:
+        trainable: Whether to give only those that training changes, such as `lora`'s adapters.
+            `replace` puts them back.
 
     Examples:
         >>> list(fl.state(fl.Chain(fl.Dense(3, 2), fl.relu)))
@@ -50,6 +55,8 @@ def state(model: Any) -> dict[str, jax.Array]:
     if len(found) < len(arrays):
         twice = next(path for path in found if form.paths.count(path) > 1)
         raise ValueError(f"two arrays have the path {twice!r}; rename one of their dict keys")
+    if checks.flag("trainable", trainable):
+        return {form.paths[index]: arrays[index] for index in form.trainable(arrays)}
     return found
 
 

@@ -1,12 +1,15 @@
 """ResNet, with the stride of a bottleneck on its 3x3 convolution."""
 
+import re
 from typing import Any
 
 import jax
+import numpy as np
 
 from fluxlike.core.errors import CheckpointError, public
 from fluxlike.core.layer import Layer
 from fluxlike.init import kaiming_normal
+from fluxlike.interop.torch.keys import read
 from fluxlike.interop.torch.weights import load_torch
 from fluxlike.layers import (
     BatchNorm,
@@ -19,7 +22,8 @@ from fluxlike.layers import (
     identity,
     relu,
 )
-from fluxlike.models.pretrained import Source, resnet_weights
+from fluxlike.models.config import Config
+from fluxlike.models.hub import Repository, Source
 from fluxlike.values import replace
 
 STAGES = {
@@ -28,6 +32,32 @@ STAGES = {
     50: (3, 4, 6, 3),
     101: (3, 4, 23, 3),
     152: (3, 8, 36, 3),
+}
+# The arguments that timm may record for a plain ResNet. Any value will do where there is None.
+_TIMM_ARGUMENTS: dict[str, Any] = {
+    **dict.fromkeys(
+        ["num_classes", "zero_init_last", "drop_rate", "drop_path_rate", "drop_block_rate"]
+    ),
+    **{"in_chans": 3, "global_pool": "avg", "output_stride": 32},
+}
+# Only the order of numbered layers matters, so a convolution and its norm become n.0 and n.1.
+_TIMM_NAMES = {
+    r"^conv1\.": "stem.0.",
+    r"^bn1\.": "stem.1.",
+    r"^layer(\d)\.": r"stage\1.",
+    r"\.conv(\d)\.": r".body.\1.0.",
+    r"\.bn(\d)\.": r".body.\1.1.",
+    r"\.downsample\.": ".shortcut.",
+    r"^fc\.": "head.",
+}
+_TRANSFORMERS_NAMES = {
+    r"^resnet\.": "",
+    r"^embedder\.embedder\.": "stem.",
+    **{rf"^encoder\.stages\.{stage}\.": f"stage{stage + 1}." for stage in range(4)},
+    r"\.layer\.": ".body.",
+    r"\.convolution\.": ".0.",
+    r"\.normalization\.": ".1.",
+    r"^classifier\.1\.": "head.",
 }
 
 
@@ -82,10 +112,52 @@ def resnet(depth: int, *, classes: int | None = None, pretrained: Source | None 
         raise ValueError(f"depth must be one of {list(STAGES)}, got {depth!r}")
     if pretrained is None:
         return _untrained(depth, 1000 if classes is None else classes)
-    weights = resnet_weights(pretrained, depth, STAGES[depth])
+    repository = Repository(pretrained)
+    return pretrained_resnet(repository, repository.config(), depth, classes)
+
+
+def depth_of(config: Config) -> int | None:
+    """That of the ResNet that a config of timm or Transformers describes, if it does."""
+    for depth, stages in STAGES.items():
+        kind = "resnet", list(stages), "bottleneck" if depth >= 50 else "basic"
+        if config.get("architecture") == f"resnet{depth}" or kind == tuple(
+            map(config.get, ("model_type", "depths", "layer_type"))
+        ):
+            return depth
+    return None
+
+
+def _names(config: Config, depth: int) -> dict[str, str]:
+    """How to rename a file's keys for `load_torch`, if its model is a plain ResNet."""
+    what = f"a plain ResNet-{depth}"
+    if config.get("model_type") is None:
+        config.require(what, architecture=[f"resnet{depth}"], global_pool=["avg", None])
+        for name, value in config.get("model_args", {}).items():
+            if name not in _TIMM_ARGUMENTS or _TIMM_ARGUMENTS[name] not in (None, value):
+                config.updated(model_args={name: value}).require(what, model_args=[{}])
+        return _TIMM_NAMES
+    config.require(
+        what,
+        model_type=["resnet"],
+        depths=[list(STAGES[depth])],
+        layer_type=["bottleneck" if depth >= 50 else "basic"],
+        hidden_act=["relu", None],
+        downsample_in_first_stage=[False, None],
+        downsample_in_bottleneck=[False, None],
+    )
+    return _TRANSFORMERS_NAMES
+
+
+def pretrained_resnet(source: Repository, config: Config, depth: int, classes: int | None) -> Chain:
+    names, weights = _names(config, depth), dict[str, np.ndarray]()
+    for path in source.files():
+        for key, array in read(path).items():
+            for pattern, new in names.items():
+                key = re.sub(pattern, new, key)
+            weights[key] = array
     own = len(weights.get("head.weight", ()))
     if classes is None and not own:
-        raise CheckpointError(f"{pretrained} has no head; pass classes= for a new one")
+        raise CheckpointError(f"{source} has no head; pass classes= for a new one")
     model = _untrained(depth, own if classes is None else classes)
     if classes in (None, own):
         return load_torch(model, weights)

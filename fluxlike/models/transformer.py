@@ -1,133 +1,170 @@
-"""GPT-2: a stack of causal transformer blocks, with its output layer tied to its embedding."""
+"""The parts that transformers share: their block, and a language model's cache."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fluxlike import masks
-from fluxlike.core.errors import ShapeError, public
+from fluxlike import checks, masks
+from fluxlike.convert import host_or_jax
+from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
-from fluxlike.init import Init, truncated_normal, zeros
-from fluxlike.interop.torch.weights import load_torch
-from fluxlike.layers import Chain, Dense, Dropout, Embedding, LayerNorm, MultiHeadAttention, gelu
+from fluxlike.init import Init
+from fluxlike.layers import Dense, Embedding, Remat
 from fluxlike.layers.attention import KVCache
-from fluxlike.models.pretrained import Source, gpt2_sizes, gpt2_weights
-
-_INIT = truncated_normal(std=0.02)
+from fluxlike.onehot import OneHotArray
 
 
 class TransformerBlock(Layer):
-    """Causal attention and a two-layer network, each normalised first and added to its input."""
+    """Attention and then `mlp`, each added to its input after `dropout`.
 
-    def __init__(
-        self, dim: int, *, heads: int, dropout: float, eps: float, init: Init = _INIT
-    ) -> None:
-        self.norm = LayerNorm(dim, eps=eps)
-        self.attention = MultiHeadAttention(dim, heads=heads, bias=True, dropout=dropout, init=init)
-        self.mlp = Chain(
-            LayerNorm(dim, eps=eps),
-            Dense(dim, 4 * dim, gelu, init=init),
-            Dense(4 * dim, dim, init=init),
-        )
-        self.dropout = Dropout(dropout)
+    `norm` comes before the attention, and `mlp` starts with its own. With a `last_norm`, the two
+    norms come after the two sums instead, as in BERT. `gain` scales what attention gives.
+    """
 
-    def __call__(self, x: jax.Array, *, mask: Any = None) -> jax.Array:
-        x = x + self.dropout(self.attention(self.norm(x), mask=mask, causal=True))
-        return x + self.dropout(self.mlp(x))
-
-    def decode(self, x: jax.Array, cache: KVCache) -> tuple[jax.Array, KVCache]:
-        attended, cache = self.attention.decode(self.norm(x), cache)
-        x = x + self.dropout(attended)
-        return x + self.dropout(self.mlp(x)), cache
-
-
-class GPT2(Layer):
-    """From `(N, T)` tokens to `(N, T, vocab)` logits for each next token; see `gpt2`."""
+    # A block holds these only if they differ from GPT-2's, so that its older files fit.
+    causal = True
+    last_norm: Any = None
+    gain: Any = None
 
     def __init__(
         self,
+        norm: Layer,
+        attention: Any,
+        mlp: Layer,
+        dropout: Layer,
         *,
-        vocab: int,
-        context: int,
-        dim: int,
-        depth: int,
-        heads: int,
-        dropout: float,
-        eps: float = 1e-5,
-        init: Init = _INIT,
+        causal: bool = True,
+        last_norm: Layer | None = None,
+        gain: Layer | None = None,
     ) -> None:
-        self.tokens = Embedding(vocab, dim, init=init)
-        self.positions = Embedding(context, dim, init=init)
-        self.dropout = Dropout(dropout)
-        self.blocks = Chain(
-            *(
-                TransformerBlock(dim, heads=heads, dropout=dropout, eps=eps, init=init)
-                for _ in range(depth)
-            )
+        self.norm, self.attention, self.mlp, self.dropout = norm, attention, mlp, dropout
+        if not causal:
+            self.causal = False
+        if last_norm is not None:
+            self.last_norm = last_norm
+        if gain is not None:
+            self.gain = gain
+
+    def __call__(self, x: jax.Array, *, mask: Any = None, **keywords: Any) -> jax.Array:
+        y = self.norm(x) if self.last_norm is None else x
+        return self._finish(x, self.attention(y, mask=mask, causal=self.causal, **keywords))
+
+    def decode(self, x: jax.Array, cache: KVCache, **keywords: Any) -> tuple[jax.Array, KVCache]:
+        attended, cache = self.attention.decode(self.norm(x), cache, **keywords)
+        return self._finish(x, attended), cache
+
+    def _finish(self, x: jax.Array, attended: jax.Array) -> jax.Array:
+        x = x + self.dropout(attended if self.gain is None else self.gain(attended))
+        if self.last_norm is None:
+            return x + self.dropout(self.mlp(x))
+        x = self.norm(x)
+        return self.last_norm(x + self.dropout(self.mlp(x)))
+
+
+class GatedMLP(Layer):
+    """`down(activation(gate(x)) * up(x))`."""
+
+    def __init__(
+        self, dim: int, hidden: int, activation: Callable[..., Any], *, bias: bool, init: Init
+    ) -> None:
+        self.gate = Dense(dim, hidden, activation, bias=bias, init=init)
+        self.up = Dense(dim, hidden, bias=bias, init=init)
+        self.down = Dense(hidden, dim, bias=bias, init=init)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(self.gate(x) * self.up(x))
+
+
+def indices(tokens: Any, mask: Any, context: int | None) -> Any:
+    """`(N, T)` tokens as an array of their numbers."""
+    if isinstance(tokens, Mapping):
+        raise TypeError(
+            "expected (N, T) tokens. From a tokenizer's result, pass input_ids, and attention_mask "
+            "as mask="
         )
-        self.norm = LayerNorm(dim, eps=eps)
+    tokens = tokens.indices if isinstance(tokens, OneHotArray) else host_or_jax(tokens, mask=mask)
+    if tokens.ndim != 2 or (context is not None and tokens.shape[1] > context):
+        limit = "" if context is None else f" with T at most {context}"
+        raise ShapeError(f"expected (N, T) tokens{limit}, got shape {tokens.shape}")
+    return tokens
+
+
+def count_positions(mask: Any, shape: tuple[int, ...]) -> jax.Array:
+    """The position of each of `(N, T)` tokens. Padding takes none from the others."""
+    steps = jnp.arange(shape[1])[None]
+    if mask is None:
+        return steps
+    if (mask := masks.boolean(mask)).shape != shape:
+        raise ShapeError(f"expected a mask of shape {shape}, got {mask.shape}")
+    return jnp.where(mask, jnp.cumsum(mask, 1) - 1, steps)
+
+
+class LanguageModel(Layer):
+    """From `(N, T)` tokens to `(N, T, vocab)` logits for each next token."""
+
+    tokens: Embedding
+    blocks: Any
+    norm: Layer
+    output: Any = None  # None if the embedding serves
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens in a row, if there is a limit."""
+        return None
+
+    def _start(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        """The blocks' input, from embedded tokens."""
+        return x
+
+    def _for_attention(self, mask: Any, positions: jax.Array) -> dict[str, Any]:
+        return {} if mask is None else {"mask": mask}
 
     def __call__(self, tokens: Any, *, mask: Any = None) -> jax.Array:
-        return self._logits(self.blocks(self._embed(tokens, 0, mask), mask=mask))
+        x = self.tokens(indices(tokens, mask, self.context), mask=mask)
+        positions = count_positions(mask, x.shape[:2])
+        x = self.blocks(self._start(x, positions), **self._for_attention(mask, positions))
+        return self._logits(x)
 
     def cache(self, batch: int, length: int) -> list[KVCache]:
         """Empty caches for `decode`, with room for `length` tokens."""
-        return [block.attention.cache(batch, length) for block in self.blocks]
+        return [_bare(block).attention.cache(batch, length) for block in self.blocks]
 
-    def decode(self, tokens: Any, caches: list[KVCache]) -> tuple[jax.Array, list[KVCache]]:
-        """The logits for tokens that follow the cached ones, and the longer caches."""
-        x, longer = self._embed(tokens, caches[0].length), []
+    def decode(
+        self, tokens: Any, caches: list[KVCache], *, mask: Any = None, last: bool = False
+    ) -> tuple[jax.Array, list[KVCache]]:
+        """The logits for tokens that follow the cached ones, and the longer caches.
+
+        Args:
+            mask: `(N, room)`, for all the tokens that the caches have room for.
+            last: Whether to give only the last token's logits, `(N, 1, vocab)`.
+        """
+        tokens = indices(tokens, None, self.context)
+        slots = caches[0].length + jnp.arange(tokens.shape[1])
+        positions = count_positions(mask, caches[0].keys.shape[:2])
+        if mask is None:
+            x, here = self.tokens(tokens), slots[None]
+        else:
+            x = self.tokens(tokens, mask=jnp.take(masks.boolean(mask), slots, 1, mode="clip"))
+            here = jnp.take(positions, slots, 1, mode="clip")
+        x, longer = self._start(x, here), []
         for block, cache in zip(self.blocks, caches, strict=True):
-            x, cache = block.decode(x, cache)
+            # All have one length. Saying so lets the blocks share what they compute from it.
+            cache = cache._replace(length=caches[0].length)
+            x, cache = _bare(block).decode(x, cache, **self._for_attention(mask, positions))
             longer.append(cache)
-        return self._logits(x), longer
-
-    def _embed(self, tokens: Any, start: Any, mask: Any = None) -> jax.Array:
-        x, context = self.tokens(tokens, mask=mask), len(self.positions.weight)
-        if x.ndim != 3 or x.shape[1] > context:
-            raise ShapeError(
-                f"expected (N, T) tokens with T at most {context}, got shape {x.shape[:-1]}"
-            )
-        positions = start + jnp.arange(x.shape[1])[None]
-        if mask is not None and (kept := masks.leading(mask, x.shape[:2])).shape == x.shape[:2]:
-            positions = jnp.where(kept, jnp.cumsum(kept, 1) - 1, positions)  # padding takes none
-        return self.dropout(x + self.positions(positions))
+        return self._logits(x[:, -1:] if checks.flag("last", last) else x), longer
 
     def _logits(self, x: jax.Array) -> jax.Array:
+        x, table = self.norm(x), self.tokens.weight
+        if self.output is not None:
+            return self.output(x)
+        if x.shape[1] == 1:  # padding the table would take longer than the product
+            return x @ table.T
         # Matrix units are fastest on widths that 128 divides, and 50,257 is odd.
-        vocab = len(self.tokens.weight)
-        table = jnp.pad(self.tokens.weight, ((0, -vocab % 128), (0, 0)))
-        return (self.norm(x) @ table.T)[..., :vocab]
+        return (x @ jnp.pad(table, ((0, -len(table) % 128), (0, 0))).T)[..., : len(table)]
 
 
-@public
-def gpt2(
-    *,
-    vocab: int | None = None,
-    context: int | None = None,
-    dim: int | None = None,
-    depth: int | None = None,
-    heads: int | None = None,
-    dropout: float = 0.0,
-    pretrained: Source | None = None,
-) -> GPT2:
-    """GPT-2. Its `cache` and `decode` run it one token at a time.
-
-    The sizes default to the small model's: `vocab=50257`, `context=1024`, `dim=768`, `depth=12`
-    and `heads=12`.
-
-    Args:
-        pretrained: A Hugging Face name such as `"openai-community/gpt2"`, or a folder. Its config
-            sets the sizes, but not `dropout`.
-
-    Examples:
-        >>> model = fl.models.gpt2(vocab=50, context=8, dim=16, depth=1, heads=2)
-        >>> model([[1, 2, 3]]).shape
-        (1, 3, 50)
-    """
-    given = {"vocab": vocab, "context": context, "dim": dim, "depth": depth, "heads": heads}
-    sizes = gpt2_sizes(pretrained, given)
-    if pretrained is None:
-        return GPT2(**sizes, dropout=dropout)
-    return load_torch(GPT2(**sizes, dropout=dropout, init=zeros), gpt2_weights(pretrained))
+def _bare(block: Any) -> Any:
+    return block.layer if isinstance(block, Remat) else block

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -161,29 +162,50 @@ def _predictor(model: Layer) -> _Predictor:
     return _PREDICTORS[id(blueprint)]
 
 
-def _predict(model: Layer, key_data: Any, index: int, batch: tuple, keywords: dict) -> Any:
-    (children, blueprint), (options, form) = flatten_layer(model), flatten(keywords, tie=False)
+def run_compiled(f: Callable[..., Any], model: Layer, *args: Any, noted: Any = ()) -> Any:
+    """`f(model, *args)`, by a program that is kept with the model. Equal `f`s share theirs.
 
-    def forward(children: tuple, key_data: Any, index: Any, batch: tuple, options: list) -> tuple:
+    There is a warning if the shapes of the `noted` arrays keep changing.
+    """
+    (children, blueprint), predictor = flatten_layer(model), _predictor(model)
+
+    def call(children: tuple, *args: Any) -> Any:
+        return f(unflatten_layer(type(model), blueprint, children), *args)
+
+    if (kind := (f, programs.signature((children, args)))) not in predictor.programs:
+        predictor.programs[kind] = programs.compiled(call, children, *args)
+        predictor.outside = Outside(model)  # tracing may itself have counted or logged something
+        if noted:
+            predictor.compilations.note(noted)
+    return predictor.programs[kind](children, *args)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Forward:
+    """A model's output in test mode, and the answers of its checks."""
+
+    keywords: Form
+
+    def __call__(
+        self, model: Layer, key_data: Any, index: Any, batch: tuple, options: list
+    ) -> tuple:
         result, _, answers = checked_pass(
-            lambda m: m(*batch, **form.build(options)),
-            unflatten_layer(type(model), blueprint, children),
+            lambda m: m(*batch, **self.keywords.build(options)),
+            model,
             _key(key_data, index),
             training=False,
         )
         return result, answers.all_good(), answers.doubts
 
-    args = children, key_data, np.int32(index), batch, options
+
+def _predict(model: Layer, key_data: Any, index: int, batch: tuple, keywords: dict) -> Any:
+    options, form = flatten(keywords, tie=False)
+    forward, args = _Forward(form), (model, key_data, np.int32(index), batch, options)
     if under_transform() or scope_of(model):
         output, good, _ = forward(*args)
         return output if good is None else jax.tree.map(lambda y: _spoilt(y, good), output)
-    predictor, kind = _predictor(model), (form, programs.signature(args))
-    if kind not in predictor.programs:
-        predictor.programs[kind] = programs.compiled(forward, *args)
-        predictor.outside = Outside(model)  # tracing may itself have counted or logged something
-        predictor.compilations.note((*batch, *options))
     try:
-        output, good, doubts = predictor.programs[kind](*args)
+        output, good, doubts = run_compiled(forward, *args, noted=(*batch, *options))
     except ValueError as error:
         raise device_clash(error, model=model, input=batch) or error from error.__cause__
     give_warnings(jax.device_get(doubts) if doubts else {}, set())
@@ -199,9 +221,13 @@ def _spoilt(y: jax.Array, good: jax.Array) -> jax.Array:
     return checks.poison(y, good) if is_inexact(y) else y
 
 
-def _is_on_mesh(model: Layer) -> bool:
+def placement_of(model: Layer) -> Placement | None:
+    """Where a model runs, if that is on a mesh."""
     first = next(iter(jax.tree.leaves(model)), None)
-    return not is_traced(first) and hasattr(getattr(first, "sharding", None), "mesh")
+    on_mesh = not is_traced(first) and hasattr(getattr(first, "sharding", None), "mesh")
+    if under_transform() or (not on_mesh and jax.sharding.get_abstract_mesh().empty):
+        return None
+    return Placement.around(jax.tree.leaves(model))
 
 
 @public
@@ -227,9 +253,7 @@ def predict(
         (10, 2)
     """
     layer = model if isinstance(model, Layer) else Chain(model)
-    place = None
-    if not under_transform() and (_is_on_mesh(layer) or not jax.sharding.get_abstract_mesh().empty):
-        place = Placement.around(jax.tree.leaves(layer))
+    place = placement_of(layer)
     with without_mesh():
         key_data, keywords = raw_key(key), with_data_as_arrays(keywords)
         layer = place.inward(layer) if place else layer

@@ -61,13 +61,15 @@ def test_decoding_works_through_an_adapter():
 
 
 def test_a_configs_other_names_are_obeyed_or_refused(tmp_path):
-    def sizes(**config):
-        (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", **config}))
-        return fl.models.pretrained.gpt2_sizes(tmp_path, {})
+    def load(**changes):
+        fl.models.save_pretrained(tmp_path, fl.models.gpt2(vocab=5, dim=8, depth=1, heads=2))
+        config = json.loads((tmp_path / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(config | changes))
+        return fl.models.gpt2(pretrained=tmp_path)
 
-    assert sizes(n_head=12, num_attention_heads=4)["heads"] == 4
+    assert load(num_attention_heads=4).blocks[0].attention.heads == 4
     with pytest.raises(fl.CheckpointError, match="is_causal"):
-        sizes(is_causal=False)
+        load(is_causal=False)
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,22 @@ def test_gpt2_gives_torchs_logits(torch, transformers):
     assert_same_logits(GPT2, call(fl.models.gpt2(pretrained=GPT2), tokens), expected)
 
 
+def test_minilm_gives_torchs_features(torch, transformers):
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    texts = ["A short one.", "And one that is a good deal longer than that."]
+    rows = transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]
+    tokens, mask = fl.batchseq(rows, side="left")
+    features = fl.predict(fl.models.from_pretrained(name), tokens, mask=mask)
+    module = transformers.AutoModel.from_pretrained(name)
+    expected = torch.cat([module(torch.tensor([row]))[0][0] for row in rows])
+    assert_same_logits(name, features[mask], expected)
+
+
+def test_from_pretrained_finds_a_resnets_depth():
+    model = fl.models.from_pretrained(RESNET, revision="main")
+    assert_equal(model, fl.models.resnet(18, pretrained=RESNET))
+
+
 def test_a_sharded_folder_sets_gpt2s_sizes(torch, transformers, tmp_path):
     torch.manual_seed(0)
     config = transformers.GPT2Config(

@@ -1,0 +1,229 @@
+"""`generate`: continuing texts in one compiled loop."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike import checks
+from fluxlike.convert import host_or_jax
+from fluxlike.core.errors import ShapeError, public, warn
+from fluxlike.core.layer import Layer
+from fluxlike.core.passes import under_transform
+from fluxlike.data.padding import batchseq
+from fluxlike.data.placement import without_mesh
+from fluxlike.models.transformer import LanguageModel
+from fluxlike.seeding import checked_key, raw_key
+from fluxlike.training.inference import placement_of, run_compiled
+
+_SMALLEST_BUCKET = 16
+# A GPU must stop and tell the host whether to go on, so it is asked only now and then.
+_STEPS_A_CHECK = 8
+
+
+class _Job(NamedTuple):
+    """All that can change without a new compilation."""
+
+    tokens: Any  # (N, room): the prompts, and after them the new tokens
+    mask: Any  # (N, room), or None if every prompt starts in the first slot
+    ends: Any  # (N,): where each prompt ends
+    count: Any
+    stop: Any
+    temperature: Any
+    top_p: Any
+    key_data: Any
+
+
+class _State(NamedTuple):
+    at: Any  # the slot of the next token
+    tokens: Any
+    caches: Any
+    made: Any  # (N,): how many new tokens each row has
+    done: Any
+    broken: Any  # (N,): whether a row's logits were not finite
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loop:
+    """Reads `start` slots at once, and then one at a time. A row still in its prompt keeps it."""
+
+    start: int
+    samples: bool
+    top_k: int | None
+    nucleus: bool
+    stride: int
+
+    def __call__(self, model: Any, job: _Job) -> jax.Array:
+        (batch, room), no = job.tokens.shape, jnp.zeros(len(job.tokens), bool)
+        caches = model.cache(batch, room)
+        state = _State(
+            jnp.int32(self.start), job.tokens, caches, jnp.zeros(batch, jnp.int32), no, no
+        )
+        advance = functools.partial(self._advance, model, job)
+        state = jax.lax.while_loop(
+            lambda state: ~state.done.all(),
+            lambda state: jax.lax.fori_loop(0, self.stride, lambda _, x: advance(x, 1), state),
+            advance(state, self.start),
+        )
+        # One array, since each read from a GPU has a fixed cost.
+        return jnp.column_stack([jnp.where(state.broken, -1, state.made), state.tokens])
+
+    def _advance(self, model: Any, job: _Job, state: _State, length: int) -> _State:
+        fed = jax.lax.dynamic_slice_in_dim(state.tokens, state.at - length, length, 1)
+        options = {} if job.mask is None else {"mask": job.mask, "last": True}
+        logits, caches = model.decode(fed, state.caches, **options)
+        if jnp.ndim(logits) != 3:
+            raise ShapeError(f"decode must give (N, T, vocab) logits, got {jnp.shape(logits)}")
+        logits = logits[:, -1].astype(jnp.promote_types(logits.dtype, jnp.float32))
+        key = jax.random.fold_in(checked_key(job.key_data), state.at)
+        writes = (state.at >= job.ends) & ~state.done
+        old = jax.lax.dynamic_index_in_dim(state.tokens, state.at, 1, keepdims=False)
+        token = jnp.where(writes, self._choose(logits, job, key).astype(jnp.int32), old)
+        made = state.made + writes
+        # Minus infinity only rules a token out.
+        broken = state.broken | (~state.done & ~(logits < jnp.inf).all(-1))
+        stops = writes & (token[:, None] == job.stop[None]).any(1)
+        tokens = jax.lax.dynamic_update_index_in_dim(state.tokens, token, state.at, 1)
+        done = state.done | stops | broken | (made == job.count)
+        return _State(state.at + 1, tokens, caches, made, done, broken)
+
+    def _choose(self, logits: jax.Array, job: _Job, key: jax.Array) -> jax.Array:
+        if not self.samples:
+            return logits.argmax(-1)
+        logits = (logits - logits.max(-1, keepdims=True)) / job.temperature
+        if self.top_k is None and not self.nucleus:
+            return jax.random.categorical(key, logits)
+        vocab = logits.shape[-1]
+        logits, tokens = jax.lax.top_k(logits, min(self.top_k or vocab, vocab))
+        if self.nucleus:
+            shares = jax.nn.softmax(logits)
+            logits = jnp.where(shares.cumsum(-1) - shares <= job.top_p, logits, -jnp.inf)
+        return jnp.take_along_axis(tokens, jax.random.categorical(key, logits)[:, None], 1)[:, 0]
+
+
+def _bucket(length: int) -> int:
+    """The next power of two."""
+    return 1 << (length - 1).bit_length()
+
+
+def _token_lists(prompts: Any) -> list[np.ndarray]:
+    advice = "prompts must be a list of token lists, such as [tokenizer.encode(text).ids]"
+    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+        raise TypeError(f"{advice}; got {prompts!r:.60}")
+    rows = []
+    for index, prompt in enumerate(prompts):
+        if isinstance(prompt, str) or np.ndim(prompt) != 1:
+            raise TypeError(f"{advice}; prompt {index} is {prompt!r:.60}")
+        if not len(prompt):
+            raise ValueError(f"prompt {index} is empty; start it with the tokenizer's first token")
+        rows.append(_tokens(prompt, f"prompt {index}"))
+    return rows
+
+
+def _tokens(value: Any, name: str) -> np.ndarray:
+    array = np.asarray(jax.device_get(host_or_jax(value, name)))
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must be tokens, which are integers; got {array.dtype}")
+    return array.astype(np.int32).ravel()
+
+
+def _layout(model: Any, rows: list[np.ndarray], count: int) -> tuple[int, Any, Any, np.ndarray]:
+    """How many slots to read at once, and a job's tokens, mask and ends."""
+    lengths = np.array([len(row) for row in rows], np.int32)
+    longest, spare = int(lengths.max()), max(_bucket(count), _SMALLEST_BUCKET)
+    width = max(_bucket(longest), _SMALLEST_BUCKET)
+    if not isinstance(model, LanguageModel) or type(model).decode is not LanguageModel.decode:
+        # Another model's positions may not follow a mask, so it never sees padding.
+        start = max(_bucket(int(lengths.min())) // 2, 1)
+        return start, batchseq(rows, lengths=[width + spare])[0], None, lengths
+    if model.context is not None and longest + count - 1 > model.context:
+        raise ValueError(
+            f"a prompt of {longest} tokens and count={count} do not fit the model's context of "
+            f"{model.context}; lower count, or shorten the prompt"
+        )
+    width = min(width, model.context or width)
+    tokens, mask = batchseq(rows, lengths=[width], side="left")
+    after = (0, 0), (0, spare)
+    mask = np.pad(mask, after, constant_values=True)
+    return width, np.pad(tokens, after), mask, np.full_like(lengths, width)
+
+
+@public
+def generate(
+    model: Any,
+    prompts: Iterable[Any],
+    count: int,
+    *,
+    temperature: float = 0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop: int | Iterable[int] | None = None,
+    key: jax.Array | None = None,
+) -> list[list[int]]:
+    """For each prompt, a list of the tokens that follow it.
+
+    It is compiled once for each number of prompts, and for each power of two that the longest
+    prompt and `count` reach. At temperature 0 a row is the same alone or in a batch, unless
+    rounding decides between two tokens.
+
+    Args:
+        model: A `gpt2`, a `llama`, or any layer whose `cache(batch, length)` gives a state and
+            whose `decode(tokens, state)` gives `(N, T, vocab)` logits and the next state.
+        prompts: Lists of tokens, of any lengths and without padding.
+        count: The most new tokens for a prompt.
+        temperature: Divides the logits before a token is drawn. At 0 the likeliest is taken.
+        top_k: Then only this many of the likeliest tokens are kept.
+        top_p: Then only the fewest that have this share of the probability that is left.
+        stop: A token, or several. A row ends with the first of them that comes.
+        key: For the draws. By default it comes from the stream of `seed`.
+
+    Examples:
+        >>> model = fl.models.llama(vocab=50, dim=16, depth=1, heads=2)
+        >>> [len(row) for row in fl.generate(model, [[1, 2, 3], [4]], 5)]
+        [5, 5]
+    """
+    if not (isinstance(model, Layer) and hasattr(model, "cache") and hasattr(model, "decode")):
+        raise TypeError(
+            "generate needs a layer with cache(batch, length) and decode(tokens, cache), such as a "
+            f"gpt2 or a llama; got a {type(model).__name__}"
+        )
+    if under_transform():
+        raise TypeError("generate gives lists, and compiles itself; call it outside jit or vmap")
+    rows, count = _token_lists(prompts), checks.integer("count", count, least=0)
+    samples = bool(np.float32(checks.real("temperature", temperature, 0, 1e30)) > 1e-30)
+    top_k = None if top_k is None else checks.integer("top_k", top_k)
+    share = 1.0 if top_p is None else checks.real("top_p", top_p, 0, 1)
+    if not samples and (top_k not in (None, 1) or share < 1):
+        warn("top_k and top_p change nothing at temperature=0; to sample, pass temperature=1")
+    if isinstance(stop, str):
+        raise TypeError(f"stop must be tokens, such as tokenizer.token_to_id({stop!r})")
+    stops = _tokens([] if stop is None else list(stop) if isinstance(stop, set) else stop, "stop")
+    if not rows or not count:
+        return [[] for _ in rows]
+    start, tokens, mask, ends = _layout(model, rows, count)
+    key_data = raw_key(key) if samples else np.zeros(2, np.uint32)
+    numbers = np.int32(count), stops, np.float32(temperature), np.float32(share)
+    job, place = _Job(tokens, mask, ends, *numbers, key_data), placement_of(model)
+    stride = _STEPS_A_CHECK if _is_on_gpu(model) else 1
+    loop = _Loop(start, samples, top_k if samples else None, samples and share < 1, stride)
+    with without_mesh():
+        model = place.inward(model) if place else model
+        result = jax.device_get(run_compiled(loop, model, job))
+        if (result[:, 0] < 0).any():
+            for row in rows:
+                model.decode(row[None], model.cache(1, len(row)))  # names a token out of range
+            raise ValueError(
+                "the logits are not finite: the weights hold NaN, float16 overflowed, or the text "
+                "is longer than the model allows"
+            )
+    pairs = zip(result, ends, strict=True)
+    return [row[1 + end : 1 + end + row[0]].tolist() for row, end in pairs]
+
+
+def _is_on_gpu(model: Layer) -> bool:
+    arrays = [x for x in jax.tree.leaves(model)[:1] if isinstance(x, jax.Array)]
+    return any(device.platform != "cpu" for x in arrays for device in x.devices())

@@ -1,0 +1,211 @@
+"""LoRA: training a small low-rank change to each weight, while the model stays as it is."""
+
+import glob
+import itertools
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from fluxlike import checks
+from fluxlike.core.arrays import at_least_f32, is_half, is_traced
+from fluxlike.core.edit import freeze, remark, thaw
+from fluxlike.core.errors import public, warn
+from fluxlike.core.layer import Layer, remake
+from fluxlike.core.paths import flatten, matches, matching
+from fluxlike.core.tree import join
+from fluxlike.core.walk import fields, layers_in
+from fluxlike.init import kaiming_uniform, param, zeros
+from fluxlike.layers import Dense, SpectralNorm, WeightNorm
+from fluxlike.layers.basic import activate, input_of, plus_bias
+from fluxlike.models.family import Configured
+from fluxlike.parts import uses_of_parts
+from fluxlike.seeding import checked_key
+from fluxlike.values import map_layers
+
+T = TypeVar("T")
+_DOWN = kaiming_uniform(gain=3**-0.5)  # within one over the root of the inputs
+Flags = tuple[tuple[str, tuple[str, ...]], ...]  # for the paths of layers, what was frozen in them
+
+
+class LoRA(Layer):
+    """A `Dense` whose weight is `layer.weight + alpha / rank * down @ up`.
+
+    For `merge_lora` it keeps what was `frozen` in the model that was adapted, and its own `depth`
+    in that model.
+    """
+
+    def __init__(
+        self, layer: Dense, *, rank: int, alpha: float, key: Any, frozen: Flags, depth: int
+    ) -> None:
+        inputs, outputs = layer.weight.shape
+        dtype = jnp.promote_types(layer.weight.dtype, jnp.float32)
+        self.layer = layer
+        self.down = _beside(param((inputs, rank), _DOWN, key=key, dtype=dtype), layer.weight)
+        self.up = _beside(param((rank, outputs), zeros, dtype=dtype), layer.weight)
+        self.scale, self._frozen, self._depth = alpha / rank, frozen, depth
+
+    @property
+    def weight(self) -> jax.Array:
+        """With the change, so that code which reads a weight does not miss it."""
+        change = self.scale * jnp.matmul(self.down, self.up, precision="highest")
+        return (at_least_f32(self.layer.weight) + change).astype(self.layer.weight.dtype)
+
+    @property
+    def bias(self) -> jax.Array | None:
+        return self.layer.bias
+
+    def merged(self) -> Dense:
+        return remake(self.layer, fields(self.layer) | {"weight": self.weight})
+
+    def __call__(self, x: Any) -> jax.Array:
+        weight = self.layer.weight
+        x, down, up = (
+            input_of(weight, x),
+            self.down.astype(weight.dtype),
+            self.up.astype(weight.dtype),
+        )
+        y = x @ weight + self.scale * (x @ down) @ up
+        return activate(self.layer.activation, plus_bias(y, self.layer.bias))
+
+
+def _beside(array: jax.Array, weight: Any) -> jax.Array:
+    """A new array, whole on each device that holds a weight."""
+    if is_traced(array, weight) or not getattr(weight, "committed", False):
+        return array
+    mesh = getattr(weight.sharding, "mesh", None)
+    return jax.device_put(array, jax.NamedSharding(mesh, jax.P()) if mesh else weight.sharding)
+
+
+def _obstacle(path: str, layers: dict[str, Layer]) -> str | None:
+    """Why a `Dense` cannot be adapted, if it cannot."""
+    if type(layers[path]).__call__ is not Dense.__call__:
+        return "has a __call__ of its own"
+    wrappers = [place for place, x in layers.items() if isinstance(x, WeightNorm | SpectralNorm)]
+    if any(join(place, "layer") == path for place in wrappers):
+        return "has its weight computed by a norm; unwrap() that first"
+    return None
+
+
+def _chosen(model: Any, globs: Sequence[str], trained: Sequence[str]) -> list[str]:
+    """The paths of the layers to adapt."""
+    layers = layers_in(model)
+    dense = [path for path, layer in layers.items() if isinstance(layer, Dense)]
+    for pattern in globs:
+        if not set(matching([pattern], layers)).intersection(dense):
+            raise ValueError(f"there is no Dense under {pattern!r}, and lora adapts only those")
+    chosen = [path for path in dense if any(matches(pattern, path) for pattern in globs)]
+    if not globs:
+        uses = uses_of_parts(flatten(model)[1])
+        untied = [path for path in dense if len(uses[join(path, "weight")]) == len(uses[path])]
+        chosen = [path for path in untied if not any(matches(x, path) for x in trained)]
+    for path in list(chosen):
+        if obstacle := _obstacle(path, layers):
+            if globs:
+                raise ValueError(f"{path} cannot be adapted, as it {obstacle}")
+            warn(f"{path} is frozen without an adapter, as it {obstacle}")
+            chosen.remove(path)
+    if not chosen:
+        raise ValueError("the model has no Dense to adapt that is not tied, or trained in full")
+    return chosen
+
+
+@public
+def lora(
+    model: T,
+    *globs: str,
+    rank: int = 8,
+    alpha: float = 16,
+    train: str | Sequence[str] = (),
+    key: jax.Array | None = None,
+) -> T:
+    """A copy in which each `Dense` has a trainable change of low rank, and all else is frozen.
+
+    A weight becomes `weight + alpha / rank * down @ up`. `up` starts at zero, so the outputs start
+    unchanged. The `Dense` moves from `path` to `path.layer`, beside `path.down` and `path.up`,
+    which are float32 in a half-precision model too.
+
+    Args:
+        model: A layer, or any structure of layers.
+        globs: The layers to adapt, such as `"**.q_proj"`. By default, every `Dense` that is not
+            tied or trained in full.
+        rank: The inner size of `down @ up`.
+        alpha: Scales the change.
+        train: Globs for what is trained in full, as the `head` of a `bert` or a `vit` always is.
+        key: For `down`. By default it comes from the stream of `seed`.
+
+    Examples:
+        >>> model = fl.lora(fl.Chain(fl.Dense(64, 64), fl.Dense(64, 2)), rank=4, train="layers.1")
+        >>> list(fl.state(model, trainable=True))
+        ['layers.0.down', 'layers.0.up', 'layers.1.weight', 'layers.1.bias']
+    """
+    rank, alpha = checks.integer("rank", rank), checks.real("alpha", alpha)
+    layers, form = layers_in(model), flatten(model)[1]
+    if any(isinstance(layer, LoRA) for layer in layers.values()):
+        raise ValueError("the model already has adapters; call merge_lora first")
+    trained = [train] if isinstance(train, str) else list(train)
+    matching(trained, [use.path for use in form.places])
+    trained += [
+        glob.escape(join(path, "head"))
+        for path, layer in layers.items()
+        if isinstance(layer, Configured) and getattr(layer, "head", None) is not None
+    ]
+    chosen = _chosen(model, globs, trained)
+    frozen = tuple(
+        (path, tuple(sorted(layer._blueprint.frozen)))
+        for path, layer in layers.items()
+        if layer._blueprint.frozen
+    )
+    counter = itertools.count()
+    model = thaw(freeze(model), *trained) if trained else freeze(model)
+    for depth in sorted({_depth(path) for path in chosen}):
+
+        def adapted(layer: Dense, depth: int = depth) -> LoRA:
+            own = None if key is None else jax.random.fold_in(checked_key(key), next(counter))
+            return LoRA(layer, rank=rank, alpha=alpha, key=own, frozen=frozen, depth=depth)
+
+        now = layers_in(model)  # a shared layer is adapted at its first depth
+        paths = [x for x in chosen if _depth(x) == depth and isinstance(now[x], Dense)]
+        if paths:
+            model = map_layers(adapted, model, *(glob.escape(x) or Dense for x in paths))
+    return model
+
+
+def _depth(path: str) -> int:
+    return len(path.split(".")) if path else 0
+
+
+@public
+def merge_lora(model: T) -> T:
+    """The model that `lora` was given, with the changes added to its weights.
+
+    What `lora` froze is trainable again.
+
+    Examples:
+        >>> fl.merge_lora(fl.lora(fl.Dense(3, 2)))
+        Dense(3, 2)  # 8 parameters
+    """
+    adapters = {path: x for path, x in layers_in(model).items() if isinstance(x, LoRA)}
+    if not adapters:
+        raise ValueError("the model has no adapters; pass what lora gave, or training made of it")
+    if any(is_half(adapter.layer.weight) for adapter in adapters.values()):
+        warn(
+            "merging into half-precision weights, such as bfloat16, rounds most small changes "
+            "away. Use merge_lora(fluxlike.f32(model))"
+        )
+    uses = uses_of_parts(flatten(model)[1])
+    roots: dict[str, Flags] = {}
+    for path, adapter in adapters.items():
+        if len(uses[join(path, "layer.weight")]) > len(uses[path]):
+            warn(f"the weight of {path} was tied, and only this use of it changes, so it is untied")
+        if path == min(uses[path], key=_depth):
+            segments = path.split(".")[: max(_depth(path) - adapter._depth, 0)]
+            roots[".".join(segments)] = adapter._frozen
+    flags = {join(root, path): names for root, own in roots.items() for path, names in own}
+
+    def marks(path: str, _: Layer) -> dict[str, Any]:
+        inside = any(not root or f"{path}.".startswith(f"{root}.") for root in roots)
+        return {"frozen": frozenset(flags.get(path, ()))} if inside else {}
+
+    return remark(*flatten(map_layers(LoRA.merged, model, LoRA)), marks)
