@@ -11,6 +11,7 @@ nav:
   - A real project: project.md
   - Devices and scaling: devices.md
   - Saving: saving.md
+  - Pretrained models: models.md
   - Importing: importing.md
   - Exporting: exporting.md
   - Coming from Flux: from-flux.md

@@ -23,6 +23,10 @@ SMALL = {
     "Equinox": PEERS + "equinox",
 }
 PREDICT = {"fluxlike": OURS + "predict", "PyTorch eager": TORCH + "predict"}
+GENERATE = {
+    "fluxlike generate": OURS + "generate",
+    "Transformers, static cache": "benchmarks.with_transformers:generate",
+}
 # The rows of one group are in memory at the same time.
 GROUPS = {
     "cpu": [{"mlp": SMALL}, {"cnn": SMALL}, {"predict": PREDICT}],
@@ -40,6 +44,7 @@ GROUPS = {
             },
         },
         {"gpt2": STEP | COMPILED | EAGER},
+        {"gpt2_token": GENERATE, "llama_token": GENERATE},
         {
             "resnet": STEP
             | {"fluxlike fit, data on the host": OURS + "fit_from_the_host"}
@@ -63,7 +68,7 @@ def gpu_name():
 
 
 def versions():
-    wanted = ("jax", "optax", "torch", "keras", "flax", "equinox")
+    wanted = ("jax", "optax", "torch", "transformers", "keras", "flax", "equinox")
     found = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
     return ", ".join(f"{name} {found.get(name, 'missing')}" for name in wanted)
 
@@ -71,7 +76,9 @@ def versions():
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "rows", nargs="*", help="mlp cnn predict; on a GPU also lstm upload read resnet gpt2"
+        "rows",
+        nargs="*",
+        help="mlp cnn predict; on a GPU also lstm upload read resnet gpt2 gpt2_token llama_token",
     )
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     parser.add_argument(

@@ -7,8 +7,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-
 from benchmarks import with_fluxlike
 from benchmarks.tasks import BATCH
 
@@ -52,7 +50,7 @@ class Worker:
 def measure(rows, folder, platform, *, jobs=1, repeats=7, profile=()):
     """Results for `{row: {name: entry}}`. Contenders are timed in turns, one at a time."""
     for row in rows:
-        np.savez(folder / f"{row}.npz", **with_fluxlike.weights(row))
+        with_fluxlike.write_weights(row, folder)
     entries = [(row, *pair) for row, contenders in rows.items() for pair in contenders.items()]
     with ThreadPoolExecutor(jobs) as pool:
         workers = list(pool.map(lambda entry: Worker(*entry, folder, platform), entries))

@@ -8,6 +8,15 @@ import numpy as np
 
 LEARNING_RATE = 3e-4
 BATCH = {"mlp": 128, "cnn": 128, "lstm": 64, "resnet": 256, "gpt2": 16}
+# A token of these is one unit, in calls that continue one prompt by `NEW_TOKENS`.
+GENERATORS = {
+    "gpt2_token": ("gpt2", {}),
+    "llama_token": (
+        "llama",
+        {"vocab": 128256, "dim": 2048, "depth": 16, "heads": 32, "kv_heads": 8, "hidden": 8192},
+    ),
+}
+PROMPT, NEW_TOKENS = list(range(100, 132)), 128
 
 
 @dataclasses.dataclass

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 import fluxlike as fl
-from benchmarks.tasks import LEARNING_RATE, Contender
+from benchmarks.tasks import GENERATORS, LEARNING_RATE, NEW_TOKENS, PROMPT, Contender
 
 
 def build(row):
@@ -27,9 +27,14 @@ def build(row):
     return fl.models.gpt2() if row == "gpt2" else fl.models.resnet(50)
 
 
-def weights(row):
-    """Every trainable array by its path."""
-    return {path: x for path, x in fl.read(fl.state(build(row))).items() if "running" not in path}
+def write_weights(row, folder):
+    """Every trainable array by its path, or for a generator the files that Transformers reads."""
+    if row in GENERATORS:
+        fl.seed(0)
+        name, sizes = GENERATORS[row]
+        fl.models.save_pretrained(folder / row, fl.bf16(getattr(fl.models, name)(**sizes)))
+    else:
+        np.savez(folder / f"{row}.npz", **fl.read(fl.state(build(row), trainable=True)))
 
 
 def _mover(task):
@@ -92,6 +97,20 @@ def predict(task):
             np.asarray(fl.predict(model, x))
 
     return Contender(_count(model), lambda: float(np.abs(fl.predict(model, x)).sum()), run)
+
+
+def generate(task):
+    model = fl.models.from_pretrained(task.folder / task.row, dtype=jnp.bfloat16) | _mover(task)
+
+    def run(count):
+        for _ in range(count // NEW_TOKENS):
+            assert len(fl.generate(model, [PROMPT], NEW_TOKENS)[0]) == NEW_TOKENS
+
+    def probe():
+        run(NEW_TOKENS)
+        return float(abs(fl.read(fl.predict(model, [PROMPT])).astype(np.float32)).mean())
+
+    return Contender(_count(model), probe, run, granule=NEW_TOKENS)
 
 
 def _total(arrays):

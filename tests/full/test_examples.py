@@ -41,16 +41,12 @@ def test_gpt2_continues_a_text():
     assert text == "one, two, three, four, five, six,"
 
 
-def test_generating_through_the_cache_equals_running_the_whole_text_again():
-    generate, key = example("generate_gpt2")["generate"], jax.random.key(0)
-    model = fl.models.gpt2(vocab=20, context=8, dim=8, depth=2, heads=2)
-    model, prompt = (
-        fl.fmap(lambda x: 30 * x if x.ndim == 2 else x, model),
-        np.array([[1, 2], [7, 3]]),
-    )
-    tokens = generate(model, prompt, key, count=6, temperature=0)
-    assert_equal(tokens, fl.predict(model, np.hstack([prompt, tokens]))[:, 1:-1].argmax(-1))
-    assert (generate(model, prompt, key, count=6, temperature=9.0) != tokens).any()
+def test_a_pretrained_encoder_learns_to_classify_text():
+    assert example("finetune_text")["main"]() > 0.75
+
+
+def test_transformers_knows_what_lora_taught(tmp_path):
+    assert example("lora_to_transformers")["main"](tmp_path).endswith("called Biscuit.")
 
 
 def test_a_neural_ode_learns_a_pendulum():
