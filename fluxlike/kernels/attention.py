@@ -22,8 +22,9 @@ def _allowed(q: jax.Array, k: jax.Array, mask: jax.Array | None, causal: bool) -
     return past if mask is None else mask & past
 
 
-def _for_each_head(x: jax.Array, heads: int) -> jax.Array:
-    return x if x.shape[2] == heads else jnp.repeat(x, heads // x.shape[2], axis=2)
+def _grouped(x: jax.Array, groups: int) -> jax.Array:
+    """`(N, heads, ...)`, with the heads split into the groups that share their keys and values."""
+    return x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
 
 
 def scores(
@@ -35,9 +36,13 @@ def scores(
 ) -> jax.Array:
     """The weights `(N, heads, T, S)`. A query with every key masked gives zeros."""
     wide = jnp.promote_types(q.dtype, jnp.float32)
-    logits = jnp.einsum(
-        "nthd,nshd->nhts", q, _for_each_head(k, q.shape[2]), preferred_element_type=wide
-    )
+    (batch, queries, heads, _), (_, keys, groups, _) = q.shape, k.shape
+    if groups == heads:
+        logits = jnp.einsum("nthd,nshd->nhts", q, k, preferred_element_type=wide)
+    else:
+        grouped = _grouped(q.swapaxes(1, 2), groups)
+        logits = jnp.einsum("nghtd,nsgd->nghts", grouped, k, preferred_element_type=wide)
+        logits = logits.reshape(batch, heads, queries, keys)
     logits = logits * q.shape[-1] ** -0.5
     mask = _allowed(q, k, mask, causal)
     if bias is not None:
@@ -52,7 +57,11 @@ def scores(
 
 def mix(weights: jax.Array, v: jax.Array) -> jax.Array:
     """The values, averaged by `scores`."""
-    return jnp.einsum("nhts,nshd->nthd", weights, _for_each_head(v, weights.shape[1]))
+    (batch, heads, queries, _), (_, _, groups, features) = weights.shape, v.shape
+    if groups == heads:
+        return jnp.einsum("nhts,nshd->nthd", weights, v)
+    y = jnp.einsum("nghts,nsgd->nghtd", _grouped(weights, groups), v)
+    return y.reshape(batch, heads, queries, features).swapaxes(1, 2)
 
 
 def plain(

@@ -1,8 +1,7 @@
 """`generate`: continuing texts in one compiled loop."""
 
 import dataclasses
-import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,15 +13,16 @@ from fluxlike.convert import host_or_jax
 from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.passes import under_transform
+from fluxlike.core.paths import flatten, substitute
 from fluxlike.data.padding import batchseq
 from fluxlike.data.placement import without_mesh
+from fluxlike.layers import Dense
 from fluxlike.models.transformer import LanguageModel
 from fluxlike.seeding import checked_key, raw_key
+from fluxlike.training import tuning
 from fluxlike.training.inference import placement_of, run_compiled
 
 _SMALLEST_BUCKET = 16
-# A GPU must stop and tell the host whether to go on, so it is asked only now and then.
-_STEPS_A_CHECK = 8
 
 
 class _Job(NamedTuple):
@@ -55,7 +55,7 @@ class _Loop:
     samples: bool
     top_k: int | None
     nucleus: bool
-    stride: int
+    decoding: tuning.Decoding
 
     def __call__(self, model: Any, job: _Job) -> jax.Array:
         (batch, room), no = job.tokens.shape, jnp.zeros(len(job.tokens), bool)
@@ -63,11 +63,16 @@ class _Loop:
         state = _State(
             jnp.int32(self.start), job.tokens, caches, jnp.zeros(batch, jnp.int32), no, no
         )
-        advance = functools.partial(self._advance, model, job)
+        state = self._advance(model, job, state, self.start)
+        in_loop = _stored_transposed(model, self.decoding.transposed_size if batch == 1 else 0)
+
+        def step(_: Any, state: _State) -> _State:
+            return self._advance(in_loop(), job, state, 1)
+
         state = jax.lax.while_loop(
             lambda state: ~state.done.all(),
-            lambda state: jax.lax.fori_loop(0, self.stride, lambda _, x: advance(x, 1), state),
-            advance(state, self.start),
+            lambda state: jax.lax.fori_loop(0, self.decoding.steps_a_check, step, state),
+            state,
         )
         # One array, since each read from a GPU has a fixed cost.
         return jnp.column_stack([jnp.where(state.broken, -1, state.made), state.tokens])
@@ -103,6 +108,17 @@ class _Loop:
             shares = jax.nn.softmax(logits)
             logits = jnp.where(shares.cumsum(-1) - shares <= job.top_p, logits, -jnp.inf)
         return jnp.take_along_axis(tokens, jax.random.categorical(key, logits)[:, None], 1)[:, 0]
+
+
+def _stored_transposed(model: Any, size: int) -> Callable[[], Any]:
+    """A function that gives the model again, from transposed copies of its weights below `size`."""
+    arrays, form = flatten(model)
+    copies = {
+        index: jax.lax.optimization_barrier(array.T)  # or XLA would cancel the two transposes
+        for index, (array, use) in enumerate(zip(arrays, form.first_uses, strict=True))
+        if isinstance(use.owner, Dense) and array.ndim == 2 and array.size < size
+    }
+    return lambda: form.build(substitute(arrays, copies, [x.T for x in copies.values()]))
 
 
 def _bucket(length: int) -> int:
@@ -208,11 +224,11 @@ def generate(
     key_data = raw_key(key) if samples else np.zeros(2, np.uint32)
     numbers = np.int32(count), stops, np.float32(temperature), np.float32(share)
     job, place = _Job(tokens, mask, ends, *numbers, key_data), placement_of(model)
-    stride = _STEPS_A_CHECK if _is_on_gpu(model) else 1
-    loop = _Loop(start, samples, top_k if samples else None, samples and share < 1, stride)
+    decoding = tuning.decoding_for(jax.tree.leaves(model))
+    loop = _Loop(start, samples, top_k if samples else None, samples and share < 1, decoding)
     with without_mesh():
         model = place.inward(model) if place else model
-        result = jax.device_get(run_compiled(loop, model, job))
+        result = jax.device_get(run_compiled(loop, model, job, options=decoding.options))
         if (result[:, 0] < 0).any():
             for row in rows:
                 model.decode(row[None], model.cache(1, len(row)))  # names a token out of range
@@ -222,8 +238,3 @@ def generate(
             )
     pairs = zip(result, ends, strict=True)
     return [row[1 + end : 1 + end + row[0]].tolist() for row, end in pairs]
-
-
-def _is_on_gpu(model: Layer) -> bool:
-    arrays = [x for x in jax.tree.leaves(model)[:1] if isinstance(x, jax.Array)]
-    return any(device.platform != "cpu" for x in arrays for device in x.devices())

@@ -29,6 +29,7 @@ from fluxlike.training import programs
 from fluxlike.training.history import Tally
 from fluxlike.training.outside import Outside
 from fluxlike.training.report import UNEVEN, batch_size, data_of, give_warnings, measure
+from fluxlike.training.tuning import Options
 from fluxlike.training_pass import checked_pass
 
 
@@ -162,10 +163,13 @@ def _predictor(model: Layer) -> _Predictor:
     return _PREDICTORS[id(blueprint)]
 
 
-def run_compiled(f: Callable[..., Any], model: Layer, *args: Any, noted: Any = ()) -> Any:
+def run_compiled(
+    f: Callable[..., Any], model: Layer, *args: Any, noted: Any = (), options: Options = ()
+) -> Any:
     """`f(model, *args)`, by a program that is kept with the model. Equal `f`s share theirs.
 
-    There is a warning if the shapes of the `noted` arrays keep changing.
+    There is a warning if the shapes of the `noted` arrays keep changing. `options` are the
+    compiler's.
     """
     (children, blueprint), predictor = flatten_layer(model), _predictor(model)
 
@@ -173,7 +177,7 @@ def run_compiled(f: Callable[..., Any], model: Layer, *args: Any, noted: Any = (
         return f(unflatten_layer(type(model), blueprint, children), *args)
 
     if (kind := (f, programs.signature((children, args)))) not in predictor.programs:
-        predictor.programs[kind] = programs.compiled(call, children, *args)
+        predictor.programs[kind] = programs.compiled(call, children, *args, options=options)
         predictor.outside = Outside(model)  # tracing may itself have counted or logged something
         if noted:
             predictor.compilations.note(noted)

@@ -13,10 +13,11 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
 from fluxlike.core.arrays import is_key, is_traced
 from fluxlike.core.errors import warn
+from fluxlike.training.tuning import Options, known_options
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 _SMALL_BYTES = 1 << 20
-_ALIVE: weakref.WeakValueDictionary[str, "Program"] = weakref.WeakValueDictionary()
+_ALIVE: weakref.WeakValueDictionary[tuple, "Program"] = weakref.WeakValueDictionary()
 _RECENT: collections.deque["Program"] = collections.deque(maxlen=32)  # and with small constants
 _NOISY = 4  # the compilation at which shapes are taken to be changing by mistake
 
@@ -90,20 +91,22 @@ def repeats(trace: Trace, f: Callable[..., Any], *args: Any) -> bool:
 class Program:
     """A compiled trace, shared by all who make an equal one."""
 
-    def __init__(self, trace: Trace) -> None:
-        self.run = jax.jit(jaxpr_as_fun(trace.jaxpr))
+    def __init__(self, trace: Trace, options: Options) -> None:
+        self.run = jax.jit(
+            jaxpr_as_fun(trace.jaxpr), compiler_options=known_options(options) or None
+        )
 
 
-def compiled(f: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+def compiled(f: Callable[..., Any], *args: Any, options: Options = ()) -> Callable[..., Any]:
     """`f` as it is now, for arguments like these. It is traced, but compiled only if it is new."""
     trace = Trace(f, *args)
-    program, outputs = _ALIVE.get(trace.digest), trace.outputs
+    program, outputs = _ALIVE.get((trace.digest, options)), trace.outputs
     if program is None:
-        program = Program(trace)
+        program = Program(trace, options)
         # A digest cannot tell callbacks apart, and a tracer must not be kept.
         shareable = not trace.calls_back and not is_traced(*trace.jaxpr.consts)
         if repeats(trace, f, *args) and shareable:
-            _ALIVE[trace.digest] = program
+            _ALIVE[trace.digest, options] = program
             _RECENT.extend([program] if trace.size < _SMALL_BYTES else [])
     return lambda *args: outputs.unflatten(program.run(*jax.tree.leaves(args)))
 

@@ -33,7 +33,8 @@ class Tuning(NamedTuple):
 # On a GPU each buffer of a call costs microseconds, and so does each call. On the CPU packing is
 # slower, a convolution's gradient inside a loop is many times slower, and one program for every
 # step is what makes a resumed run equal bit for bit.
-GPU = Tuning(1 << 18, 256, 4, 1000, (), (("xla_gpu_command_buffer_scheduling_mode", "CONCURRENT"),))
+_CONCURRENT = (("xla_gpu_command_buffer_scheduling_mode", "CONCURRENT"),)
+GPU = Tuning(1 << 18, 256, 4, 1000, (), _CONCURRENT)
 # XLA's own matrix kernels are twice as fast as cuBLAS on small float32 products, and slower on
 # the large half-precision ones.
 _HALF_OPTIONS = (("xla_gpu_enable_triton_gemm", False),)
@@ -49,6 +50,25 @@ def tuning_for(devices: Sequence[jax.Device], half: bool) -> Tuning:
         return CPU
     tuning = GPU._replace(options=GPU.options + _HALF_OPTIONS) if half else GPU
     return tuning if len(devices) == 1 else Tuning(options=tuning.options)
+
+
+class Decoding(NamedTuple):
+    """For `generate`. A GPU must stop to tell the host whether to go on, so it is asked seldom.
+
+    XLA multiplies one row by a matrix of under ten million values as a sum, which on a GPU is
+    several times faster along the last axis.
+    """
+
+    steps_a_check: int = 1
+    transposed_size: int = 0  # smaller weights are stored transposed, for one prompt
+    options: Options = ()
+
+
+def decoding_for(arrays: Sequence[Any]) -> Decoding:
+    devices = arrays[0].devices() if arrays and isinstance(arrays[0], jax.Array) else ()
+    if all(device.platform != "gpu" for device in devices):
+        return Decoding()
+    return Decoding(8, 10_000_000, _CONCURRENT) if len(devices) == 1 else Decoding(8)
 
 
 @functools.cache

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import fluxlike as fl
+from fluxlike.training import tuning
 from tests.checks.models import PROMPTS, SIZES, worn
 from tests.helpers import KEY, compilations
 
@@ -99,7 +100,9 @@ def test_nothing_is_compiled_again_within_a_bucket():
     assert not seen
 
 
-def test_gpt2_generates_to_the_end_of_its_context():
+@pytest.mark.parametrize("decoding", [tuning.Decoding(), tuning.Decoding(8, 10_000_000)])
+def test_gpt2_generates_to_the_end_of_its_context_however_it_is_tuned(decoding, monkeypatch):
+    monkeypatch.setattr(tuning, "decoding_for", lambda _: decoding)
     model, prompt = worn(fl.models.gpt2(**SIZES | {"depth": 1})), [1, 2, 3] * 7
     (row,) = fl.generate(model, [prompt], 4)
     assert fl.predict(model, [prompt + row[:-1]])[0, -4:].argmax(-1).tolist() == row
