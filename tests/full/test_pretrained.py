@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file, save_file
 
 import fluxlike as fl
-from tests.helpers import assert_close, assert_equal, randn
+from tests.helpers import assert_close, assert_equal, python, randn
 
 RESNET, GPT2 = "timm/resnet18.a1_in1k", "openai-community/gpt2"
 call = jax.jit(lambda model, x: model(x))
@@ -105,6 +105,21 @@ def test_a_sharded_folder_sets_gpt2s_sizes(torch, transformers, tmp_path):
     assert_close(model(tokens), module(torch.tensor(tokens)).logits.detach().numpy())
     fl.save(tmp_path / "ours.safetensors", model)
     assert_equal(fl.load(tmp_path / "ours.safetensors")(tokens), model(tokens))
+
+
+def test_a_sharded_model_in_the_cache_loads_offline(tmp_path):
+    cache, commit = tmp_path / "models--own--tiny", "0" * 40
+    folder = cache / "snapshots" / commit
+    fl.models.save_pretrained(folder, fl.models.gpt2(vocab=5, dim=4, depth=1, heads=1))
+    shard = (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+    index = {"weight_map": dict.fromkeys(load_file(shard), shard.name)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text(commit)
+    code = "import fluxlike as fl; print(fl.models.gpt2(pretrained='own/tiny').tokens.weight.shape)"
+    assert (
+        python("-c", code, env={"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}) == "(5, 4)\n"
+    )
 
 
 def test_other_classes_give_a_new_head_on_the_same_body(tmp_path):
