@@ -33,7 +33,8 @@ def checked_positions(positions: Any, batch: int, length: int) -> jax.Array:
         raise ShapeError(
             f"expected a position for each key, in shape {(batch, length)}; got {positions.shape}"
         )
-    return jnp.atleast_2d(positions)
+    signed = positions.astype(jnp.int32) if positions.dtype.kind in "iu" else positions
+    return jnp.atleast_2d(signed)  # they are subtracted
 
 
 def rotated(x: jax.Array, positions: jax.Array, base: float, slowing: Any) -> jax.Array:

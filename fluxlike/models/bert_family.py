@@ -20,7 +20,7 @@ from fluxlike.layers import (
     tanh,
 )
 from fluxlike.models.config import Config
-from fluxlike.models.family import Configured, Family
+from fluxlike.models.family import Configured, Family, config_of
 from fluxlike.models.hub import Source, Tensor
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import TransformerBlock, count_positions, indices
@@ -141,9 +141,9 @@ class Bert(Configured):
             positions = skipped + jnp.cumsum(counted, 1) * counted
         x = self.tokens(tokens, mask=mask) + self._segments(segments, tokens.shape, mask)
         x = self.blocks(self.dropout(self.norm(x + self.positions(positions))), mask=mask)
-        if not self.per_token:
-            start = 0 if mask is None else masks.boolean(mask).argmax(1)
-            x = x[jnp.arange(len(x)), start]
+        if not self.per_token and mask is not None:
+            x = jnp.take_along_axis(x, masks.boolean(mask).argmax(1)[:, None, None], 1, mode="clip")
+        x = x if self.per_token else x[:, 0]
         return x if self.head is None else self.head(x)
 
     def _segments(self, segments: Any, shape: tuple[int, ...], mask: Any) -> Any:
@@ -178,9 +178,9 @@ class BertFamily(Family):
         config = config.updated(architectures=[_NAMES[kind] + task])
         return config.with_defaults(**_DEFAULTS | _OWN_DEFAULTS.get(kind, {}))
 
-    def classifier(self, config: Config, per_token: bool) -> str:
-        task = _TOKEN if per_token or _task(config) == _TOKEN else _ROW
-        return _NAMES[config.get("model_type")] + task
+    def classifier(self, config: Config, per_token: bool | None) -> str:
+        per_token = _task(config) == _TOKEN if per_token is None else per_token
+        return _NAMES[config.get("model_type")] + (_TOKEN if per_token else _ROW)
 
     def table(self, config: Config) -> Table:
         kind, head = config.get("model_type"), {"head.classifier": "classifier"}
@@ -208,7 +208,7 @@ class BertFamily(Family):
         return config.updated(_pooler=_task(config) == "Model" and "pooler.dense.weight" in tensors)
 
     def describe(self, model: Any) -> Config:
-        config = Config(model.config).updated(
+        config = config_of(model).updated(
             vocab_size=len(model.tokens.weight),
             max_position_embeddings=len(model.positions.weight),
             num_hidden_layers=len(model.blocks),
@@ -230,7 +230,7 @@ def bert(
     hidden: int | None = None,
     dropout: float | None = None,
     classes: int | None = None,
-    per_token: bool = False,
+    per_token: bool | None = None,
     pretrained: Source | None = None,
 ) -> Bert:
     """BERT: `model(tokens, mask=, segments=)` takes `(N, T)` tokens to `(N, T, dim)` features.
@@ -247,7 +247,7 @@ def bert(
         hidden: The features inside each block's network; by default `4 * dim`.
         dropout: The rate everywhere; by default the config's, or 0.1.
         classes: Makes a classifier, with a new last layer unless the pretrained one has as many.
-        per_token: Whether that classifier is for each token. A pretrained one that is stays so.
+        per_token: Whether that classifier is for each token; by default, if the checkpoint's is.
         pretrained: The Hugging Face name or the folder of a BERT, RoBERTa, XLM-RoBERTa, DistilBERT
             or MiniLM. Its config sets the sizes.
 

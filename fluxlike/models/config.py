@@ -45,6 +45,10 @@ class Config:
         found = {new: self.fields[old] for old, new in names.items() if old in self.fields}
         return self.without(*names).updated(**found)
 
+    def public(self) -> dict[str, Any]:
+        """The fields that belong in a file. Ours, and Transformers' own, start with `_`."""
+        return {name: x for name, x in self.fields.items() if not name.startswith("_")}
+
     def text(self) -> str:
         return json.dumps(self.fields, sort_keys=True)
 

@@ -4,6 +4,7 @@ import abc
 import json
 import math
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import jax
@@ -26,12 +27,16 @@ _BLANK = Initialiser(lambda draws, shape: jnp.zeros(shape))
 class Configured(Layer):
     """A model that keeps the config that it was built from."""
 
-    _config: str  # as text, since a layer's settings are compared and hashed
+    _config = "{}"  # as text, since a layer's settings are compared and hashed
 
     @property
-    def config(self) -> dict[str, Any]:
-        """The fields of its `config.json`, such as `id2label` and `eos_token_id`."""
-        return json.loads(self._config)
+    def config(self) -> Mapping[str, Any]:
+        """The fields of its `config.json`, such as `id2label` and `eos_token_id`, to read."""
+        return MappingProxyType(config_of(self).public())
+
+
+def config_of(model: Configured) -> Config:
+    return Config(json.loads(model._config))
 
 
 class Family(abc.ABC):
@@ -68,7 +73,7 @@ class Family(abc.ABC):
     def build(self, config: Config, init: Init) -> Layer:
         return self.model(config, init=init)  # type: ignore[call-arg]
 
-    def classifier(self, config: Config, per_token: bool) -> str:
+    def classifier(self, config: Config, per_token: bool | None) -> str:
         """The architecture for `classes=`."""
         raise ValueError(f"{config.source} is a language model, which takes no classes=")
 
@@ -123,9 +128,9 @@ class Family(abc.ABC):
             return self.load(repository, config, jnp.float32, **head)
         return self.build(self._with_head(config, **head), truncated_normal(std=0.02))
 
-    def _with_head(self, config: Config, classes: Any = None, per_token: bool = False) -> Config:
+    def _with_head(self, config: Config, classes: Any = None, per_token: Any = None) -> Config:
         """The config itself if its head will do."""
-        if classes is None and not checks.flag("per_token", per_token):
+        if not (per_token is not None and checks.flag("per_token", per_token)) and classes is None:
             return config
         architectures = [self.classifier(config, per_token)]
         if config.get("architectures") == architectures and classes in (None, config.classes()):
@@ -177,5 +182,6 @@ def _check_fit(source: Repository, wanted: dict[str, tuple], tensors: dict[str, 
     if lines := [f"\n  {kind}: {listed(keys)}" for kind, keys in problems.items() if keys]:
         raise CheckpointError(
             f"the tensors of {source} do not fit its config:{''.join(lines)}\n"
-            "Check that config.json and the weights belong to one model"
+            "Check that config.json is that of these weights, and that its architectures names "
+            "their head"
         )

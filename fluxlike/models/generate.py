@@ -17,6 +17,7 @@ from fluxlike.core.paths import flatten, substitute
 from fluxlike.data.padding import batchseq
 from fluxlike.data.placement import without_mesh
 from fluxlike.layers import Dense
+from fluxlike.models.family import Configured
 from fluxlike.models.transformer import LanguageModel
 from fluxlike.seeding import checked_key, raw_key
 from fluxlike.training import tuning
@@ -144,7 +145,21 @@ def _tokens(value: Any, name: str) -> np.ndarray:
     array = np.asarray(jax.device_get(host_or_jax(value, name)))
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{name} must be tokens, which are integers; got {array.dtype}")
+    if array.ndim > 1:
+        raise TypeError(f"{name} must be single tokens, and not sequences of them")
     return array.astype(np.int32).ravel()
+
+
+def _warn_of_padding(model: Any, rows: list[np.ndarray]) -> None:
+    config = model.config if isinstance(model, Configured) else {}
+    pad = config.get("pad_token_id", config.get("eos_token_id"))
+    if len(rows) > 1 and len(set(map(len, rows))) == 1:
+        for index, row in enumerate(rows):
+            if [pad, pad] in (row[:2].tolist(), row[-2:].tolist()):
+                warn(
+                    f"prompt {index} seems padded with {pad}, which is read as text. Tokenize "
+                    "without padding: prompts may have any lengths"
+                )
 
 
 def _layout(model: Any, rows: list[np.ndarray], count: int) -> tuple[int, Any, Any, np.ndarray]:
@@ -220,6 +235,7 @@ def generate(
     stops = _tokens([] if stop is None else list(stop) if isinstance(stop, set) else stop, "stop")
     if not rows or not count:
         return [[] for _ in rows]
+    _warn_of_padding(model, rows)
     start, tokens, mask, ends = _layout(model, rows, count)
     key_data = raw_key(key) if samples else np.zeros(2, np.uint32)
     numbers = np.int32(count), stops, np.float32(temperature), np.float32(share)

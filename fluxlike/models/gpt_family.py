@@ -8,7 +8,7 @@ from fluxlike.core.errors import CheckpointError, public
 from fluxlike.init import Init
 from fluxlike.layers import Chain, Dense, Dropout, Embedding, LayerNorm, MultiHeadAttention, gelu
 from fluxlike.models.config import Config
-from fluxlike.models.family import Family
+from fluxlike.models.family import Configured, Family, config_of
 from fluxlike.models.hub import Source, Tensor
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import LanguageModel, TransformerBlock
@@ -33,7 +33,7 @@ _TABLE = Table(
 )
 
 
-class GPT2(LanguageModel):
+class GPT2(LanguageModel, Configured):
     """See `gpt2`."""
 
     def __init__(self, config: Config, *, init: Init) -> None:
@@ -57,6 +57,9 @@ class GPT2(LanguageModel):
         self.dropout = Dropout(config.rate("embd_pdrop"))
         self.blocks = Chain(*(block() for _ in range(config.integer("n_layer"))))
         self.norm = LayerNorm(dim, eps=eps)
+        # Models from `gpt2` differ only in their sizes, so that any two can be combined.
+        if "_generation" in config.fields:
+            self._config = config.text()
 
     @property
     def context(self) -> int:
@@ -93,6 +96,8 @@ class GPT2Family(Family):
         return _TABLE
 
     def fitted(self, config: Config, tensors: dict[str, Tensor]) -> Config:
+        if any(key.startswith(("score.", "classifier.", "qa_outputs.")) for key in tensors):
+            raise config.refusal("architectures", "fluxlike has only GPT2LMHeadModel")
         output = tensors.pop("lm_head.weight", None)
         if output and not output.equals(tensors.setdefault("wte.weight", output)):
             raise CheckpointError(
@@ -110,13 +115,13 @@ class GPT2Family(Family):
             getattr(block.dropout, "p", 0),
         ]
         fields = dict(zip([*self.sizes.values(), *self.dropouts], sizes + rates, strict=True))
-        end = vocab - 1 if vocab == _DEFAULTS["vocab_size"] else None
-        return Config(fields).updated(
+        end = 50256 if vocab > 50256 else None
+        config = config_of(model).with_defaults(bos_token_id=end, eos_token_id=end)
+        return config.updated(
+            **fields,
             model_type="gpt2",
             architectures=["GPT2LMHeadModel"],
             layer_norm_epsilon=getattr(model.norm, "eps", 0),
-            bos_token_id=end,
-            eos_token_id=end,
         )
 
 
@@ -143,7 +148,7 @@ def gpt2(
         heads: The number of attention heads; by default 12.
         dropout: The rate for embeddings, attention weights and each block's two results.
         pretrained: A Hugging Face name such as `"openai-community/gpt2"`, or a folder. Its config
-            sets the sizes, but not `dropout`.
+            sets only the sizes; `from_pretrained` also keeps its dropout and its special tokens.
 
     Examples:
         >>> model = fl.models.gpt2(vocab=50, context=8, dim=16, depth=1, heads=2)

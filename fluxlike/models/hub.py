@@ -109,7 +109,7 @@ class Repository:
         """Without private fields, which Transformers makes anew."""
         if (fields := self._json("config.json")) is None:
             raise CheckpointError(f"{self} has no config.json, which gives the model's sizes")
-        config = Config({k: x for k, x in fields.items() if not k.startswith("_")}, str(self))
+        config = Config(Config(fields).public(), str(self))
         config.require(
             "stored as plain weights",
             quantization_config=[None, {}],
@@ -123,6 +123,12 @@ class Repository:
                 "run, so this is the standard model, as without trust_remote_code in Transformers"
             )
         return config.without(*_PROVENANCE)
+
+    def generation(self) -> dict[str, Any] | None:
+        """The settings for Transformers' `generate`, if there are any within reach."""
+        with contextlib.suppress(FileNotFoundError):
+            return self._json("generation_config.json")
+        return None
 
     def files(self) -> list[Path]:
         """The one file of weights, or its shards."""

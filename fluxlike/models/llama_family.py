@@ -10,7 +10,7 @@ from fluxlike.init import Init
 from fluxlike.layers import Chain, Dense, Dropout, Embedding, MultiHeadAttention, RMSNorm
 from fluxlike.models import rotary
 from fluxlike.models.config import Config
-from fluxlike.models.family import Configured, Family
+from fluxlike.models.family import Configured, Family, config_of
 from fluxlike.models.hub import Source, Tensor
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import GatedMLP, LanguageModel, TransformerBlock
@@ -117,7 +117,9 @@ class LlamaFamily(Family):
 
     def settled(self, config: Config) -> Config:
         kind = config.get("model_type")
-        config.task(kind.title(), ("ForCausalLM", "Model"))
+        task = config.task(kind.title(), ("ForCausalLM", "Model"))
+        if task == "Model" and not config.flag("tie_word_embeddings"):
+            raise config.refusal("architectures", "such a checkpoint has no layer for the logits")
         config.require("a causal language model", is_causal=[True, None])
         config = config.with_defaults(**_DEFAULTS | _OWN_DEFAULTS[kind])
         return rotary.with_both_spellings(config).updated(
@@ -140,7 +142,12 @@ class LlamaFamily(Family):
         return config
 
     def describe(self, model: Any) -> Config:
-        return Config(model.config).updated(
+        config = config_of(model)
+        if config.get("layer_types") or config.get("use_sliding_window"):
+            slides = [getattr(block.attention, "_window", None) for block in model.blocks]
+            kinds = ["sliding_attention" if window else "full_attention" for window in slides]
+            config = config.updated(layer_types=kinds)
+        return config.updated(
             vocab_size=len(model.tokens.weight),
             num_hidden_layers=len(model.blocks),
             tie_word_embeddings=model.output is None,

@@ -17,6 +17,7 @@ from fluxlike.core.paths import flatten, matches, matching
 from fluxlike.core.tree import join
 from fluxlike.core.walk import fields, layers_in
 from fluxlike.init import kaiming_uniform, param, zeros
+from fluxlike.interop.torch.keys import listed
 from fluxlike.layers import Dense, SpectralNorm, WeightNorm
 from fluxlike.layers.basic import activate, input_of, plus_bias
 from fluxlike.models.family import Configured
@@ -26,25 +27,21 @@ from fluxlike.values import map_layers
 
 T = TypeVar("T")
 _DOWN = kaiming_uniform(gain=3**-0.5)  # within one over the root of the inputs
-Flags = tuple[tuple[str, tuple[str, ...]], ...]  # for the paths of layers, what was frozen in them
+# `lora` adds this to each layer's frozen names, alone and before each name that it found there.
+# No array has such a name, so they freeze nothing, and they follow the layer through any edit.
+_BEFORE = "before lora:"
 
 
 class LoRA(Layer):
-    """A `Dense` whose weight is `layer.weight + alpha / rank * down @ up`.
+    """A `Dense` whose weight is `layer.weight + alpha / rank * down @ up`."""
 
-    For `merge_lora` it keeps what was `frozen` in the model that was adapted, and its own `depth`
-    in that model.
-    """
-
-    def __init__(
-        self, layer: Dense, *, rank: int, alpha: float, key: Any, frozen: Flags, depth: int
-    ) -> None:
+    def __init__(self, layer: Dense, *, rank: int, alpha: float, key: Any = None) -> None:
         inputs, outputs = layer.weight.shape
         dtype = jnp.promote_types(layer.weight.dtype, jnp.float32)
         self.layer = layer
         self.down = _beside(param((inputs, rank), _DOWN, key=key, dtype=dtype), layer.weight)
         self.up = _beside(param((rank, outputs), zeros, dtype=dtype), layer.weight)
-        self.scale, self._frozen, self._depth = alpha / rank, frozen, depth
+        self.scale = alpha / rank
 
     @property
     def weight(self) -> jax.Array:
@@ -93,8 +90,14 @@ def _chosen(model: Any, globs: Sequence[str], trained: Sequence[str]) -> list[st
     layers = layers_in(model)
     dense = [path for path, layer in layers.items() if isinstance(layer, Dense)]
     for pattern in globs:
-        if not set(matching([pattern], layers)).intersection(dense):
-            raise ValueError(f"there is no Dense under {pattern!r}, and lora adapts only those")
+        if not isinstance(pattern, str) or not any(matches(pattern, path) for path in dense):
+            names = {
+                f"'**.{path.rpartition('.')[2]}'": None for path in dense if not path[-1:].isdigit()
+            }
+            raise ValueError(
+                f"{pattern!r} matches nothing that is or holds a Dense, and lora adapts only "
+                f"those. Pass globs one by one, such as {listed(names or dense)}"
+            )
     chosen = [path for path in dense if any(matches(pattern, path) for pattern in globs)]
     if not globs:
         uses = uses_of_parts(flatten(model)[1])
@@ -152,28 +155,27 @@ def lora(
         if isinstance(layer, Configured) and getattr(layer, "head", None) is not None
     ]
     chosen = _chosen(model, globs, trained)
-    frozen = tuple(
-        (path, tuple(sorted(layer._blueprint.frozen)))
-        for path, layer in layers.items()
-        if layer._blueprint.frozen
-    )
     counter = itertools.count()
-    model = thaw(freeze(model), *trained) if trained else freeze(model)
-    for depth in sorted({_depth(path) for path in chosen}):
 
-        def adapted(layer: Dense, depth: int = depth) -> LoRA:
-            own = None if key is None else jax.random.fold_in(checked_key(key), next(counter))
-            return LoRA(layer, rank=rank, alpha=alpha, key=own, frozen=frozen, depth=depth)
+    def adapted(layer: Dense) -> LoRA:
+        own = None if key is None else jax.random.fold_in(checked_key(key), next(counter))
+        return LoRA(layer, rank=rank, alpha=alpha, key=own)
 
-        now = layers_in(model)  # a shared layer is adapted at its first depth
-        paths = [x for x in chosen if _depth(x) == depth and isinstance(now[x], Dense)]
-        if paths:
-            model = map_layers(adapted, model, *(glob.escape(x) or Dense for x in paths))
-    return model
+    model = freeze(remark(*flatten(model), _remembered))
+    model = thaw(model, *trained) if trained else model
+    return map_layers(adapted, model, *(glob.escape(path) or Dense for path in chosen))
 
 
-def _depth(path: str) -> int:
-    return len(path.split(".")) if path else 0
+def _remembered(_: str, layer: Layer) -> dict[str, Any]:
+    frozen = layer._blueprint.frozen
+    return {"frozen": frozen | {_BEFORE, *(f"{_BEFORE} {name}" for name in frozen)}}
+
+
+def _recalled(_: str, layer: Layer) -> dict[str, Any]:
+    if _BEFORE not in (frozen := layer._blueprint.frozen):
+        return {}
+    names = [name.removeprefix(f"{_BEFORE} ") for name in frozen if name.startswith(f"{_BEFORE} ")]
+    return {"frozen": frozenset(names)}
 
 
 @public
@@ -195,17 +197,6 @@ def merge_lora(model: T) -> T:
             "away. Use merge_lora(fluxlike.f32(model))"
         )
     uses = uses_of_parts(flatten(model)[1])
-    roots: dict[str, Flags] = {}
-    for path, adapter in adapters.items():
-        if len(uses[join(path, "layer.weight")]) > len(uses[path]):
-            warn(f"the weight of {path} was tied, and only this use of it changes, so it is untied")
-        if path == min(uses[path], key=_depth):
-            segments = path.split(".")[: max(_depth(path) - adapter._depth, 0)]
-            roots[".".join(segments)] = adapter._frozen
-    flags = {join(root, path): names for root, own in roots.items() for path, names in own}
-
-    def marks(path: str, _: Layer) -> dict[str, Any]:
-        inside = any(not root or f"{path}.".startswith(f"{root}.") for root in roots)
-        return {"frozen": frozenset(flags.get(path, ()))} if inside else {}
-
-    return remark(*flatten(map_layers(LoRA.merged, model, LoRA)), marks)
+    if tied := [x for x in adapters if len(uses[join(x, "layer.weight")]) > len(uses[x])]:
+        warn(f"the weight of {tied[0]} was tied, and only this use of it changes, so it is untied")
+    return remark(*flatten(map_layers(LoRA.merged, model, LoRA)), _recalled)

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,6 @@ from fluxlike.core.errors import CheckpointError, public
 from fluxlike.core.paths import Form, flatten
 from fluxlike.core.tree import join
 from fluxlike.core.walk import layers_in
-from fluxlike.layers import Chain, Remat, Stack
 from fluxlike.models.bert_family import BertFamily
 from fluxlike.models.config import Config
 from fluxlike.models.gpt_family import GPT2Family
@@ -26,8 +26,9 @@ from fluxlike.models.hub import Repository, Source
 from fluxlike.models.llama_family import LlamaFamily
 from fluxlike.models.lora import LoRA
 from fluxlike.models.residual import depth_of, pretrained_resnet
+from fluxlike.models.transformer import LanguageModel, unwrapped
 from fluxlike.models.vit_family import ViTFamily
-from fluxlike.values import cast_arrays, map_layers
+from fluxlike.values import cast_arrays
 
 _FAMILIES = BertFamily(), GPT2Family(), LlamaFamily(), ViTFamily()
 _FREE = "_config", "dropout", "p", "axis"  # the last three are dropout's settings
@@ -58,10 +59,10 @@ def from_pretrained(
         >>> fl.models.from_pretrained("tiny", classes=3)([[1, 2]]).shape
         (1, 3)
     """
+    if isinstance(dtype, str) and dtype == "auto":
+        raise ValueError("dtype must be a type, such as jnp.bfloat16; the file's own is not taken")
     dtype = jnp.dtype(jnp.float32 if dtype is None else dtype)
-    if dtype not in map(
-        jax.dtypes.canonicalize_dtype, (jnp.float16, jnp.bfloat16, "float32", float)
-    ):
+    if dtype not in map(jax.dtypes.canonicalize_dtype, ("float16", jnp.bfloat16, "float32", float)):
         raise ValueError(
             f"dtype must be float32, bfloat16, float16, or in 64-bit mode float64; got {dtype}"
         )
@@ -69,6 +70,8 @@ def from_pretrained(
     config = repository.config()
     for family in _FAMILIES:
         if config.get("model_type") in family.types:
+            if issubclass(family.model, LanguageModel):
+                config = config.updated(_generation=repository.generation())
             return family.load(repository, family.settled(config), dtype, classes=classes)
     if (depth := depth_of(config)) is None:
         known = ", ".join(kind for family in _FAMILIES for kind in family.types)
@@ -82,15 +85,18 @@ def from_pretrained(
 
 
 @public
-def save_pretrained(folder: Source, model: Any) -> None:
+def save_pretrained(folder: Source, model: Any, *, config: Mapping[str, Any] | None = None) -> None:
     """Write a model as `config.json` and `model.safetensors`, for Transformers' `from_pretrained`.
 
     The weights keep their type. The tokenizer is not written; its own `save_pretrained` does that.
+    A language model from `from_pretrained` also gets its `generation_config.json` back.
 
     Args:
         folder: It is made if need be, and its other files stay.
         model: A `bert`, `vit`, `gpt2` or `llama`. Its weights, its classes, its vocabulary and its
             depth may have changed; another edit is an error.
+        config: More fields, such as `id2label`, `eos_token_id` or a new rate of dropout. One that
+            contradicts the model is an error.
 
     Examples:
         >>> fl.models.save_pretrained("tiny", fl.models.llama(vocab=50, dim=16, depth=1, heads=2))
@@ -106,27 +112,29 @@ def save_pretrained(folder: Source, model: Any) -> None:
         )
     if any(isinstance(layer, LoRA) for layer in layers_in(model).values()):
         raise ValueError("the model has adapters; save merge_lora(model)")
-    model = map_layers(_unwrapped, model, Remat, Stack)
+    model = unwrapped(model)
     arrays, form = transfer.concrete(model, "save", error=CheckpointError)
-    config = _with_own_classes(family.describe(model), arrays, form)
-    shapes, expected = family.outline(config)
+    given = json.loads(json.dumps(dict(config or {})))  # as a file would hold them
+    own = _with_own_classes(family.describe(model), arrays, form).updated(**given)
+    shapes, expected = family.outline(family.settled(own))
     _check_same(_outline(arrays, form), _outline(shapes, expected))
     dtype = functools.reduce(jnp.promote_types, [array.dtype for array in arrays])
-    table, on_host = family.table(config), transfer.fetch(arrays)
-    has_head = "For" in (name := config.get("architectures")[0]) or "Head" in name
+    table, on_host = family.table(own), transfer.fetch(arrays)
+    has_head = isinstance(model, LanguageModel) or model.head is not None
     tensors = {
-        join(table.prefix * (has_head and not table.is_head(key)), key): entry.tensor(
+        join(table.prefix if has_head and not table.is_head(key) else "", key): entry.tensor(
             on_host, dtype
         )
         for key, entry in table.entries(arrays, form).items()
     }
-    fields = {name: x for name, x in config.fields.items() if not name.startswith("_")}
-    _write(Path(folder), tensors, fields | {"dtype": dtype.name, "torch_dtype": dtype.name})
-
-
-def _unwrapped(layer: Any) -> Any:
-    """The same computation, without what only saves memory or compilation."""
-    return layer.layer if isinstance(layer, Remat) else Chain(*layer)
+    fields = own.public() | {"dtype": dtype.name, "torch_dtype": dtype.name}
+    if "id2label" in given:
+        fields["label2id"] = {name: int(index) for index, name in given["id2label"].items()}
+    documents = {"config.json": fields}
+    if generation := own.get("_generation"):
+        tokens = {name: x for name, x in given.items() if name.endswith("_token_id")}
+        documents["generation_config.json"] = generation | tokens
+    _write(Path(folder), tensors, documents)
 
 
 def _with_own_classes(config: Config, arrays: list[Any], form: Form) -> Config:
@@ -156,17 +164,18 @@ def _check_same(own: dict[str, str], expected: dict[str, str]) -> None:
             )
 
 
-def _write(folder: Path, tensors: dict[str, Any], fields: dict[str, Any]) -> None:
-    """Earlier files are replaced only once both new ones are whole."""
+def _write(folder: Path, tensors: dict[str, Any], documents: dict[str, Any]) -> None:
+    """Earlier files are replaced only once all the new ones are whole."""
     folder = folder.expanduser()
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".") as drafts:
-        weights, config = Path(drafts, "model.safetensors"), Path(drafts, "config.json")
-        config.write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
+        for name, fields in documents.items():
+            Path(drafts, name).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
+        weights = Path(drafts, "model.safetensors")
         try:
             safetensors.numpy.save_file(tensors, weights, {"format": "pt"})
         except safetensors.SafetensorError as error:
             raise OSError(f"could not write to {folder}, which is unchanged: {error}") from None
-        weights.chmod(config.stat().st_mode)
-        for draft in (weights, config):
-            draft.replace(folder / draft.name)
+        weights.chmod(Path(drafts, "config.json").stat().st_mode)
+        for name in (weights.name, *documents):
+            Path(drafts, name).replace(folder / name)

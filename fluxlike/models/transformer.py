@@ -10,10 +10,12 @@ from fluxlike import checks, masks
 from fluxlike.convert import host_or_jax
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
+from fluxlike.core.walk import layers_in
 from fluxlike.init import Init
-from fluxlike.layers import Dense, Embedding, Remat
+from fluxlike.layers import Chain, Dense, Embedding, Remat, Stack
 from fluxlike.layers.attention import KVCache
 from fluxlike.onehot import OneHotArray
+from fluxlike.values import map_layers
 
 
 class TransformerBlock(Layer):
@@ -129,7 +131,7 @@ class LanguageModel(Layer):
 
     def cache(self, batch: int, length: int) -> list[KVCache]:
         """Empty caches for `decode`, with room for `length` tokens."""
-        return [_bare(block).attention.cache(batch, length) for block in self.blocks]
+        return [block.attention.cache(batch, length) for block in unwrapped(self.blocks)]
 
     def decode(
         self, tokens: Any, caches: list[KVCache], *, mask: Any = None, last: bool = False
@@ -149,10 +151,10 @@ class LanguageModel(Layer):
             x = self.tokens(tokens, mask=jnp.take(masks.boolean(mask), slots, 1, mode="clip"))
             here = jnp.take(positions, slots, 1, mode="clip")
         x, longer = self._start(x, here), []
-        for block, cache in zip(self.blocks, caches, strict=True):
+        for block, cache in zip(unwrapped(self.blocks), caches, strict=True):
             # All have one length. Saying so lets the blocks share what they compute from it.
             cache = cache._replace(length=caches[0].length)
-            x, cache = _bare(block).decode(x, cache, **self._for_attention(mask, positions))
+            x, cache = block.decode(x, cache, **self._for_attention(mask, positions))
             longer.append(cache)
         return self._logits(x[:, -1:] if checks.flag("last", last) else x), longer
 
@@ -166,5 +168,8 @@ class LanguageModel(Layer):
         return (x @ jnp.pad(table, ((0, -len(table) % 128), (0, 0))).T)[..., : len(table)]
 
 
-def _bare(block: Any) -> Any:
-    return block.layer if isinstance(block, Remat) else block
+def unwrapped(model: Any) -> Any:
+    """The same computation, without what only saves memory or compilation in training."""
+    if not any(isinstance(layer, Remat | Stack) for layer in layers_in(model).values()):
+        return model
+    return map_layers(lambda x: x.layer if isinstance(x, Remat) else Chain(*x), model, Remat, Stack)

@@ -22,7 +22,7 @@ from fluxlike.layers import (
     swish,
 )
 from fluxlike.models.config import Config
-from fluxlike.models.family import Configured, Family
+from fluxlike.models.family import Configured, Family, config_of
 from fluxlike.models.hub import Source, Tensor
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import GatedMLP, TransformerBlock
@@ -173,7 +173,7 @@ class ViTFamily(Family):
         config = config.updated(architectures=[_NAMES[kind] + task])
         return config.with_defaults(**_DEFAULTS | _OWN_DEFAULTS[kind])
 
-    def classifier(self, config: Config, per_token: bool) -> str:
+    def classifier(self, config: Config, per_token: bool | None) -> str:
         return _NAMES[config.get("model_type")] + _CLASSIFIER
 
     def table(self, config: Config) -> Table:
@@ -199,7 +199,7 @@ class ViTFamily(Family):
         return config.updated(_pooler=has_pooler)
 
     def describe(self, model: Any) -> Config:
-        return Config(model.config).updated(num_hidden_layers=len(model.blocks))
+        return config_of(model).updated(num_hidden_layers=len(model.blocks))
 
 
 @public

@@ -115,7 +115,8 @@ def test_adapters_stacks_and_meshes_change_no_token(axes):
     model = worn(fl.models.llama(**SIZES))
     mesh = jax.make_mesh((2, 2), ("data", "model"), (axes,) * 2)
     other = fl.shard(model, mesh, {"**.up.weight": jax.P(None, "model")})
-    other = fl.lora(fl.replace(other, {"blocks": fl.Stack(*map(fl.Remat, other.blocks))}))
+    other = fl.lora(fl.replace(other, {"blocks": fl.Stack(*other.blocks)}))
+    other = fl.map_layers(fl.Remat, other, "blocks", fl.MultiHeadAttention)
     assert fl.generate(other, PROMPTS, 4) == fl.generate(model, PROMPTS, 4)
 
 
@@ -129,6 +130,7 @@ def test_adapters_stacks_and_meshes_change_no_token(axes):
         ([[0.5]], {}, "integers"),
         ([[1], [2, 19]], {}, "index 19 .* out of range"),
         ([[1]], {"stop": "."}, "token_to_id"),
+        ([[1]], {"stop": [[1, 2]]}, "not sequences"),
         ([[1]], {"temperature": -1}, "temperature"),
         ([[1]], {"temperature": 1, "top_p": 1.5}, "top_p"),
     ],
@@ -145,3 +147,9 @@ def test_what_would_give_meaningless_tokens_is_reported():
         fl.generate(Dice([1.0]), [[0]], 2, top_p=0.9)
     with pytest.raises(TypeError, match=r"cache.*decode.*Dense"):
         fl.generate(fl.Dense(2, 2), [[0]], 2)
+
+
+def test_a_tokenizers_padded_batch_gives_a_warning(tmp_path):
+    fl.models.save_pretrained(tmp_path, fl.models.gpt2(**SIZES), config={"eos_token_id": 5})
+    with pytest.warns(UserWarning, match="prompt 1 seems padded with 5"):
+        fl.generate(fl.models.from_pretrained(tmp_path), np.array([[1, 2, 3], [4, 5, 5]]), 1)

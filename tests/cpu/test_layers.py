@@ -453,7 +453,7 @@ def test_attention_with_every_option_is_its_formula():
     for causal, kept in ((False, weights), (True, weights * (distances >= 0))):
         mixed = np.einsum("hts,shd->thd", kept / kept.sum(-1, keepdims=True), v)
         expected = layer.out_proj(mixed.reshape(1, 4, 8))
-        assert_close(layer(x, causal=causal, positions=positions), expected)
+        assert_close(layer(x, causal=causal, positions=positions.astype(np.uint8)), expected)
     assert_close(layer.decode(x, layer.cache(1, 4), positions=positions)[0], expected)
     with pytest.raises(TypeError, match="rotary=True"):
         fl.MultiHeadAttention(3, heads=1)(x, positions=positions)

@@ -72,7 +72,7 @@ def test_globs_choose_what_is_adapted_and_what_is_trained_in_full():
     ]
     for globs, options, message in [
         (["layers.c"], {}, "matches nothing"),
-        (["layers.norm"], {}, "no Dense under"),
+        (["layers.norm"], {}, r"holds a Dense.*'\*\*\.b'"),
         ([], {"train": "head"}, "matches nothing"),
         ([], {"rank": 0}, "rank"),
     ]:
@@ -118,6 +118,15 @@ def test_a_dense_that_computes_something_else_is_not_adapted_in_silence():
 def test_merging_leaves_a_frozen_neighbour_frozen():
     pair = fl.merge_lora(fl.Chain(fl.freeze(dense()), fl.lora(fl.Chain(dense(), fl.Scale(4)))))
     assert len(trainable(pair)) == 4 and all(x.startswith("layers.1.") for x in trainable(pair))
+
+
+@pytest.mark.parametrize("wrap", [lambda x: fl.Stack(*x), lambda x: fl.Chain(*map(fl.Remat, x))])
+def test_merging_recalls_what_was_frozen_after_the_layers_have_moved(wrap):
+    def moved(model):
+        return fl.replace(model, {"layers.body": wrap(model["body"])})
+
+    model = fl.freeze(fl.Chain(body=fl.Chain(dense(), dense()), last=fl.Scale(4)), "**.bias")
+    assert trainable(fl.merge_lora(moved(fl.lora(model)))) == trainable(moved(model))
 
 
 def test_a_key_gives_each_adapter_its_own_draw():

@@ -13,7 +13,12 @@ from fluxlike.models import from_pretrained, hub, save_pretrained
 from tests.helpers import ROOT, assert_close, assert_equal
 
 SIZES = {"dim": 8, "depth": 2, "heads": 2}
-OWN = {"bert": {"vocab": 9}, "llama": {"vocab": 9}, "vit": {"size": 4, "patch": 2}}
+OWN = {
+    "bert": {"vocab": 9},
+    "llama": {"vocab": 9},
+    "vit": {"size": 4, "patch": 2},
+    "gpt2": {"vocab": 9},
+}
 NORM = "model.norm.weight"
 
 
@@ -60,6 +65,26 @@ def test_fields_that_transformers_ignores_are_ignored_and_written_back(tmp_path)
     save_pretrained(tmp_path, loaded := from_pretrained(tmp_path))
     assert_equal(loaded, model)
     assert from_pretrained(tmp_path).config["eos_token_id"] == [2, 3]
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_special_tokens_and_generation_settings_go_back(name, tmp_path):
+    saved(tmp_path, name, eos_token_id=7)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
+    save_pretrained(tmp_path / "back", from_pretrained(tmp_path), config={"pad_token_id": 1})
+    config = from_pretrained(tmp_path / "back").config
+    assert (config["eos_token_id"], config["pad_token_id"]) == (7, 1)
+    generation = json.loads((tmp_path / "back/generation_config.json").read_text())
+    assert generation == {"eos_token_id": [7, 8], "pad_token_id": 1}
+
+
+def test_classes_can_be_named_but_a_field_cannot_contradict_the_model(tmp_path):
+    model = fl.models.bert(vocab=9, classes=2, **SIZES)
+    save_pretrained(tmp_path, model, config={"id2label": {0: "no", 1: "yes"}})
+    assert from_pretrained(tmp_path).config["label2id"] == {"no": 0, "yes": 1}
+    for fields in ({"id2label": {0: "no"}}, {"hidden_act": "relu"}, {"is_decoder": True}):
+        with pytest.raises(fl.CheckpointError):
+            save_pretrained(tmp_path, model, config=fields)
 
 
 def test_a_repositorys_own_code_is_not_run(tmp_path):

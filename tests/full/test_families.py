@@ -153,6 +153,14 @@ def test_other_classes_give_a_new_last_layer_and_keep_the_rest(kind, tmp_path):
     assert_equal(new, {path: own[path] for path in new})
 
 
+def test_a_shallower_qwen_keeps_each_blocks_window(tmp_path):
+    publish(tmp_path, fields := draw("qwen2", 3))
+    model = from_pretrained(tmp_path)
+    for blocks in (model.blocks[:1], model.blocks[1:]):
+        save_pretrained(tmp_path, shallow := fl.replace(model, {"blocks": blocks}))
+        assert_same_outputs(shallow, reopened(tmp_path), fields)
+
+
 def test_a_tied_config_with_another_output_layer_keeps_both(tmp_path):
     fields = draw("llama", 1) | {"tie_word_embeddings": False}
     module = publish(tmp_path, fields)

@@ -92,6 +92,16 @@ def test_resnet(path):
     round_trip(path, resnet(18, classes=5), randn(2, 32, 32, 3), tol=1e-3)
 
 
+def test_the_other_families_with_adapters(path):
+    sizes, models = {"dim": 8, "depth": 1, "heads": 2}, fl.models
+    for model in (
+        models.bert(vocab=7, classes=3, **sizes),
+        models.llama(vocab=7, kv_heads=1, **sizes),
+    ):
+        round_trip(path, worn(fl.lora(model)), TOKENS, mask=MASK)
+    round_trip(path, worn(models.vit(size=4, patch=2, classes=3, **sizes)), randn(3, 4, 4, 3))
+
+
 def test_gpt2_stores_its_tied_table_once(path):
     model = worn(gpt2(vocab=7, context=8, dim=8, depth=2, heads=2))
     round_trip(path, model, TOKENS, mask=MASK)
