@@ -16,6 +16,9 @@ from fluxlike.core.passes import Topic, open_passes
 from fluxlike.core.walk import layers_in
 from fluxlike.seeding import checked_key
 
+# Names the operations that only repeat a pass. JAX 0.10 gives their checks new numbers each time.
+SECOND_TRACE = "fluxlike_second_trace"
+
 
 def checked_pass(
     f: Callable[[Any], Any], model: Any, key: jax.Array | None, *, training: bool
@@ -50,7 +53,8 @@ def _unseen_answers(f: Callable[[Any], Any], model: Any, key: Any, training: boo
         run_pass(exposed, model, key, training=training)
 
     try:
-        error, _ = checkify.checkify(again)()
+        with jax.named_scope(SECOND_TRACE):
+            error, _ = checkify.checkify(again)()
     except Exception as refusal:
         warn(
             "an index or a class is checked under a JAX transform opened inside the pass, and a "

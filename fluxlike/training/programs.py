@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 from fluxlike.core.arrays import is_key, is_traced
 from fluxlike.core.errors import warn
 from fluxlike.training.tuning import Options, known_options
+from fluxlike.training_pass import SECOND_TRACE
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
 _SMALL_BYTES = 1 << 20
@@ -46,6 +47,8 @@ def _description(value: Any) -> Iterator[str | bytes]:
 
         yield from (f"{name(var)!s}{var.aval}" for var in (*jaxpr.constvars, *jaxpr.invars))
         for equation in jaxpr.eqns:
+            if SECOND_TRACE in str(equation.source_info.name_stack):
+                continue
             yield equation.primitive.name
             yield from map(name, (*equation.invars, *equation.outvars))
             yield from _description(list(equation.params.values()))

@@ -195,6 +195,9 @@ WAYS = {
     "jit": lambda f, x: jax.jit(f)(x),
     "jax.vmap": lambda f, x: jax.vmap(f)(x),
     "jax.lax.map": lambda f, x: jax.lax.map(f, x),
+    "while_loop": lambda f, x: jax.lax.while_loop(
+        lambda y: (y == 0).all(), lambda _: jax.lax.stop_gradient(f)(x), jnp.zeros((2, 2))
+    ),
 }
 
 
@@ -208,6 +211,14 @@ def test_a_check_on_values_arrives_through_any_transform(how):
         fl.train(lambda m, x: m(x).sum() + m.table.weight.sum(), model, [bad], optax.sgd(0.1))
     assert (jax.jit(lambda x: fl.predict(model, x, key=KEY))(bad) < 0).all()
     assert jnp.isnan(jax.jit(fl.in_training(lambda m, x: 1.0 * m(x).sum()))(model, bad)[0])
+
+
+def test_host_randomness_is_found_beside_a_check_under_a_transform():
+    def loss(m, x):
+        return jax.vmap(m)(x).sum() * np.random.default_rng().random()
+
+    with pytest.warns(UserWarning, match="other values each time"):
+        fl.train(loss, fl.Embedding(3, 2), [np.array([0, 2])], optax.sgd(0.1))
 
 
 def shifted(x, *rest, shift=0):
