@@ -1,7 +1,17 @@
+import gc
+import os
+
 import jax
 import pytest
 
 import fluxlike as fl
+
+# Tracing makes so many objects that collecting them at Python's usual rate is a twentieth of a run.
+gc.set_threshold(100_000)
+# JAX 0.10's older code generator compiles these programs in half the time. Later ones lack it.
+if jax.__version_info__ < (0, 11):
+    flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"
 
 
 @pytest.fixture(autouse=True)
