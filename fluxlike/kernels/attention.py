@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlike.kernels.precision import einsum
 from fluxlike.kernels.reverse_only import completed
 from fluxlike.platforms import backend, cudnn_works
 
@@ -59,8 +60,8 @@ def mix(weights: jax.Array, v: jax.Array) -> jax.Array:
     """The values, averaged by `scores`."""
     (batch, heads, queries, _), (_, _, groups, features) = weights.shape, v.shape
     if groups == heads:
-        return jnp.einsum("nhts,nshd->nthd", weights, v)
-    y = jnp.einsum("nghts,nsgd->nghtd", _grouped(weights, groups), v)
+        return einsum("nhts,nshd->nthd", weights, v)
+    y = einsum("nghts,nsgd->nghtd", _grouped(weights, groups), v)
     return y.reshape(batch, heads, queries, features).swapaxes(1, 2)
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from fluxlike.kernels.meshes import on_any_mesh
+from fluxlike.kernels.precision import matmul
 from fluxlike.kernels.reverse_only import completed
 
 _MOST_TAPS = 64  # a larger kernel makes too many slices to compile
@@ -76,7 +77,7 @@ def by_patches(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array
     if math.prod(weight.shape[:-2]) > 1:  # a GPU's matrix units want a width that 8 divides
         spare = (0, -len(right) % 8)
         left, right = jnp.pad(left, ((0, 0), spare)), jnp.pad(right, (spare, (0, 0)))
-    rows = left @ right
+    rows = matmul(left, right)
     return rows.reshape(*patches.shape[:-1], weight.shape[-1])
 
 

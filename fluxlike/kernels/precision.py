@@ -2,12 +2,13 @@
 
 A bfloat16 total stops growing once it is 256 times its next term. Most such sums are hidden: the
 gradient of an array that is broadcast, looked up or used at each turn of a loop is one.
-`broadcast` and `look_up` keep the built-in layers right under any JAX transform.
+`broadcast`, `look_up` and `matmul` keep the built-in layers right under any JAX transform.
 `with_wide_sums` does the same for anyone's code, by rewriting its traced program.
 """
 
 import collections
 import functools
+import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -51,6 +52,30 @@ def look_up(table: jax.Array, indices: Any) -> jax.Array:
     return copies(lambda table, at: jnp.take(table, at, axis=0, mode="clip"), table, indices)
 
 
+def _is_summed_narrowly(x: Any) -> bool:
+    """Whether XLA may add up a matrix product of `x`'s type in that type, as some CPU code does.
+
+    A trace does not say where it will run, so this holds only where there is no accelerator.
+    """
+    faulty = (0, 11) <= jax.__version_info__ < (0, 12, 1)
+    return faulty and x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu"
+
+
+def product(f: Callable[..., jax.Array], *factors: Any) -> jax.Array:
+    """`f(*factors)`, for a matrix product `f`, with it and its gradients added up in float32."""
+    if all(isinstance(x, jax.Array) and _is_summed_narrowly(x) for x in factors):
+        return f(*map(at_least_f32, factors)).astype(factors[0].dtype)
+    return f(*factors)
+
+
+def matmul(a: Any, b: Any) -> jax.Array:
+    return product(operator.matmul, a, b)
+
+
+def einsum(subscripts: str, *factors: jax.Array) -> jax.Array:
+    return product(functools.partial(jnp.einsum, subscripts), *factors)
+
+
 def with_wide_sums(f: Callable[..., Any], *args: Any) -> Any:
     """`f(*args)`, traced, with each of its half-precision sums made in float32."""
     program, shapes = jax.make_jaxpr(f, return_shape=True)(*args)
@@ -73,7 +98,8 @@ def _rewritten(program: Any) -> Any:
 
 def _equation(equation: JaxprEqn) -> JaxprEqn:
     name = equation.primitive.name
-    if name in _SUMS and is_half(equation.outvars[0].aval):
+    is_product = name == "dot_general" and _is_summed_narrowly(equation.outvars[0].aval)
+    if is_product or (name in _SUMS and is_half(equation.outvars[0].aval)):
         return _replaced(equation, functools.partial(_wide_sum, equation))
     if name not in _CALLS | _CONTROL:
         return equation
@@ -105,7 +131,10 @@ def _wide_sum(equation: JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
         add = jax.lax.add if equation.primitive.name == "scatter-add" else jax.lax.sub
         zero = jnp.zeros((), jnp.float32)
         params = params | {"update_jaxpr": jax.make_jaxpr(add)(zero, zero).jaxpr}
-    return [equation.primitive.bind(*wide, **params).astype(operands[0].dtype)]
+    if "preferred_element_type" in params:
+        params = params | {"preferred_element_type": jnp.dtype(jnp.float32)}
+    result: Any = equation.outvars[0].aval
+    return [equation.primitive.bind(*wide, **params).astype(result.dtype)]
 
 
 def _carry(scan: JaxprEqn) -> slice:

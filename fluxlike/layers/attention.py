@@ -16,6 +16,7 @@ from fluxlike.core.layer import Layer, Size
 from fluxlike.core.names import named
 from fluxlike.init import Init, glorot_uniform
 from fluxlike.kernels import attention
+from fluxlike.kernels.precision import matmul
 from fluxlike.layers.basic import Dense, plus_bias
 from fluxlike.layers.functions import identity
 from fluxlike.layers.norm import RMSNorm
@@ -331,9 +332,8 @@ class MultiHeadAttention(Layer):
         checks.features(q, self.q_proj.weight.shape[:1])
         weight = jnp.concatenate([x.weight for x in layers], -1)
         bias = None if self.q_proj.bias is None else jnp.concatenate([x.bias for x in layers])
-        return jnp.split(
-            plus_bias(q @ weight, bias), np.cumsum([x.weight.shape[1] for x in layers[:2]]), -1
-        )
+        ends = np.cumsum([x.weight.shape[1] for x in layers[:2]])
+        return jnp.split(plus_bias(matmul(q, weight), bias), ends, -1)
 
     def _attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, causal: bool, bias: Any

@@ -12,7 +12,7 @@ from fluxlike.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer, Size
 from fluxlike.init import Init, glorot_uniform, ones, param, zeros
-from fluxlike.kernels.precision import broadcast
+from fluxlike.kernels.precision import broadcast, einsum, matmul
 from fluxlike.layers.functions import Activation, identity
 from fluxlike.onehot import OneHotArray
 from fluxlike.provenance import note_output
@@ -65,7 +65,7 @@ class Dense(Layer):
 
     def __call__(self, x: Any) -> jax.Array:
         x = input_of(self.weight, x)
-        return activate(self.activation, plus_bias(x @ self.weight, self.bias))
+        return activate(self.activation, plus_bias(matmul(x, self.weight), self.bias))
 
 
 class Scale(Layer):
@@ -138,7 +138,7 @@ class Bilinear(Layer):
             raise ShapeError(
                 f"the inputs must have the same batch axes, got {x.shape} and {y.shape}"
             )
-        z = jnp.einsum("...i,oij,...j->...o", x, self.weight, y)
+        z = einsum("...i,oij,...j->...o", x, self.weight, y)
         return activate(self.activation, plus_bias(z, self.bias))
 
 

@@ -18,6 +18,7 @@ from fluxlike.core.tree import join
 from fluxlike.core.walk import fields, layers_in
 from fluxlike.init import kaiming_uniform, param, zeros
 from fluxlike.interop.torch.keys import listed
+from fluxlike.kernels.precision import matmul
 from fluxlike.layers import Dense, SpectralNorm, WeightNorm
 from fluxlike.layers.basic import activate, input_of, plus_bias
 from fluxlike.models.family import Configured
@@ -63,7 +64,7 @@ class LoRA(Layer):
             self.down.astype(weight.dtype),
             self.up.astype(weight.dtype),
         )
-        y = x @ weight + self.scale * (x @ down) @ up
+        y = matmul(x, weight) + matmul(self.scale * matmul(x, down), up)
         return activate(self.layer.activation, plus_bias(y, self.layer.bias))
 
 

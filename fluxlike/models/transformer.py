@@ -12,6 +12,7 @@ from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.core.walk import layers_in
 from fluxlike.init import Init
+from fluxlike.kernels.precision import matmul
 from fluxlike.layers import Chain, Dense, Embedding, Remat, Stack
 from fluxlike.layers.attention import KVCache
 from fluxlike.onehot import OneHotArray
@@ -163,9 +164,9 @@ class LanguageModel(Layer):
         if self.output is not None:
             return self.output(x)
         if x.shape[1] == 1:  # padding the table would take longer than the product
-            return x @ table.T
+            return matmul(x, table.T)
         # Matrix units are fastest on widths that 128 divides, and 50,257 is odd.
-        return (x @ jnp.pad(table, ((0, -len(table) % 128), (0, 0))).T)[..., : len(table)]
+        return matmul(x, jnp.pad(table, ((0, -len(table) % 128), (0, 0))).T)[..., : len(table)]
 
 
 def unwrapped(model: Any) -> Any:
