@@ -4,7 +4,6 @@ python -m benchmarks.pretrained [NAME ...]
 """
 
 import multiprocessing
-import re
 import sys
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import jax
 import numpy as np
 
 import fluxlike as fl
+from benchmarks.scaling import resident
 
 NAMES = [
     "sentence-transformers/all-MiniLM-L6-v2",
@@ -30,15 +30,10 @@ TEXTS = [
 ]
 
 
-def resident(field):
-    """Bytes of this process, on Linux."""
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def loading_peak(folder):
     """How far the peak of a new process grows, in sizes of the model."""
     fl.Dense(1, 1).weight.block_until_ready()
-    before = resident("VmRSS")
+    before = resident()
     model = fl.models.from_pretrained(folder)
     return (resident("VmHWM") - before) / sum(x.nbytes for x in jax.tree.leaves(model))
 

@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import re
 import resource
 import time
 from pathlib import Path
@@ -12,8 +13,9 @@ import optax
 import fluxlike as fl
 
 
-def resident():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+def resident(field="VmRSS"):
+    """Bytes of this process: now, or with `"VmHWM"` at its peak."""
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def trainer():

@@ -11,6 +11,11 @@ from fluxlike.convert import exact
 from fluxlike.core.errors import ShapeError, public
 
 
+def bucket(length: int) -> int:
+    """The least power of two that holds `length`."""
+    return 1 << max(length - 1, 0).bit_length()
+
+
 @public
 def batchseq(
     sequences: Iterable[Any],
@@ -45,7 +50,7 @@ def batchseq(
         raise ShapeError(f"the sequences' items must have one shape, got {sorted(shapes)}")
     longest = max(map(len, rows))
     if lengths is None:
-        allowed = [1 << max(longest - 1, 0).bit_length()]
+        allowed = [bucket(longest)]
     else:
         allowed = [checks.integer("a length", length) for length in lengths]
     if not (fitting := [length for length in allowed if length >= longest]):

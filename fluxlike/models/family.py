@@ -169,6 +169,15 @@ class Family(abc.ABC):
         return form.build(arrays)
 
 
+def tie_output(tensors: dict[str, Tensor], embedding: str) -> bool:
+    """Whether the embedding can serve as the output layer. If so, only it stays in `tensors`."""
+    output = tensors.get("lm_head.weight")
+    if output and not output.equals(tensors.setdefault(embedding, output)):
+        return False
+    tensors.pop("lm_head.weight", None)
+    return True
+
+
 def _check_fit(source: Repository, wanted: dict[str, tuple], tensors: dict[str, Tensor]) -> None:
     problems = {
         "missing": [key for key in wanted if key not in tensors],

@@ -14,7 +14,7 @@ from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.passes import under_transform
 from fluxlike.core.paths import flatten, substitute
-from fluxlike.data.padding import batchseq
+from fluxlike.data.padding import batchseq, bucket
 from fluxlike.data.placement import without_mesh
 from fluxlike.layers import Dense
 from fluxlike.models.family import Configured
@@ -122,11 +122,6 @@ def _stored_transposed(model: Any, size: int) -> Callable[[], Any]:
     return lambda: form.build(substitute(arrays, copies, [x.T for x in copies.values()]))
 
 
-def _bucket(length: int) -> int:
-    """The next power of two."""
-    return 1 << (length - 1).bit_length()
-
-
 def _token_lists(prompts: Any) -> list[np.ndarray]:
     advice = "prompts must be a list of token lists, such as [tokenizer.encode(text).ids]"
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
@@ -165,11 +160,11 @@ def _warn_of_padding(model: Any, rows: list[np.ndarray]) -> None:
 def _layout(model: Any, rows: list[np.ndarray], count: int) -> tuple[int, Any, Any, np.ndarray]:
     """How many slots to read at once, and a job's tokens, mask and ends."""
     lengths = np.array([len(row) for row in rows], np.int32)
-    longest, spare = int(lengths.max()), max(_bucket(count), _SMALLEST_BUCKET)
-    width = max(_bucket(longest), _SMALLEST_BUCKET)
+    longest, spare = int(lengths.max()), max(bucket(count), _SMALLEST_BUCKET)
+    width = max(bucket(longest), _SMALLEST_BUCKET)
     if not isinstance(model, LanguageModel) or type(model).decode is not LanguageModel.decode:
         # Another model's positions may not follow a mask, so it never sees padding.
-        start = max(_bucket(int(lengths.min())) // 2, 1)
+        start = max(bucket(int(lengths.min())) // 2, 1)
         return start, batchseq(rows, lengths=[width + spare])[0], None, lengths
     if model.context is not None and longest + count - 1 > model.context:
         raise ValueError(

@@ -8,7 +8,7 @@ from fluxlike.core.errors import CheckpointError, public
 from fluxlike.init import Init
 from fluxlike.layers import Chain, Dense, Dropout, Embedding, LayerNorm, MultiHeadAttention, gelu
 from fluxlike.models.config import Config
-from fluxlike.models.family import Configured, Family, config_of
+from fluxlike.models.family import Configured, Family, config_of, tie_output
 from fluxlike.models.hub import Source, Tensor
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import LanguageModel, TransformerBlock
@@ -98,8 +98,7 @@ class GPT2Family(Family):
     def fitted(self, config: Config, tensors: dict[str, Tensor]) -> Config:
         if any(key.startswith(("score.", "classifier.", "qa_outputs.")) for key in tensors):
             raise config.refusal("architectures", "fluxlike has only GPT2LMHeadModel")
-        output = tensors.pop("lm_head.weight", None)
-        if output and not output.equals(tensors.setdefault("wte.weight", output)):
+        if not tie_output(tensors, "wte.weight"):
             raise CheckpointError(
                 f"{config.source} has an lm_head.weight that differs from its embedding, and "
                 "GPT-2's is tied to it"

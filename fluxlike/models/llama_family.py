@@ -10,7 +10,7 @@ from fluxlike.init import Init
 from fluxlike.layers import Chain, Dense, Dropout, Embedding, MultiHeadAttention, RMSNorm
 from fluxlike.models import rotary
 from fluxlike.models.config import Config
-from fluxlike.models.family import Configured, Family, config_of
+from fluxlike.models.family import Configured, Family, config_of, tie_output
 from fluxlike.models.hub import Source, Tensor
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import GatedMLP, LanguageModel, TransformerBlock
@@ -133,12 +133,8 @@ class LlamaFamily(Family):
         return _TABLE
 
     def fitted(self, config: Config, tensors: dict[str, Tensor]) -> Config:
-        if not config.flag("tie_word_embeddings") or "lm_head.weight" not in tensors:
-            return config
-        output = tensors["lm_head.weight"]
-        if not output.equals(tensors.setdefault("embed_tokens.weight", output)):
+        if config.flag("tie_word_embeddings") and not tie_output(tensors, "embed_tokens.weight"):
             return config.updated(tie_word_embeddings=False)  # as Transformers does
-        del tensors["lm_head.weight"]
         return config
 
     def describe(self, model: Any) -> Config:
