@@ -12,8 +12,8 @@ from fluxlike.core.errors import CheckpointError, public
 from fluxlike.core.paths import flatten
 from fluxlike.core.tree import is_array, join
 from fluxlike.core.walk import walk
+from fluxlike.interop.order import CONVOLUTIONS, reordered, reorderings
 from fluxlike.interop.torch.keys import Entry, Rename, Weights, matched, read, renamed
-from fluxlike.interop.torch.order import CONVOLUTIONS, Orders, reorderings
 from fluxlike.layers.cells import Cell
 from fluxlike.values import replace
 
@@ -102,14 +102,6 @@ def _converted(recipe: _Recipe, entries: list[Entry], old: Any) -> np.ndarray:
     return np.array(recipe.make(*(entry.array for entry in entries)), order="C")
 
 
-def _reordered(array: np.ndarray, path: str, orders: Orders) -> np.ndarray:
-    place, _, name = path.rpartition(".")
-    like = join(place, "layer.weight") if name == "gain" else path
-    for axis, order in orders.get(like, {}).items():
-        array = array.take(order, axis) if array.shape[axis] == len(order) else array
-    return array
-
-
 @public
 def load_torch(
     model: T,
@@ -148,7 +140,7 @@ def load_torch(
             "as a whole, use from_torch"
         )
     arrays, form = flatten(model)
-    orders, images = reorderings(model, flattened or {})
+    orders, images = reorderings(model, flattened or {}, "PyTorch")
     recipes = _recipes(model, images)
     wanted = [name for recipe in recipes.values() for name in recipe.names]
     found, unused = matched(wanted, renamed(read(weights), rename))
@@ -168,7 +160,7 @@ def load_torch(
         except CheckpointError as error:
             problems.append(f"{use.path}: {error}")
             continue
-        array = _reordered(array, use.path, orders)
+        array = reordered(array, use.path, orders)
         first, other = loaded.setdefault(index, (use.path, array))
         if other is not array and not np.array_equal(other, array):
             problems.append(f"{use.path}: is tied to {first}, but their weights differ")

@@ -1,8 +1,11 @@
-"""Where a model holds its features in another order than its PyTorch twin.
+"""Where a model holds its features in another order than its twin in PyTorch or Flux.
 
 PyTorch flattens and unflattens an image channel by channel, and we pixel by pixel; and the two
 `PixelShuffle`s read their channels in opposite orders. The weights beside such a step must be
 permuted, so this module follows the data from layer to layer to find them.
+
+Flux's column-major `(W, H, C, N)` is PyTorch's row-major `(N, C, H, W)`, value for value. So what
+this module says of PyTorch holds for Flux too.
 """
 
 import functools
@@ -86,8 +89,8 @@ def _probed(f: Any, flow: _Flow) -> _Flow:
 
 
 class _Tracer:
-    def __init__(self, flattened: Mapping[str, int]) -> None:
-        self.flattened = flattened
+    def __init__(self, flattened: Mapping[str, int], library: str) -> None:
+        self.flattened, self.library = flattened, library
         self.orders: Orders = {}
         self.images: set[str] = set()
         self.doubts: dict[str, None] = {}
@@ -124,7 +127,7 @@ class _Tracer:
         elif isinstance(node, layers.Bidirectional | layers.PairwiseFusion):
             return self._opaque(node, path, flow)
         elif flow.kind == "flat" and flow.sure:
-            raise _unreachable(path, node)
+            raise _unreachable(path, node, self.library)
         return _PLAIN
 
     def _function(self, f: Any, path: str, flow: _Flow) -> _Flow:
@@ -165,7 +168,7 @@ class _Tracer:
         known = any(connection is f for f in _JOINS)
         flat = any(end.kind == "flat" and end.sure for end in ends)
         if flat and not (known and len({end[:3] for end in ends}) == 1):
-            raise _unreachable(path, node)
+            raise _unreachable(path, node, self.library)
         joined = max(ends, key=lambda end: end.channels)._replace(makers=(), probe=None)
         if known:
             return joined if all(end.sure for end in ends) else joined.blurred()
@@ -205,7 +208,7 @@ class _Tracer:
             return flow
         flow = self._read(path, list(_own_arrays(node)), shape[0], flow)
         if flow.kind == "flat" and flow.sure and isinstance(node, layers.GroupNorm):
-            raise _unreachable(path, node)
+            raise _unreachable(path, node, self.library)
         return flow._replace(makers=(*flow.makers, (path, node)) if flow.makers else ())
 
     def _read(self, path: str, names: list[str], size: int, flow: _Flow) -> _Flow:
@@ -241,10 +244,12 @@ class _Tracer:
             return flow._replace(channels=tuple(n // block for n in flow.channels), makers=())
         count = flow.channels[0] if flow.makers and flow.channels else 0
         if not count or any(count // getattr(x, "groups", 1) % block for _, x in flow.makers):
+            otherwise = ", or use from_torch" if self.library == "PyTorch" else ""
             raise CheckpointError(
-                f"{path}: {header(node)} reads its channels in another order than PyTorch's, and "
-                "the weights that make them cannot be reordered from here. Put it in one Chain "
-                "with its convolution, whose groups must hold whole pixels, or use from_torch"
+                f"{path}: {header(node)} reads its channels in another order than "
+                f"{self.library}'s, and the weights that make them cannot be reordered from here. "
+                "Put it in one Chain with its convolution, whose groups must hold whole "
+                f"pixels{otherwise}"
             )
         cube = np.arange(count).reshape(-1, *[node.factor] * flow.rank)
         self._reorder_outputs(flow, cube.transpose(0, *range(flow.rank, 0, -1)).ravel())
@@ -257,18 +262,21 @@ class _Tracer:
                 self.orders.setdefault(join(place, name), {})[axis] = order[: array.shape[axis]]
 
 
-def _unreachable(path: str, node: Any) -> CheckpointError:
+def _unreachable(path: str, node: Any, library: str) -> CheckpointError:
     return CheckpointError(
-        f"{path}: {header(node)} gets a flattened image, which PyTorch orders by channel and "
+        f"{path}: {header(node)} gets a flattened image, which {library} orders by channel and "
         "flatten by pixel, and no reordering of weights makes up for that here. Put "
         "`lambda x: jnp.moveaxis(x, -1, 1)` before flatten, and give the layers that read its "
         "features 1 in flattened="
     )
 
 
-def reorderings(model: Any, flattened: Mapping[str, int]) -> tuple[Orders, set[str]]:
-    """The permutations of a model's arrays, and the layers whose arrays are shaped as images."""
-    tracer = _Tracer(flattened)
+def reorderings(model: Any, flattened: Mapping[str, int], library: str) -> tuple[Orders, set[str]]:
+    """The permutations of a model's arrays, and the layers whose arrays are shaped as images.
+
+    `library` is where the weights come from, for messages.
+    """
+    tracer = _Tracer(flattened, library)
     tracer.visit(model, "", _Flow("input"))
     for path in flattened.keys() - tracer.readers:
         raise unknown_path(path, sorted(tracer.readers))
@@ -277,9 +285,18 @@ def reorderings(model: Any, flattened: Mapping[str, int]) -> tuple[Orders, set[s
             f"{path!r}: {flattened.get(path, '...')}" for path in (*flattened, *tracer.doubts)
         )
         raise CheckpointError(
-            f"{', '.join(tracer.doubts)} may read a flattened image, which PyTorch orders by "
+            f"{', '.join(tracer.doubts)} may read a flattened image, which {library} orders by "
             "channel and we by pixel, but the model does not show how many channels it has. Say "
             f"so with flattened={{{asked}}}: the channels of the image that is flattened, or 1 "
-            "for a layer whose features already come in PyTorch's order"
+            f"for a layer whose features already come in {library}'s order"
         )
     return tracer.orders, tracer.images
+
+
+def reordered(array: np.ndarray, path: str, orders: Orders) -> np.ndarray:
+    """The array for a path, with its features in our order."""
+    place, _, name = path.rpartition(".")
+    like = join(place, "layer.weight") if name == "gain" else path
+    for axis, order in orders.get(like, {}).items():
+        array = array.take(order, axis) if array.shape[axis] == len(order) else array
+    return array
