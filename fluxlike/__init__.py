@@ -44,6 +44,7 @@ from fluxlike.init import (
     truncated_normal,
     zeros,
 )
+from fluxlike.interop.flux import load_flux
 from fluxlike.interop.onnx import export_onnx
 from fluxlike.interop.torch.modules import from_torch
 from fluxlike.interop.torch.weights import load_torch
@@ -203,7 +204,8 @@ __all__ = [
     "hardsigmoid", "hardswish", "hardtanh", "has_cudnn", "has_gpu", "hinge_loss", "huber_loss",
     "identity", "identity_init", "in_training", "initialstates", "kaiming_normal",
     "kaiming_uniform", "kldivergence", "label_smoothing", "leakyrelu", "lecun_normal", "lisht",
-    "load", "load_torch", "logcosh", "logitbinarycrossentropy", "logitcrossentropy", "logsigmoid",
+    "load", "load_flux",
+    "load_torch", "logcosh", "logitbinarycrossentropy", "logitcrossentropy", "logsigmoid",
     "logsoftmax", "logsumexp", "lora", "mae", "map_layers", "memory", "merge_lora", "mish", "mse",
     "msle", "normalise", "onecold", "onehot", "onehotbatch", "ones", "orthogonal", "outputsize",
     "param", "params", "poisson_loss", "predict", "read", "read_async", "ready", "record",
