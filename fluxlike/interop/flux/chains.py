@@ -5,7 +5,7 @@ can be recognised: a file shows a pool, but often not a function, and a closure 
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from fluxlike import layers
@@ -38,7 +38,7 @@ def has_arrays(value: Any) -> bool:
 
 
 def _family(layout: tuple[str, ...]) -> Any:
-    """Layers with the same fields, such as the two pools, are of one family."""
+    """Layers with the same fields, such as the pools, are one family. A container is in none."""
     if "layers" in layout:
         return None
     return _IDLE if "p" in layout else layout
@@ -62,19 +62,19 @@ def _their_family(value: Any) -> Any:
     return None
 
 
-def _members(layers: Item) -> list[Item]:
+def _members(saved: Item) -> list[Item]:
     """The members of a file's chain, with a blank wherever it may have left something out."""
-    record, blank = layers.value, Item(layers.path, None)
+    record, blank = saved.value, Item(saved.path, None)
     items, last = [], 0
     for key, value in record.fields.items():
         if not record.complete and not (record.numbered and key == str(last + 1)):
             items.append(blank)
-        items.append(Item(f"{layers.path}.{key}", value))
-        last = int(key[:9]) if record.numbered else 0
+        items.append(Item(f"{saved.path}.{key}", value))
+        last = int(key) if record.numbered else 0
     return items + [blank] * (not record.complete)
 
 
-def _split(items: list[Item], test: Any) -> tuple[list[Item], list[list[Item]]]:
+def _split(items: list[Item], test: Callable[[Any], bool]) -> tuple[list[Item], list[list[Item]]]:
     """The items that pass a test, and the runs of others before, between and after them."""
     found: list[Item] = []
     runs: list[list[Item]] = [[]]
@@ -132,22 +132,22 @@ def _wrong_axes(ours: list[Item], plain: list[bool]) -> Iterator[str]:
             is_plain = next(runs)
 
 
-def lined_up(ours: list[Item], layers: Item, *, named: bool) -> Iterator[Pair | str]:
-    """Each of our members with its partner among a file's `layers`, and each problem.
+def lined_up(ours: list[Item], saved: Item, *, named: bool) -> Iterator[Pair | str]:
+    """Each of our members with its partner among the `saved` ones, and each problem.
 
     A member that has none is paired with None. `named` says that ours have names.
     """
-    record: Record = layers.value
+    record: Record = saved.value
     mine, our_runs = _split(ours, has_arrays)
-    other, their_runs = _split(_members(layers), holds_arrays)
+    other, their_runs = _split(_members(saved), holds_arrays)
     for one, two in itertools.zip_longest(mine, other):
-        yield one or Item("", None), two or Item(f"the end of {layers.path}", None)
+        yield one or Item("", None), two or Item(f"the end of {saved.path}", None)
     if len(mine) != len(other):
         return
     if named and not record.numbered:
         our_names, their_names = ([x.path.rpartition(".")[2] for x in xs] for xs in (mine, other))
         if our_names != their_names:
-            yield f"{layers.path}: has the layers {their_names}, but the model has {our_names}"
+            yield f"{saved.path}: has the layers {their_names}, but the model has {our_names}"
     plain = []
     for our_run, their_run in zip(our_runs, their_runs, strict=True):
         yield from _between(our_run, their_run)

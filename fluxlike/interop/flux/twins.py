@@ -66,7 +66,8 @@ class Twins:
         """Pair a part of the model with a part of the file. `owner` is its built-in layer."""
         value = ours.value
         if isinstance(value, layers.Remat):
-            self.visit(_children(ours)["layer"], theirs)
+            for name, item in _children(ours).items():
+                self.visit(item, theirs if name == "layer" else _NOTHING)
         elif fix := next((x for kind, x in NOT_IN_FLUX.items() if isinstance(value, kind)), None):
             self._complain(ours, f"Flux has no {type(value).__name__}; {fix}")
         elif is_array(value):
