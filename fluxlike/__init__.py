@@ -45,7 +45,7 @@ from fluxlike.init import (
     zeros,
 )
 from fluxlike.interop.flux import load_flux
-from fluxlike.interop.onnx import export_onnx
+from fluxlike.interop.onnx import dynamic, export_onnx
 from fluxlike.interop.torch.modules import from_torch
 from fluxlike.interop.torch.weights import load_torch
 from fluxlike.layers import (

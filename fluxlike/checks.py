@@ -22,7 +22,14 @@ UNSEEN = Topic("unseen check")
 EXPOSE = Topic("expose checks")
 
 
+def is_fixed(*sizes: Any) -> bool:
+    """Whether all the sizes are numbers. While a model is exported, its free sizes are symbols."""
+    return not any(map(jax.export.is_symbolic_dim, sizes))
+
+
 def integer(name: str, value: Any, *, least: int = 1) -> int:
+    if not is_fixed(value) and value >= least:
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r:.60}")
     if value < least:

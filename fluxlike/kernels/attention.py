@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlike.checks import is_fixed
 from fluxlike.kernels.precision import einsum
 from fluxlike.kernels.reverse_only import completed
 from fluxlike.platforms import backend, cudnn_works
@@ -120,9 +121,9 @@ def fused(
 def fusable(q: jax.Array, k: jax.Array) -> bool:
     """Whether cuDNN takes this type and shape, on a GPU that this process has."""
     queries, keys, width = q.shape[1], k.shape[1], q.shape[-1]
-    if q.dtype not in (jnp.float16, jnp.bfloat16) or width % 8 or min(queries, keys) < 2:
+    if q.dtype not in (jnp.float16, jnp.bfloat16) or not is_fixed(queries, keys, width):
         return False
-    if not cudnn_works():
+    if width % 8 or min(queries, keys) < 2 or not cudnn_works():
         return False
     generation = float(backend("gpu").devices[0].compute_capability)
     return generation >= 8 and width <= (256 if int(generation) == 9 else 128)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from fluxlike.checks import is_fixed
 from fluxlike.core.arrays import at_least_f32
 from fluxlike.kernels.conv import taps
 from fluxlike.kernels.meshes import on_any_mesh
@@ -44,6 +45,14 @@ def plain_mean(x: jax.Array, window: Window) -> jax.Array:
     return (total / math.prod(window.size)).astype(x.dtype)
 
 
+def _reshapes(x: jax.Array, window: Window) -> bool:
+    """Whether to find the windows by a reshape.
+
+    On free sizes they slide instead, so that JAX sees that a convolution's result is as large.
+    """
+    return window.tiles and (is_fixed(*x.shape[1:-1]) or not is_fixed(*window.size))
+
+
 def _tiled(x: jax.Array, size: tuple[int, ...]) -> tuple[jax.Array, tuple[int, ...]]:
     """The input with each spatial axis split in two, and the axes within a window."""
     pairs = [(n // k, k) for n, k in zip(x.shape[1:-1], size, strict=True)]
@@ -59,7 +68,7 @@ def _window_taps(x: jax.Array, fill: float, window: Window) -> list[jax.Array]:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _max(x: jax.Array, window: Window) -> jax.Array:
-    return jnp.max(*_tiled(x, window.size)) if window.tiles else plain_max(x, window)
+    return jnp.max(*_tiled(x, window.size)) if _reshapes(x, window) else plain_max(x, window)
 
 
 @_max.defjvp
@@ -89,7 +98,8 @@ def max_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> jax
     if mask is not None:
         some = plain_max(jnp.broadcast_to(mask, x.shape).astype(x.dtype), window) > 0
         return jnp.where(some, max_pool(jnp.where(mask, x, -jnp.inf), window), 0)
-    tuned = window.tiles or math.prod(window.size) <= _MOST_TAPS
+    count = math.prod(window.size)
+    tuned = _reshapes(x, window) or (is_fixed(count) and count <= _MOST_TAPS)
     return _max(x, window) if tuned else plain_max(x, window)
 
 
@@ -97,7 +107,7 @@ def max_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> jax
 def mean_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> jax.Array:
     """The mean of each window. Padding and masked positions count as zeros."""
     x = x if mask is None else jnp.where(mask, x, 0)
-    return jnp.mean(*_tiled(x, window.size)) if window.tiles else plain_mean(x, window)
+    return jnp.mean(*_tiled(x, window.size)) if _reshapes(x, window) else plain_mean(x, window)
 
 
 def kept_max(x: jax.Array, mask: jax.Array, axis: int) -> jax.Array:

@@ -314,9 +314,8 @@ class MultiHeadAttention(Layer):
             of_queries = of_keys[:, keys - queries :]
         else:
             raise ShapeError(f"positions= covers {keys} keys, too few for {queries} queries")
-        if self._window is not None and (
-            positions is not None or max(keys, queries) > self._window
-        ):
+        known = positions is None and checks.is_fixed(keys, queries)
+        if self._window is not None and not (known and max(keys, queries) <= self._window):
             near = within(self._window, of_queries, of_keys)
             mask = near if mask is None else mask & near
         return self._rotated(q, of_queries), self._rotated(k, of_keys), mask

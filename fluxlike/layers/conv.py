@@ -199,7 +199,7 @@ class ConvTranspose(_Convolution):
                 x.shape[1:-1], self.stride, axes, strict=True
             )
         ]
-        if min(sizes) < 1:
+        if any(size < 1 for size in sizes):
             raise ShapeError(
                 f"the padding leaves an output of size {tuple(sizes)} for shape {x.shape}"
             )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import jax
@@ -65,8 +66,8 @@ class Upsample(Layer):
         given = self.size or self.scale
         rank = len(given) if isinstance(given, tuple) else _RANKS[self.mode] or max(x.ndim - 2, 1)
         check_image(x, rank)
-        sizes = self.size or np.floor(np.multiply(self.scale, x.shape[1:-1])).astype(int).tolist()
-        if min(sizes) < 1:
+        sizes = self.size or [*map(_scaled, x.shape[1:-1], np.broadcast_to(self.scale, rank))]
+        if any(size < 1 for size in sizes):
             raise ShapeError(f"scale {self.scale} leaves nothing of shape {x.shape}")
         repeats = self.mode == "nearest" and self.size is None and not np.mod(self.scale, 1).any()
         if mask is not None and not repeats:
@@ -85,20 +86,57 @@ class Upsample(Layer):
         return copies(resized, x)
 
     def _resize(self, x: jax.Array, axis: int, size: int) -> jax.Array:
-        old, steps = x.shape[axis], np.arange(size)
+        old = x.shape[axis]
+        if self.mode == "nearest" and size % old == 0:
+            return jnp.repeat(x, size // old, axis)
+        locate = self._sources if checks.is_fixed(old, size) else self._free_sources
+        below, above, share = locate(old, size)
+        low = jnp.take(x, below, axis, mode="clip")
         if self.mode == "nearest":
-            if size % old == 0:
-                return jnp.repeat(x, size // old, axis)
-            return jnp.take(x, steps * old // size, axis, mode="clip")
+            return low
+        high = jnp.take(x, above, axis, mode="clip")
+        share = share.reshape([-1 if i == axis else 1 for i in range(x.ndim)])
+        return low + (high - low) * jnp.asarray(share, x.dtype)
+
+    def _sources(self, old: int, size: int) -> tuple:
+        """For each new position, the old ones on its two sides, and the second one's share."""
+        steps = np.arange(size)
+        if self.mode == "nearest":
+            return steps * old // size, None, None
         if self.align_corners:
             at = steps * (old - 1) / max(size - 1, 1)
         else:
             at = np.clip((steps + 0.5) * old / size - 0.5, 0, old - 1)
-        low, high = (
-            jnp.take(x, f(at).astype(np.int32), axis, mode="clip") for f in (np.floor, np.ceil)
+        return np.floor(at).astype(np.int32), np.ceil(at).astype(np.int32), at % 1
+
+    def _free_sources(self, old: Any, size: Any) -> tuple:
+        """`_sources` inside the program, as fractions of integers: float32 would blur long rows."""
+        with jax.enable_x64(True):
+            steps = jnp.arange(size, dtype=jnp.int64)
+            if self.mode == "nearest":
+                at, unit = steps * old, size
+            elif self.align_corners:
+                at, unit = steps * (old - 1), jax.core.max_dim(size - 1, 1)
+            else:
+                at, unit = jnp.maximum((2 * steps + 1) * old - size, 0), 2 * size
+            below, rest = jnp.divmod(at, jnp.asarray(unit, jnp.int64))
+            share = rest.astype(jnp.float64) / jnp.asarray(unit, jnp.int64).astype(jnp.float64)
+            above = below + (rest > 0).astype(jnp.int64)
+            return below.astype(jnp.int32), above.astype(jnp.int32), share.astype(jnp.float32)
+
+
+def _scaled(size: Any, scale: Any) -> Any:
+    """`floor(scale * size)`. A free size takes only integers, so there the scale is a fraction."""
+    if checks.is_fixed(size):
+        return int(np.floor(scale * np.int64(size)))
+    top, bottom = Fraction(float(scale)).limit_denominator(1000).as_integer_ratio()
+    sizes = np.arange(2**16)
+    if (np.floor(scale * sizes) != sizes * top // bottom).any():
+        raise ValueError(
+            f"scale {scale} does not round like a fraction, as a free size needs; use one that "
+            "floats hold exactly, such as 1.25, or size="
         )
-        share = (at % 1).reshape([-1 if i == axis else 1 for i in range(x.ndim)])
-        return low + (high - low) * jnp.asarray(share, x.dtype)
+    return size * top // bottom
 
 
 class PixelShuffle(Layer):

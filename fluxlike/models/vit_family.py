@@ -97,14 +97,15 @@ def _block(config: Config, init: Init) -> TransformerBlock:
     return TransformerBlock(norm, attention, Chain(**mlp), dropout, causal=False, gain=gain)
 
 
-def _bicubic(old: int, new: int) -> np.ndarray:
+def _bicubic(old: int, new: int) -> Any:
     """The `(new, old)` matrix of PyTorch's bicubic resizing, which is not `jax.image.resize`'s."""
-    centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
-    taps = np.floor(centres) + np.arange(-1, 3)
+    xp: Any = np if checks.is_fixed(new) else jnp  # a free size is known only when the file runs
+    centres = (xp.arange(new, dtype=float)[:, None] + 0.5) * old / xp.asarray(new, float) - 0.5
+    taps = xp.floor(centres) + xp.arange(-1.0, 3)[None]
     d, a = abs(taps - centres), -0.75
-    weights = np.where(d <= 1, (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d - 1) * (d - 2) ** 2)
-    sources = taps.clip(0, old - 1)[..., None] == np.arange(old)
-    return (weights[..., None] * sources).sum(1).astype(np.float32)
+    weights = xp.where(d <= 1, (a + 2) * d**3 - (a + 3) * d**2 + 1, a * (d - 1) * (d - 2) ** 2)
+    sources = taps.clip(0, old - 1)[..., None] == xp.arange(old, dtype=float)[None, None]
+    return xp.where(sources, weights[..., None], 0).sum(1).astype(np.float32)
 
 
 class ViT(Configured):

@@ -1,8 +1,9 @@
-"""The layers and functions that must export, with inputs for them."""
+"""The layers and functions that must export, with inputs for them, and ways to run a file."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import onnxruntime
 from jax import lax
 
 import fluxlike as fl
@@ -11,6 +12,24 @@ from tests.helpers import randn
 IMAGES, SEQUENCES, ROWS = randn(3, 7, 6, 4), randn(3, 5, 4), randn(3, 6)
 TOKENS = np.array([[1, 0, 6, 2, 2], [3, 5, 0, 4, 1], [6, 6, 2, 0, 3]], np.int32)
 MASK = np.array([[1, 1, 1, 0, 0], [0, 1, 0, 1, 1], [1, 1, 1, 1, 1]], bool)
+
+
+def run(path, *inputs):
+    session = onnxruntime.InferenceSession(path)
+    names = [value.name for value in session.get_inputs()]
+    return session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True)))
+
+
+def worn(model):
+    """A model with no weight left at 0 or 1, where a lost bias or gain would go unnoticed."""
+    rng = np.random.default_rng(0)
+    return fl.fmap(lambda x: x + rng.uniform(0.05, 0.2, x.shape).astype(x.dtype), model)
+
+
+def signature(path):
+    session = onnxruntime.InferenceSession(path)
+    values = (*session.get_inputs(), *session.get_outputs())
+    return [(value.name, value.type[7:-1], value.shape) for value in values]
 
 
 def each(*layers):
@@ -247,7 +266,7 @@ FUNCTIONS = {
     "the batch size": lambda x: [
         *(x - x.mean(0)[None], x / x.shape[0], x.ravel(), x[::2], x[::-1], x[-1], x[1:], x[:2]),
         *(jnp.concatenate([x, x]), jnp.eye(x.shape[0]), (x @ x.T).ravel(), x.sum()),
-        *(jnp.sort(x, 0), x.cumsum(0), jnp.arange(x.shape[0] % 2 + 1)),
+        *(jnp.sort(x, 0), x.cumsum(0), lax.cummax(x, 0), jnp.arange(x.shape[0] % 2 + 1)),
     ],
     "control flow": lambda x: [
         jax.jit(lambda a: jax.jit(jnp.sin)(a) * ROWS[:1])(x),

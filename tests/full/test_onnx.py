@@ -3,12 +3,12 @@
 import os
 import sys
 import tomllib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from jax import lax
 
@@ -27,6 +27,9 @@ from tests.full.onnx_cases import (
     SEQUENCES,
     TOKENS,
     each,
+    run,
+    signature,
+    worn,
 )
 from tests.helpers import ROOT, assert_close, assert_equal, python, randn
 
@@ -34,12 +37,6 @@ from tests.helpers import ROOT, assert_close, assert_equal, python, randn
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.onnx"
-
-
-def run(path, *inputs):
-    session = onnxruntime.InferenceSession(path)
-    names = [value.name for value in session.get_inputs()]
-    return session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True)))
 
 
 def round_trip(path, model, *inputs, tol=1e-4, **keywords):
@@ -51,12 +48,6 @@ def round_trip(path, model, *inputs, tol=1e-4, **keywords):
     actual = run(path, *jax.tree.leaves((inputs, keywords)))
     assert [y.dtype for y in actual] == [y.dtype for y in jax.tree.leaves(expected)]
     assert_close(actual, expected, tol)
-
-
-def worn(model):
-    """A model with no weight left at 0 or 1, where a lost bias or gain would go unnoticed."""
-    rng = np.random.default_rng(0)
-    return fl.fmap(lambda x: x + rng.uniform(0.05, 0.2, x.shape).astype(x.dtype), model)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -162,12 +153,6 @@ def test_weights_are_stored_under_their_paths(path):
     assert list(tensors) == list(fl.state(model))
 
 
-def signature(path):
-    session = onnxruntime.InferenceSession(path)
-    values = (*session.get_inputs(), *session.get_outputs())
-    return [(value.name, value.type[7:-1], value.shape) for value in values]
-
-
 def test_inputs_and_outputs_are_named_and_typed(path):
     def model(x, extras, *, scale, flip):
         y = extras["table"][extras["ids"]] * scale
@@ -265,6 +250,12 @@ def noisy(x):
     return x + jax.random.normal(jax.random.key(0), x.shape[1:])[None]
 
 
+def in_groups(x):
+    return lax.conv_general_dilated(
+        x[None], x[:, None], (1,), "VALID", feature_group_count=x.shape[0]
+    )
+
+
 def in_a_loop(x):
     return lax.scan(lambda c, _: (lax.lgamma(c), None), x, length=2)[0]
 
@@ -276,7 +267,7 @@ def in_a_loop(x):
         (noisy, ROWS, ValueError, "`random_seed`"),
         (in_a_loop, ROWS, ValueError, "`lgamma`"),
         (lambda x: jnp.abs(x * 1j), ROWS, ValueError, "complex64"),
-        (lambda x: lax.cummax(x, 0), ROWS, ValueError, "`cummax` along the batch axis"),
+        (in_groups, ROWS, ValueError, "groups that depend on a free size"),
         (lambda x: x.reshape(len(x), 2, 3), ROWS, ValueError, r"x.shape\[0\] for len\(x\)"),
         (lambda x: x.reshape(3, 6), ROWS, ValueError, "needs a fixed batch size"),
         (fl.Dense(6, 2), ROWS[0], ValueError, "Give the example a batch axis"),
@@ -345,10 +336,59 @@ def test_bad_paths(path):
         export_onnx(path / "inside.onnx", jnp.tanh, ROWS)
 
 
-def test_a_model_too_large_for_the_format(path, monkeypatch):
-    monkeypatch.setattr(serialise, "MOST_BYTES", 40)
-    with pytest.raises(ValueError, match=r"under 2 GiB. Export f16\(model\)"):
-        export_onnx(path, fl.Dense(6, 2), ROWS)
+def files(path):
+    return {file.name: file.read_bytes() for file in path.parent.iterdir()}
+
+
+def large(shift=0.0):
+    model = worn(fl.Chain(fl.Dense(6, 301), fl.bf16(fl.Dense(301, 2, init=fl.ones))))
+    return fl.fmap(lambda x: x + shift, model)
+
+
+def test_weights_past_the_limit_go_to_a_data_file(path, monkeypatch):
+    monkeypatch.setattr(serialise, "MOST_BYTES", 4000)
+    export_onnx(path, model := large(), ROWS)
+    (data,) = path.parent.glob("model.onnx.*.data")
+    assert path.stat().st_size < 4000 < data.stat().st_size
+    (moved := path.parent / "elsewhere").mkdir()
+    data.rename(moved / data.name)
+    path = path.rename(moved / "renamed.onnx")
+    onnx.checker.check_model(path, full_check=True)
+    assert_close(run(path, ROWS), fl.f32(model)(ROWS), 1e-4)
+    tensors = {t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer}
+    assert_equal({name: tensors[name] for name in fl.state(model)}, fl.state(model))
+
+
+def test_a_new_export_removes_only_its_own_earlier_data(path, monkeypatch):
+    monkeypatch.setattr(serialise, "MOST_BYTES", 4000)
+    export_onnx(path.with_name("other.onnx"), large(), ROWS)
+    path.with_name("model.onnx.mine.data").write_bytes(b"mine")
+    others = files(path)
+    for model, count in (first := large(), 2), (first, 2), (large(1.0), 2), (fl.Dense(6, 2), 1):
+        export_onnx(path, model, ROWS)
+        assert_close(run(path, ROWS), fl.f32(model)(ROWS), 1e-4)
+        assert others.items() <= files(path).items()
+        assert len(files(path)) == len(others) + count
+
+
+@pytest.mark.parametrize("same_weights", [False, True])
+@pytest.mark.parametrize("stage", ["write", "check", "rename"])
+def test_a_failure_keeps_the_earlier_file_and_its_data(path, monkeypatch, stage, same_weights):
+    def fail(*_):
+        raise OSError("no space left")
+
+    monkeypatch.setattr(serialise, "MOST_BYTES", 4000)
+    export_onnx(path, model := large(), ROWS)
+    before, replace = files(path), Path.replace
+    if stage == "write":
+        monkeypatch.setattr("os.fsync", fail)
+    elif stage == "check":
+        monkeypatch.setitem(RULES, "add", lambda graph, step, x, y: x)
+    else:
+        monkeypatch.setattr(Path, "replace", lambda a, b: (fail if b == path else replace)(a, b))
+    with pytest.raises((OSError, RuntimeError), match=r"no space left|differs"):
+        export_onnx(path, model if same_weights else large(1.0), ROWS)
+    assert files(path) == before
 
 
 @pytest.mark.parametrize("module", ["onnx", "onnxruntime"])

@@ -1,9 +1,10 @@
 """From a model and an example to a checked ONNX file."""
 
+import contextlib
 import functools
 import os
-import uuid
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,19 @@ import numpy as np
 from fluxlike import checks
 from fluxlike.convert import with_data_as_arrays
 from fluxlike.core.arrays import narrow
-from fluxlike.core.errors import ShapeError, public
-from fluxlike.core.paths import flatten
+from fluxlike.core.errors import public
+from fluxlike.core.layer import Layer
+from fluxlike.core.paths import Form, flatten
 from fluxlike.environment import optional
 from fluxlike.interop.onnx import rules  # noqa: F401  (registers them)
-from fluxlike.interop.onnx.graph import BATCH, CARRIERS, FLOAT32, HALVES, Graph
-from fluxlike.interop.onnx.serialise import serialise
+from fluxlike.interop.onnx.axes import BATCH, Example
+from fluxlike.interop.onnx.graph import CARRIERS, FLOAT32, HALVES, Graph
+from fluxlike.interop.onnx.guard import guarded_inputs
+from fluxlike.interop.onnx.ranges import Freedom, find_freedom
+from fluxlike.interop.onnx.serialise import drafted, publish, write
 from fluxlike.interop.onnx.translate import stored, translate
-from fluxlike.interop.onnx.verify import another_batch, verify
+from fluxlike.interop.onnx.verify import Mismatch, first_mismatch
+from fluxlike.layers.watch import activations
 
 
 @public
@@ -29,15 +35,22 @@ def export_onnx(
 ) -> None:
     """Write `model(example, **keywords)`, in test mode, as an ONNX file for any batch size.
 
-    A tuple is several arguments. Each array among the arguments and `keywords` becomes an input
-    of the file, and all else is fixed. The first array's first axis is the batch, as is every
-    other first axis of its size. Weights are named by their paths.
+    The first array's first axis is the batch, as is every other first axis of its size. `dynamic`
+    frees more axes, and the file then raises an error at sizes that the model does not take.
+    Weights are named by their paths. Past 2 GiB they go to a `.data` file beside `path`.
 
-    The file is run in onnxruntime, at the example's batch size and at another, and is kept only
-    if it agrees with JAX. After any failure, an earlier file at `path` is as it was.
+    The file is run in onnxruntime, at the example's sizes and at others, and is kept only if it
+    agrees with JAX. After any failure, an earlier file at `path` and its data are as they were.
+
+    Args:
+        path: The file to write.
+        model: A layer or a function.
+        example: The model's input. A tuple is several arguments. Each array in it becomes an
+            input of the file, and all else is fixed.
+        **keywords: The model's keywords, which are read in the same way.
 
     Raises:
-        ValueError: The model uses an operation with no translation, or needs a fixed batch size.
+        ValueError: The model uses an operation with no translation, or needs a size to be fixed.
         RuntimeError: onnxruntime cannot run the result, or gets other outputs.
 
     Examples:
@@ -49,51 +62,117 @@ def export_onnx(
     """
     for module in ("onnx", "onnxruntime"):
         optional(module, "onnx")
-    target = _target(path)
-    weights, model_form = flatten(checks.function("model", model))
-    arguments = example if isinstance(example, tuple) else (example,)
-    call = {"input": arguments if len(arguments) != 1 else arguments[0]}
-    arrays, call_form = flatten(with_data_as_arrays((call, keywords)), tie=False)
-    names = [_label(path.partition(".")[2]) for path in call_form.paths]
-    inputs = [_input(name, array) for name, array in zip(names, arrays, strict=True)]
-    output_names: list[str] = []
+    target, model = _target(path), checks.function("model", model)
+    given = example[0] if isinstance(example, tuple) and len(example) == 1 else example
+    spread = isinstance(example, tuple) and len(example) != 1
+    arrays, call_form = flatten(with_data_as_arrays(({"input": given}, keywords)), tie=False)
+    labels = [_label(path.partition(".")[2]) for path in call_form.paths]
+    inputs = Example(labels, arrays, [*map(_input, labels, arrays)])
 
-    @jax.jit
-    def forward(weights: list, inputs: list) -> list:
-        call, options = call_form.build(inputs)
-        given = call["input"] if len(arguments) != 1 else (call["input"],)
-        result = model_form.build(map(_widened, weights))(*given, **options)
-        outputs, form = flatten({"output": result}, tie=False)
-        output_names[:] = map(_label, form.paths)
-        return [*map(_widened, outputs)]
-
-    specs = _free_batch(inputs)
-    other = another_batch(specs, inputs)
-    program = _trace(forward, weights, inputs, other, specs)
-    if not output_names:
+    program = _Program(model, call_form, spread)
+    # With real sizes first, so that an example that does not fit gets the model's own error.
+    jax.eval_shape(program.run, inputs.arrays)
+    if not program.outputs:
         raise ValueError("the model returns no arrays, so there is nothing to export")
-    if len({*names, *output_names}) < len(names) + len(output_names):
-        raise ValueError(f"the names {names + output_names} repeat; rename a key or a keyword")
+    freedom = find_freedom(program.run, inputs)
+    with drafted(target) as draft:
+        if mismatch := program.attempt(draft, inputs, freedom):
+            culprit = _culprit(model, call_form, spread, draft, inputs, freedom)
+            raise _disagreement(mismatch, culprit, freedom)
+        publish(draft, target)
 
-    graph, operands = Graph(), []
-    for name, weight in zip(model_form.paths, weights, strict=True):
-        while name in (*names, *output_names) or name in graph.tensors:
-            name = f"model.{name}"
-        operands.append(stored(graph, weight, weight.dtype, name))
-    for name, spec in zip(names, specs, strict=True):
-        operands.append(graph.cast(graph.input(spec.shape, spec.dtype, name), CARRIERS[spec.dtype]))
-    results = translate(graph, program, operands)
-    for name, result, aval in zip(output_names, results, program.out_avals, strict=True):
-        graph.output(graph.cast(result, aval.dtype), name)
-    graph.prune()
-    if problems := graph.problems():
-        raise ValueError(
-            f"export_onnx has no translation for {'; nor for '.join(problems[:3])}. Write that "
-            "step with other jax.numpy operations, or leave it out of the exported model"
-        )
-    contents = serialise(graph)
-    verify(contents, graph, functools.partial(forward, weights), inputs, other)
-    _replace(target, contents)
+
+class _Program:
+    """A model as a function from a list of inputs to a list of outputs."""
+
+    def __init__(self, model: Callable[..., Any], call_form: Form, spread: bool) -> None:
+        self.weights, self.form = flatten(model)
+        self.outputs: list[str] = []  # their names, once it has been traced
+
+        @jax.jit
+        def forward(weights: list, inputs: list) -> list:
+            call, keywords = call_form.build(inputs)
+            arguments = call["input"] if spread else (call["input"],)
+            result = self.form.build(map(_widened, weights))(*arguments, **keywords)
+            outputs, form = flatten({"output": result}, tie=False)
+            self.outputs = [*map(_label, form.paths)]
+            return [*map(_widened, outputs)]
+
+        self.forward, self.run = forward, functools.partial(forward, self.weights)
+
+    def attempt(self, path: Path, example: Example, freedom: Freedom) -> Mismatch | None:
+        """Write the file, and say where it differs from JAX, if it does."""
+        graph = self._graph(example, freedom)
+        write(graph, path)
+        trials = [example.arrays, *map(example.resized, freedom.trials)]
+        return first_mismatch(path, graph, self.run, trials)
+
+    def _graph(self, example: Example, freedom: Freedom) -> Graph:
+        with warnings.catch_warnings(action="ignore"):  # the example has had them
+            program = jax.make_jaxpr(self.forward)(self.weights, example.specs(freedom.symbols))
+        names = [*example.labels, *self.outputs]
+        if len(set(names)) < len(names):
+            raise ValueError(f"the names {names} repeat; rename a key or a keyword")
+        graph, operands = Graph(), []
+        for name, weight in zip(self.form.paths, self.weights, strict=True):
+            while name in names or name in graph.tensors:
+                name = f"model.{name}"
+            operands.append(stored(graph, weight, weight.dtype, name))
+        inputs = guarded_inputs(graph, example, freedom)
+        operands += [graph.cast(x, CARRIERS[x.dtype]) for x in inputs]
+        results = translate(graph, program, operands)
+        for name, result, aval in zip(self.outputs, results, program.out_avals, strict=True):
+            graph.output(graph.cast(result, aval.dtype), name)
+        graph.prune()
+        if problems := graph.problems():
+            raise ValueError(
+                f"export_onnx has no translation for {'; nor for '.join(problems[:3])}. Write that "
+                "step with other jax.numpy operations, or leave it out of the exported model"
+            )
+        return graph
+
+
+class _Watched(Layer):
+    """A model, as one function of all its arguments."""
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self.model = model
+
+    def __call__(self, call: tuple) -> Any:
+        return self.model(*call[0], **call[1])
+
+
+def _culprit(
+    model: Any, call_form: Form, spread: bool, draft: Path, example: Example, freedom: Freedom
+) -> str | None:
+    """The path of the first layer that differs, from a file that gives every layer's output."""
+    paths: dict[str, str] = {}
+
+    def every_output(watched: Layer, *arguments: Any, **keywords: Any) -> list:
+        found = activations(watched, (arguments, keywords), at=["model.**"])
+        paths.update((str(index), path) for index, path in enumerate(found))
+        return list(found.values())
+
+    # This only adds to an error, which must not be lost if an inner output cannot be exported.
+    with contextlib.suppress(Exception):
+        program = _Program(jax.tree_util.Partial(every_output, _Watched(model)), call_form, spread)
+        if mismatch := program.attempt(draft, example, freedom):
+            return paths[mismatch.output.split("_")[1]].partition(".")[2]
+    return None
+
+
+def _disagreement(mismatch: Mismatch, culprit: str | None, freedom: Freedom) -> RuntimeError:
+    where = "the example"
+    if mismatch.trial:
+        sizes = freedom.trials[mismatch.trial - 1]
+        where = ", ".join(f"a {name} of {size}" for name, size in sizes.items())
+        where = "a batch of another size" if set(sizes) == {BATCH} else where
+    layer = f" The first layer that differs is {culprit}." if culprit else ""
+    return RuntimeError(
+        f"on {where}, onnxruntime's {mismatch.output!r} differs from JAX's: {mismatch.difference}. "
+        f"No file was written.{layer} A layer that tests a free size with == can cause this, and "
+        "so can one that magnifies rounding errors"
+    )
 
 
 def _target(path: Any) -> Path:
@@ -122,49 +201,3 @@ def _input(name: str, array: Any) -> np.ndarray:
     if jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True) not in CARRIERS:
         raise TypeError(f"{name} is {array.dtype}; inputs must be real numbers or booleans")
     return _widened(narrow(np.asarray(jax.device_get(array)), name))
-
-
-def _free_batch(inputs: Sequence[np.ndarray]) -> list[jax.ShapeDtypeStruct]:
-    """The inputs' shapes and types, with a symbol in place of the batch size."""
-    batch = next((x.shape[:1] for x in inputs if x.ndim), None)
-    if batch is None:
-        raise TypeError(
-            "the example must be a batch of inputs: an array, or a tuple with one for each "
-            "argument. For a shape, pass np.zeros(shape)"
-        )
-    if batch == (0,):
-        raise ShapeError("the example is an empty batch; pass at least one item")
-    free = tuple(jax.export.symbolic_shape(BATCH))
-    shapes = [free + x.shape[1:] if x.shape[:1] == batch else x.shape for x in inputs]
-    return [jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, inputs, strict=True)]
-
-
-def _trace(
-    forward: Callable[..., Any], weights: list, inputs: list, other: list, specs: list
-) -> Any:
-    # With real sizes first, so that an example that does not fit gets the model's own error.
-    jax.eval_shape(forward, weights, inputs)
-    try:
-        jax.eval_shape(forward, weights, other)  # JAX lets a symbolic reshape to fixed sizes pass
-        return jax.make_jaxpr(forward)(weights, specs)
-    except Exception as error:  # it worked a moment ago, so the batch size is the cause
-        shapes = ", ".join(str(spec.shape) for spec in specs)
-        reason = str(error).strip().partition("\n")[0]
-        raise ValueError(
-            f"the model needs a fixed batch size, but the file must take {shapes}: {reason}\n"
-            "Give the example a batch axis, first. In the model, write x.shape[0] for len(x), "
-            "and neither loop over the batch size nor compare it"
-        ) from error
-
-
-def _replace(target: Path, contents: bytes) -> None:
-    """Write beside the target and rename, so that no reader ever finds half a file."""
-    draft = target.with_name(f".{uuid.uuid4().hex}.onnx")
-    try:
-        with draft.open("xb") as file:
-            file.write(contents)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

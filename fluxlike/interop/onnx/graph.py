@@ -1,4 +1,4 @@
-"""An ONNX graph under construction, whose shapes may depend on the batch size."""
+"""An ONNX graph under construction, whose shapes may depend on free sizes."""
 
 import ast
 import dataclasses
@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-BATCH = "batch"
-Shape = tuple[Any, ...]  # each size is an int, or one of JAX's expressions in BATCH
+from fluxlike.checks import is_fixed
+
+Shape = tuple[Any, ...]  # each size is an int, or one of JAX's expressions in the free sizes
 
 BOOL, INT32, INT64, FLOAT32 = map(np.dtype, (bool, np.int32, np.int64, np.float32))
 HALVES = (np.dtype(np.float16), np.dtype(jnp.bfloat16))
@@ -24,11 +25,6 @@ CARRIERS: dict[np.dtype, np.dtype] = {
     np.dtype(np.uint32): INT64,
 }
 _SIZE_OPERATORS = {ast.Add: "Add", ast.Sub: "Sub", ast.Mult: "Mul", ast.Pow: "Pow"}
-
-
-def is_fixed(*sizes: Any) -> bool:
-    """Whether none of the sizes depends on the batch."""
-    return not any(map(jax.export.is_symbolic_dim, sizes))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -65,10 +61,12 @@ class Graph:
         self.nodes: list[Node] = []
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
+        self.described: list[Value] = []  # those whose shapes a runtime could not infer
         self._made: dict[Any, str] = {}
         # Only the root's are used: bodies see its tensors.
         self.tensors: dict[str, np.ndarray] = {}
-        self.batched: Value | None = None
+        self.symbols: dict[str, Value] = {}  # the value of each variable in JAX's expressions
+        self.size_names: dict[str, str] = {}  # variables and whole sizes, in the user's names
         self.rounds_to_half = False
         self.sources: list[Any] = []  # where the steps being translated were made, outermost first
         self._count = itertools.count()
@@ -79,8 +77,6 @@ class Graph:
     def input(self, shape: Shape, dtype: Any, name: str | None = None) -> Value:
         value = Value(name or self._fresh("input"), tuple(shape), dtype)
         self.inputs.append(value)
-        if self.batched is None and not is_fixed(*value.shape[:1]):
-            self.batched = value
         return value
 
     def output(self, value: Value, name: str | None = None) -> None:
@@ -146,8 +142,8 @@ class Graph:
         match term:
             case ast.Constant(value=number):
                 return self.constant([number], INT64)
-            case ast.Name() if self.batched:
-                return self.op("Shape", self.batched, shape=(1,), dtype=INT64, end=1)
+            case ast.Name(id=name) if name in self.symbols:
+                return self.symbols[name]
             case ast.UnaryOp(op=ast.USub(), operand=operand):
                 return self.op("Neg", self._evaluate(operand))
             case ast.BinOp(left=left, op=operator, right=right):
@@ -271,6 +267,7 @@ class Graph:
             kept.append(node)
         self.nodes = kept[::-1]
         self.tensors = {name: array for name, array in self.tensors.items() if name in needed}
+        self.described = [value for value in self.described if value.name in needed]
         return needed
 
     def problems(self) -> list[str]:

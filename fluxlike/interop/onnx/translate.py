@@ -97,10 +97,11 @@ def _apply(graph: Graph, equation: Any, operands: list[Value]) -> list[Value]:
         if foreign and not any(jaxprs_in_params(equation.params)):
             raise NotImplementedError(f"on {foreign[0]} values")
         made = RULES[name](graph, step, *operands)
-    except NotImplementedError as detail:
+    except (NotImplementedError, jax.errors.InconclusiveDimensionOperation) as error:
+        detail = str(error) if isinstance(error, NotImplementedError) else "at these free sizes"
         # A step inside one of JAX's own jitted functions has no line of the user's.
         place = next(filter(None, map(source_info_util.summarize, graph.root.sources[::-1])), "")
-        problem = " ".join(filter(None, [f"`{name}`", str(detail), place and f"at {place}"]))
+        problem = " ".join(filter(None, [f"`{name}`", detail, place and f"at {place}"]))
         return graph.missing(problem, operands, results)
     finally:
         graph.root.sources.pop()

@@ -1,32 +1,43 @@
 """Running a file in onnxruntime, and comparing it with the function that it was made from."""
 
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from fluxlike.environment import optional
-from fluxlike.interop.onnx.graph import Graph, is_fixed
+from fluxlike.interop.onnx.graph import Graph
 
 # The error allowed, as a share of the size of the value plus that of the output's typical value.
 TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2
 _FLOOR = 1e-5  # an output that cancels to zero still has rounding errors
 
 
-def verify(
-    contents: bytes, graph: Graph, reference: Callable[..., Any], example: list, other: list
-) -> None:
-    """Raise unless the file gives `reference`'s outputs for both lists of inputs."""
+class Mismatch(NamedTuple):
+    """The first output on which a file and JAX disagree."""
+
+    trial: int
+    output: str
+    difference: str
+
+
+def first_mismatch(
+    path: Path, graph: Graph, reference: Callable[..., Any], trials: Sequence[list]
+) -> Mismatch | None:
+    """Compare a file with `reference` on some lists of inputs, of which the example is first."""
     runtime = optional("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # failures come as exceptions
-    session = _guarded(runtime.InferenceSession, contents, options, ["CPUExecutionProvider"])
+    session = _guarded(runtime.InferenceSession, str(path), options, ["CPUExecutionProvider"])
     tolerance = HALF_TOLERANCE if graph.rounds_to_half else TOLERANCE
-    for label, inputs in (("the example", example), ("a batch of another size", other)):
-        with jax.default_matmul_precision("highest"):  # a GPU would round to TF32
+    for trial, inputs in enumerate(trials):
+        # A GPU would round to TF32. The example has had its warnings, and other sizes are ours.
+        with jax.default_matmul_precision("highest"), warnings.catch_warnings(action="ignore"):
             expected = jax.device_get(reference(inputs))
-        if inputs is example and all(y.size and (y != y).all() for y in expected):
+        if trial == 0 and all(y.size and (y != y).all() for y in expected):
             raise ValueError(
                 "the model gives only NaN for the example, so the export cannot be checked. "
                 "Pass valid data, with every index in range, and check the weights"
@@ -35,11 +46,8 @@ def verify(
         results = zip(graph.outputs, _guarded(session.run, None, feed), expected, strict=True)
         for output, ours, theirs in results:
             if difference := _difference(ours, theirs, tolerance):
-                raise RuntimeError(
-                    f"on {label}, onnxruntime's {output.name!r} differs from JAX's: {difference}. "
-                    "No file was written. Export parts of the model, such as model[:3], to find "
-                    "the layer; one that magnifies rounding errors can cause this"
-                )
+                return Mismatch(trial, output.name, difference)
+    return None
 
 
 def _guarded(function: Callable[..., Any], *args: Any) -> Any:
@@ -51,22 +59,6 @@ def _guarded(function: Callable[..., Any], *args: Any) -> Any:
             "It lacks some operators for float64 and for integers; if the model uses them there, "
             "convert to float32"
         ) from error
-
-
-def another_batch(
-    specs: Sequence[jax.ShapeDtypeStruct], example: Sequence[np.ndarray]
-) -> list[np.ndarray]:
-    """The example's rows at another batch size, varied so that mixing them up would show."""
-    rng, batch = np.random.default_rng(0), []
-    for spec, array in zip(specs, example, strict=True):
-        if not is_fixed(*spec.shape):
-            array = array[np.arange(5 if len(array) == 3 else 3) % len(array)]
-            if array.dtype.kind == "f":
-                # Shrinking keeps values in the domain of log, arcsin and the like.
-                shares = rng.uniform(0.5, 1, array.shape).astype(array.dtype)
-                array = array * shares if array.any() else shares
-        batch.append(array)
-    return batch
 
 
 def _difference(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> str | None:

@@ -1,12 +1,15 @@
 """Calls, branches and loops."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from fluxlike.interop.onnx.graph import BOOL, INT32, INT64, Graph, Value
 from fluxlike.interop.onnx.translate import Step, inline, rule, translate
+
+Build = Callable[[Graph], list[Value]]
 
 
 @rule("checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2")
@@ -39,15 +42,20 @@ def _branch(graph: Graph, step: Step, index: Value, *operands: Value) -> list[Va
     def choose(graph: Graph, first: int) -> list[Value]:
         if first == len(branches) - 1:
             return translate(graph, branches[first], operands)
-        this, later = Graph(graph), Graph(graph)
-        _finish(this, translate(this, branches[first], operands))
-        _finish(later, choose(later, first + 1))
         chosen = graph.op("Equal", index, graph.constant(first, index.dtype), dtype=BOOL)
-        return graph.several("If", [chosen], step.results, then_branch=this, else_branch=later)
+        this = functools.partial(translate, program=branches[first], operands=operands)
+        return _either(graph, step, chosen, this, functools.partial(choose, first=first + 1))
 
     if index.known is not None:
         return translate(graph, branches[index.known.item()], operands)
     return choose(graph, 0)
+
+
+def _either(graph: Graph, step: Step, which: Value, then: Build, otherwise: Build) -> list[Value]:
+    first, second = Graph(graph), Graph(graph)
+    _finish(first, then(first))
+    _finish(second, otherwise(second))
+    return graph.several("If", [which], step.results, then_branch=first, else_branch=second)
 
 
 def _finish(body: Graph, results: Sequence[Value]) -> None:
@@ -69,18 +77,29 @@ def _scan(graph: Graph, step: Step, *operands: Value) -> list[Value]:
         operands[whole:],
     )
     stacks = step.results[carried:]
-    if length == 0:
+
+    def no_steps(graph: Graph) -> list[Value]:
         return [*state, *(graph.expand(graph.constant(0, y.dtype), y.shape) for y in stacks)]
-    scanned = xs or [graph.arange(length, INT32)]  # Scan takes its length from an input
-    body = Graph(graph)
-    before = [body.input(x.shape, x.dtype) for x in state]
-    now = [body.input(x.shape[1:], x.dtype) for x in scanned]
-    _finish(body, translate(body, program, [*fixed, *before, *now[: len(xs)]]))
-    attributes: dict = {"body": body, "num_scan_inputs": len(scanned)}
-    if step.params["reverse"]:
-        attributes["scan_input_directions"] = [1] * len(scanned)
-        attributes["scan_output_directions"] = [1] * len(stacks)
-    return graph.several("Scan", [*state, *scanned], step.results, **attributes)
+
+    def steps(graph: Graph) -> list[Value]:
+        scanned = xs or [graph.arange(length, INT32)]  # Scan takes its length from an input
+        body = Graph(graph)
+        before = [body.input(x.shape, x.dtype) for x in state]
+        now = [body.input(x.shape[1:], x.dtype) for x in scanned]
+        _finish(body, translate(body, program, [*fixed, *before, *now[: len(xs)]]))
+        attributes: dict = {"body": body, "num_scan_inputs": len(scanned)}
+        if step.params["reverse"]:
+            attributes["scan_input_directions"] = [1] * len(scanned)
+            attributes["scan_output_directions"] = [1] * len(stacks)
+        return graph.several("Scan", [*state, *scanned], step.results, **attributes)
+
+    if length == 0:
+        return no_steps(graph)
+    if jax.core.min_dim(length, 1) == 1:
+        return steps(graph)
+    # A free length may be zero, which Scan does not take.
+    is_empty = graph.op("Equal", graph.size(length, INT64), graph.constant(0, INT64), dtype=BOOL)
+    return _either(graph, step, is_empty, no_steps, steps)
 
 
 @rule("while")

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fluxlike.interop.onnx.graph import BOOL, INT32, INT64, Graph, Value, is_fixed
+from fluxlike.checks import is_fixed
+from fluxlike.interop.onnx.graph import BOOL, INT32, INT64, Graph, Value
 from fluxlike.interop.onnx.translate import Step, inline, rule
 
 _SCATTERS = {"scatter": "none"} | {f"scatter-{op}": op for op in ("add", "mul", "min", "max")}
@@ -128,7 +129,8 @@ def _write(
     """
     size = math.prod(x.shape)
     numbered = graph.reshape(graph.arange(size, INT32), x.shape)
-    (places,) = inline(graph, lambda *xs: read(*xs).ravel(), numbered, *indices)
+    (places,) = inline(graph, read, numbered, *indices)
+    places = graph.reshape(places, (math.prod(places.shape),))
     dtype = INT32 if x.dtype == BOOL else x.dtype
     flat, new = (graph.reshape(graph.cast(v, dtype), (math.prod(v.shape),)) for v in (x, new))
     written = graph.op("ScatterElements", graph.pad(flat, [(0, 1)]), places, new, reduction=how)

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from fluxlike.interop.onnx.graph import BOOL, INT32, Graph, Value, is_fixed
+from fluxlike.checks import is_fixed
+from fluxlike.interop.onnx.graph import BOOL, INT32, Graph, Value
 from fluxlike.interop.onnx.translate import Step, rule
 
 
@@ -40,16 +41,19 @@ def _convolution(graph: Graph, step: Step, x: Value, weight: Value) -> Value:
     x = graph.transpose(graph.cast(x, step.dtype), x_order)
     weight = graph.transpose(graph.cast(weight, step.dtype), weight_order)
     pairs, spread, stride = params["padding"], params["lhs_dilation"], params["window_strides"]
-    if not is_fixed(*weight.shape, *(amount for pair in pairs for amount in pair)):
-        raise NotImplementedError("with a kernel or padding that depends on the batch size")
+    if not is_fixed(*stride, *spread, *params["rhs_dilation"], params["feature_group_count"]):
+        raise NotImplementedError("with a stride, a dilation or groups that depend on a free size")
+    fixed = is_fixed(*weight.shape, *(amount for pair in pairs for amount in pair))
     shape = [step.shape[axis] for axis in out_order]
     shared = {"dilations": params["rhs_dilation"], "group": params["feature_group_count"]}
-    if max(spread) > 1 and max(stride) == 1:
+    if fixed and max(spread) > 1 and max(stride) == 1:
         y = _transposed(graph, x, weight, pairs, shape, strides=spread, **shared)
     else:
         x = graph.spread(x, [0, 0, *(factor - 1 for factor in spread)])
-        x = graph.pad(x, [(0, 0), (0, 0), *np.minimum(pairs, 0).tolist()])
-        pads = np.maximum(pairs, 0).T.ravel()
+        # Conv's own padding is a constant, and cannot cut.
+        own = [[max(n, 0) if is_fixed(n) else 0 for n in pair] for pair in pairs]
+        rest = [(low - a, high - b) for (low, high), (a, b) in zip(pairs, own, strict=True)]
+        x, pads = graph.pad(x, [(0, 0), (0, 0), *rest]), np.transpose(own).ravel()
         y = graph.op("Conv", x, weight, shape=shape, pads=pads, strides=stride, **shared)
     return graph.transpose(y, np.argsort(out_order))
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fluxlike.interop.onnx.graph import BOOL, FLOAT32, INT32, INT64, Graph, Value, is_fixed
+from fluxlike.checks import is_fixed
+from fluxlike.interop.onnx.graph import BOOL, FLOAT32, INT32, INT64, Graph, Value
 from fluxlike.interop.onnx.translate import Step, inline, rule
 
 _REDUCTIONS = {
@@ -61,10 +62,17 @@ def _cumulative_sum(graph: Graph, step: Step, x: Value) -> Value:
 
 @rule("cumlogsumexp", "cummax", "cummin", "cumprod")
 def _cumulative(graph: Graph, step: Step, x: Value) -> Value:
-    axis, combine = step.params["axis"], _COMBINE[step.name.removeprefix("cum")]
-    length, flipped = x.shape[axis], [axis] if step.params["reverse"] else []
-    if not is_fixed(length):
-        raise NotImplementedError("along the batch axis")
+    axis, kind = step.params["axis"], step.name.removeprefix("cum")
+    length, combine = x.shape[axis], _COMBINE[kind]
+    flipped = [axis] if step.params["reverse"] else []
+
+    def by_steps(x: jax.Array) -> jax.Array:
+        def advance(total: jax.Array, item: jax.Array) -> tuple[jax.Array, jax.Array]:
+            return (combine(total, item),) * 2
+
+        items = jnp.moveaxis(x, axis, 0)
+        start = jnp.full(items.shape[1:], _neutral(kind, x.dtype), x.dtype)
+        return jnp.moveaxis(lax.scan(advance, start, items)[1], 0, axis)
 
     def by_doubling(x: jax.Array) -> jax.Array:
         for shift in (1 << power for power in range(max(int(length) - 1, 0).bit_length())):
@@ -73,7 +81,7 @@ def _cumulative(graph: Graph, step: Step, x: Value) -> Value:
             x = jnp.concatenate([done, combine(earlier, rest)], axis)
         return x
 
-    (y,) = inline(graph, by_doubling, graph.flip(x, flipped))
+    (y,) = inline(graph, by_doubling if is_fixed(length) else by_steps, graph.flip(x, flipped))
     return graph.convert(graph.flip(y, flipped), step.exact_dtype)
 
 
@@ -81,26 +89,30 @@ def _cumulative(graph: Graph, step: Step, x: Value) -> Value:
 def _reduce_window(graph: Graph, step: Step, x: Value) -> Value:
     params, kind = step.params, step.name.removeprefix("reduce_window_")
     sizes, strides, pairs = params["window_dimensions"], params["window_strides"], params["padding"]
-    if not is_fixed(*sizes, *strides):
-        raise NotImplementedError("with a window that depends on the batch size")
-    axes = list(zip(sizes, strides, map(tuple, pairs), strict=True))
+    still = [axis for axis in range(x.ndim) if _is_still(sizes[axis], strides[axis], pairs[axis])]
     is_pool = (
         kind != "min"
         and x.dtype == FLOAT32
         and 3 <= x.ndim <= 5
-        and axes[0] == axes[-1] == (1, 1, (0, 0))
-        and all(0 <= amount < size for size, _, pair in axes for amount in pair)
+        and len(still) >= 2
+        and is_fixed(*sizes, *strides)
         and {*params["base_dilation"], *params["window_dilation"]} == {1}
     )
     if not is_pool:
-        return graph.convert(_by_slices(graph, step, x, kind), step.exact_dtype)
-    order = [0, x.ndim - 1, *range(1, x.ndim - 1)]
+        return graph.convert(_by_axes(graph, step, x, kind), step.exact_dtype)
+    # Any two axes that the window leaves alone serve as ONNX's batch and channels.
+    outer = [still[0], still[-1] if still[-1] == x.ndim - 1 else still[1]]
+    inner = [axis for axis in range(x.ndim) if axis not in outer]
+    order = outer + inner
+    if not all(is_fixed(n) and 0 <= n < sizes[axis] for axis in inner for n in pairs[axis]):
+        x = graph.pad(x, pairs, graph.constant(_neutral(kind, x.dtype), x.dtype))
+        pairs = [(0, 0)] * x.ndim
     pool = functools.partial(
         graph.op,
         shape=[step.shape[axis] for axis in order],
-        kernel_shape=sizes[1:-1],
-        strides=strides[1:-1],
-        pads=np.transpose(pairs[1:-1]).ravel(),
+        kernel_shape=[sizes[axis] for axis in inner],
+        strides=[strides[axis] for axis in inner],
+        pads=np.transpose([pairs[axis] for axis in inner]).ravel(),
     )
     if kind == "max":
         y = pool("MaxPool", graph.transpose(x, order))
@@ -110,22 +122,31 @@ def _reduce_window(graph: Graph, step: Step, x: Value) -> Value:
     return graph.transpose(y, np.argsort(order))
 
 
+def _is_still(size: Any, stride: Any, pair: Any) -> bool:
+    return (size, stride, *pair) == (1, 1, 0, 0)
+
+
 def _neutral(kind: str, dtype: np.dtype) -> Any:
-    if kind == "sum" or dtype == BOOL:
-        return kind == "min"
+    if kind in ("sum", "prod") or dtype == BOOL:
+        return kind in ("min", "prod")
     if dtype.kind == "f":
         return np.inf if kind == "min" else -np.inf
     return np.iinfo(dtype).max if kind == "min" else np.iinfo(dtype).min
 
 
-def _by_slices(graph: Graph, step: Step, x: Value, kind: str) -> Value:
-    """Any window, one axis after another, from a strided slice for each of its offsets."""
+def _by_axes(graph: Graph, step: Step, x: Value, kind: str) -> Value:
+    """Any window, one axis after another: from a slice for each offset, or else by look-up."""
     params, fill = step.params, graph.constant(_neutral(kind, x.dtype), x.dtype)
     x = graph.spread(x, [factor - 1 for factor in params["base_dilation"]], fill)
     axes = (params[name] for name in ("window_dimensions", "window_strides", "window_dilation"))
 
     def reduce(x: jax.Array) -> jax.Array:
         for axis, (size, stride, dilation) in enumerate(zip(*axes, strict=True)):
+            if not is_fixed(size, stride):
+                starts = jnp.arange(step.shape[axis])[:, None] * stride
+                windows = jnp.take(x, starts + jnp.arange(size) * dilation, axis, mode="clip")
+                x = getattr(jnp, kind)(windows, axis + 1).astype(x.dtype)
+                continue
             span = (step.shape[axis] - 1) * stride + 1
             offsets = range(0, size * dilation, dilation)
             taps = (lax.slice_in_dim(x, at, at + span, stride, axis) for at in offsets)
