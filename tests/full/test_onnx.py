@@ -363,6 +363,8 @@ def test_a_new_export_removes_only_its_own_earlier_data(path, monkeypatch):
     monkeypatch.setattr(serialise, "MOST_BYTES", 4000)
     export_onnx(path.with_name("other.onnx"), large(), ROWS)
     path.with_name("model.onnx.mine.data").write_bytes(b"mine")
+    export_onnx(path, large(2.0), ROWS)
+    path.rename(path.with_name("renamed.onnx"))
     others = files(path)
     for model, count in (first := large(), 2), (first, 2), (large(1.0), 2), (fl.Dense(6, 2), 1):
         export_onnx(path, model, ROWS)

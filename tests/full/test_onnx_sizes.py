@@ -252,6 +252,16 @@ def test_a_smaller_image_becomes_a_sequence(path):
     refuses(path, "height must be at least 3", randn(1, 2, 6, 2))
 
 
+def test_an_input_smaller_than_a_kernel_is_refused_by_the_file(path):
+    def model(x):
+        y = lax.conv(x, randn(3, 2, 3), (2,), "VALID")
+        return lax.reduce_window(y, -np.inf, lax.max, (1, 1, 2), (1, 1, 2), "VALID")
+
+    export(path, model, dynamic(randn(1, 2, 9), length=2))
+    agree(path, model, randn(2, 2, 5))
+    refuses(path, "length must be at least 5", randn(1, 2, 4))
+
+
 def test_a_reflecting_pad_leaves_out_tiny_sizes(path):
     def model(x):
         return jnp.pad(x, [(0, 0), (3, 3)], "reflect")
@@ -292,6 +302,37 @@ def test_functions_in_another_layout(path):
     export(path, channels_first, dynamic(randn(2, 2, 6, 5), height=2, width=3))
     for size in (1, 2), (9, 12):
         agree(path, channels_first, randn(1, 2, *size))
+
+
+def max_pool_with_positions(x):
+    def larger(a, b):
+        later = (b[0] > a[0]) | ((b[0] == a[0]) & (b[1] < a[1]))
+        return jnp.where(later, b[0], a[0]), jnp.where(later, b[1], a[1])
+
+    places, pads = lax.broadcasted_iota(int, x.shape, 2), [(0, 0), (0, 0), (1, 1)]
+    return lax.reduce_window(
+        (x, places), (-np.inf, -1), larger, (1, 2, 3), (1, 1, 2), pads, None, (1, 1, 2)
+    )
+
+
+def by_index(x):
+    """Operations that PyTorch's models reach, along a free length."""
+    order, rows, steps = jnp.argsort(x, -1), jnp.arange(x.shape[0]), jnp.arange(x.shape[2])
+    whole = (3 * x).astype(int)
+    return [
+        *(jnp.take_along_axis(x, order, 2), x.at[rows[:, None], 0, order[:, 1] // 2].add(x[:, 1])),
+        *(*lax.top_k(x, 2), jnp.cumsum(x > 0, 2), whole ** abs(whole), lax.erfc(x)),
+        jnp.asarray(randn(8))[jnp.minimum(abs(steps[None] - steps[:, None]), 7)],
+        x + jnp.asarray(randn(1, 1, 50))[..., : x.shape[2]],
+        *max_pool_with_positions(jnp.round(x)),
+    ]
+
+
+def test_functions_that_index_along_a_free_length(path):
+    export(path, by_index, dynamic(randn(2, 3, 6), length=2))
+    for length in 3, 50:
+        agree(path, by_index, randn(3, 3, length))
+    refuses(path, "length must be 3 to 50", randn(1, 3, 51))
 
 
 def test_the_batch_may_be_another_axis_or_none(path):

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+from jax.extend.core import jaxprs_in_params
 
 from fluxlike.core.errors import warn
 from fluxlike.core.place import place_of
@@ -89,6 +90,20 @@ class _Prober:
             return self.failure(sizes) if new else error
         return None
 
+    def has_empty_window(self, sizes: Mapping[str, int]) -> bool:
+        """Whether a kernel is larger than its input. JAX gives nothing then, but runtimes fail."""
+        with warnings.catch_warnings(action="ignore"):
+            return _has_empty_window(jax.make_jaxpr(self._forward)(self._example.specs(sizes)))
+
+
+def _has_empty_window(program: Any) -> bool:
+    for equation in getattr(program, "jaxpr", program).eqns:
+        if "window_strides" in equation.params and 0 in equation.outvars[0].aval.shape:
+            return True
+        if any(map(_has_empty_window, jaxprs_in_params(equation.params))):
+            return True
+    return False
+
 
 class Freedom(NamedTuple):
     """The sizes that a file takes."""
@@ -135,15 +150,20 @@ class _Search:
     def __init__(self, prober: _Prober, base: dict[str, int], name: str) -> None:
         self.name, self.size = name, base[name]
         self.error = functools.cache(lambda size: prober.failure(base | {name: size}))
+        self.is_empty = lambda size: prober.has_empty_window(base | {name: size})
 
     def range(self) -> Range:
         step = self._real_step(self._symbolic_step())
-        span = Range(self._least(step, lambda size: size), None, step)
+        least = self._least(step, lambda size: not (self.error(size) or self.is_empty(size)))
+        span = Range(least, None, step)
         left_out = [*self._neighbours(1)] if step > 1 else []
         # Some of JAX's functions, such as a reflecting pad, take tiny sizes only as numbers.
-        if isinstance(self.error(span), NotImplementedError):
-            left_out.append(span.least)
-            span = Range(self._least(step, lambda size: Range(size, self.size, step)), None, step)
+        # A comparison with no answer is the model's own branch instead, which is refused below.
+        error = self.error(span) and self.error(Range(least, self.size, step))
+        if error and not isinstance(error, jax.errors.InconclusiveDimensionOperation):
+            left_out.append(least)
+            traced = self._least(step, lambda size: not self.error(Range(size, self.size, step)))
+            span = Range(max(least, traced), None, step)
         if self.error(span):
             span = self._limited(span)
         if works := [size for size in left_out if not self.error(size)]:
@@ -183,12 +203,12 @@ class _Search:
         error = self.error(self.size + step)
         raise _not_free(self.name, error) from error
 
-    def _least(self, step: int, trial: Callable[[int], int | Range]) -> int:
-        """The smallest size whose trial passes."""
+    def _least(self, step: int, passes: Callable[[int], bool]) -> int:
+        """The smallest size that passes, or else the example's."""
         sizes = range(self.size, 0, -step)[::-1]
-        if not self.error(trial(sizes[0])):
+        if passes(sizes[0]):
             return sizes[0]
-        return sizes[bisect.bisect_left(sizes, True, key=lambda size: not self.error(trial(size)))]
+        return sizes[bisect.bisect_left(sizes, True, hi=len(sizes) - 1, key=passes)]
 
     def _limited(self, span: Range) -> Range:
         """The range up to a limit, which must be where the model itself starts to raise."""

@@ -83,7 +83,7 @@ def _write_data(tensors: dict[str, np.ndarray], model: Path) -> dict[str, dict[s
     return {name: {"location": location} | place for name, place in places.items()}
 
 
-def _data_of(model: Path) -> set[str]:
+def _data_beside(model: Path) -> set[str]:
     """The names of the data files that exports to this path have written."""
     pattern = rf"{re.escape(model.name)}\.[0-9a-f]{{{_DIGITS}}}\.data"
     return {name for name in os.listdir(model.parent) if re.fullmatch(pattern, name)}
@@ -91,13 +91,16 @@ def _data_of(model: Path) -> set[str]:
 
 def publish(draft: Path, target: Path) -> None:
     """Put a draft in place. Until its one last rename, the earlier file and its data are whole."""
-    old, new = _data_of(target), _data_of(draft)
+    present, new = _data_beside(target), _data_beside(draft)
+    # Data that the earlier file does not name belongs to a model that has since been renamed.
+    earlier = target.read_bytes() if present and target.exists() else b""
+    replaced = {name for name in present - new if os.fsencode(name) in earlier}
     try:
         for name in new:
             draft.with_name(name).replace(target.with_name(name))
         draft.replace(target)
     finally:
-        for name in new - old if draft.exists() else old - new:
+        for name in new - present if draft.exists() else replaced:
             with contextlib.suppress(OSError):  # a reader may hold it; it only takes up room
                 target.with_name(name).unlink()
 

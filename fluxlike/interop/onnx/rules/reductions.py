@@ -1,6 +1,7 @@
 """Reductions over whole axes, running ones, and those over sliding windows."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from fluxlike.checks import is_fixed
 from fluxlike.interop.onnx.graph import BOOL, FLOAT32, INT32, INT64, Graph, Value
@@ -154,3 +156,37 @@ def _by_axes(graph: Graph, step: Step, x: Value, kind: str) -> Value:
         return x
 
     return inline(graph, reduce, graph.pad(x, params["padding"], fill))[0]
+
+
+@rule("reduce_window")
+def _fold_window(graph: Graph, step: Step, *operands: Value) -> list[Value]:
+    """Windows under any function, such as one that finds each maximum with its position."""
+    params, count = step.params, len(step.results)
+    sizes, dilations = params["window_dimensions"], params["window_dilation"]
+    if not is_fixed(*sizes, *params["window_strides"]):
+        raise NotImplementedError("with your own function, on a window of a free size")
+    combine = jaxpr_as_fun(ClosedJaxpr(params["jaxpr"], params["consts"]))
+    for _ in step.shape:
+        combine = jax.vmap(combine)
+    types = [var.aval.dtype for var in params["jaxpr"].outvars]
+
+    def fold(*operands: jax.Array) -> list[jax.Array]:
+        xs, starts = operands[:count], operands[count:]
+        totals = [jnp.full(step.shape, x, dtype) for x, dtype in zip(starts, types, strict=True)]
+        for place in itertools.product(*map(range, sizes)):
+            items = (tap(x, place).astype(dtype) for x, dtype in zip(xs, types, strict=True))
+            totals = combine(*totals, *items)
+        return totals
+
+    def tap(x: jax.Array, place: tuple[int, ...]) -> jax.Array:
+        for axis, stride in enumerate(params["window_strides"]):
+            at = place[axis] * dilations[axis]
+            x = lax.slice_in_dim(x, at, at + (step.shape[axis] - 1) * stride + 1, stride, axis)
+        return x
+
+    gaps, starts = [factor - 1 for factor in params["base_dilation"]], operands[count:]
+    padded = [
+        graph.pad(graph.spread(x, gaps, start), params["padding"], start)
+        for x, start in zip(operands[:count], starts, strict=True)
+    ]
+    return inline(graph, fold, *padded, *starts)
