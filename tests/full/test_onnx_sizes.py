@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import fluxlike as fl
-from fluxlike.interop.onnx import dynamic, export_onnx
+from fluxlike import dynamic, export_onnx
 from fluxlike.interop.onnx.identities import identities
 from tests.full.onnx_cases import LAYERS, MASKED, each, run, signature, worn
 from tests.helpers import assert_close, randn

@@ -11,7 +11,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 from jax.extend.core import jaxprs_in_params
@@ -173,6 +173,11 @@ class _Search:
             )
         return span
 
+    def _refuse(self, *failed: int | Range) -> NoReturn:
+        """Raise with the model's error at the first of these sizes that has one."""
+        error = next(filter(None, map(self.error, failed)))
+        raise _not_free(self.name, error) from error
+
     def _neighbours(self, step: int) -> Iterator[int]:
         return (size for size in (self.size + step, self.size - step) if size > 0)
 
@@ -200,8 +205,7 @@ class _Search:
         for multiple in range(step, step * _LARGEST_HIDDEN_STEP + 1, step):
             if not all(map(self.error, self._neighbours(multiple))):
                 return multiple
-        error = self.error(self.size + step)
-        raise _not_free(self.name, error) from error
+        self._refuse(self.size + step)
 
     def _least(self, step: int, passes: Callable[[int], bool]) -> int:
         """The smallest size that passes, or else the example's."""
@@ -223,15 +227,13 @@ class _Search:
         limits = [*(size for size in _LIMITS[::-1] if size > self.size), self.size]
         most = next((size for size in limits if not fails(size)), None)
         if most is None or most == limits[0]:
-            error = self.error(up_to(self.size)) or self.error(span)
-            raise _not_free(self.name, error) from error
+            self._refuse(up_to(self.size), span)
         if not fails(most + span.step):
             sizes = range(most, 2 * most + 1)
             most = sizes[bisect.bisect_left(sizes, True, key=fails) - 1]
         beyond = up_to(most + span.step)
         if up_to(most).most == span.least or not self.error(beyond.most):
-            error = self.error(beyond)  # the model goes on, but in another way
-            raise _not_free(self.name, error) from error
+            self._refuse(beyond, span)  # the model goes on, but in another way
         return up_to(most)
 
 
@@ -258,6 +260,7 @@ def _fixed_batch(specs: list[jax.ShapeDtypeStruct], error: Exception) -> ValueEr
 def _not_free(name: str, error: Exception) -> ValueError:
     return ValueError(
         f"{name} cannot be free in {_reason(error)}\nLeave that axis fixed, or give one name to "
-        "all the axes that must be equal, a mask's too. In your own layers, compute with a free "
-        "size in jax.numpy, and neither loop over it nor branch on it"
+        "all the axes that must be equal, a mask's too. Before flatten, pool to a fixed size. In "
+        "your own layers, compute with a free size in jax.numpy, and neither loop over it nor "
+        "branch on it"
     )
