@@ -1,0 +1,1 @@
+"""Running a program of ATen operators, which are PyTorch's, in JAX. Nothing here needs PyTorch."""

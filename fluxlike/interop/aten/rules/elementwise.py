@@ -1,0 +1,203 @@
+"""Functions of each value. At a kink, the gradient is the one that PyTorch picks."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy import special
+
+from fluxlike.interop.aten.rules.table import rule
+from fluxlike.interop.aten.rules.types import common_type, inexact
+from fluxlike.layers.functions import gelu, gelu_erf
+
+
+def _pointwise(names: str, operands: int = 1, *, fraction: bool = False) -> Callable[..., Any]:
+    """Enter a rule whose first `operands` arguments come in one type, of at least 32 bits.
+
+    With `fraction`, that type is never an integer's.
+    """
+
+    def enter(function: Callable[..., Any]) -> Callable[..., Any]:
+        def promoting(*arguments: Any) -> jax.Array:
+            dtype = common_type(*arguments[:operands])
+            dtype = inexact(dtype) if fraction else dtype
+            is_float = jnp.issubdtype(dtype, jnp.floating)
+            wide = jnp.promote_types(dtype, jnp.float32) if is_float else dtype
+            arrays = [
+                None if x is None else jnp.asarray(x).astype(wide) for x in arguments[:operands]
+            ]
+            y = function(*arrays, *arguments[operands:])
+            return y.astype(dtype) if y.dtype == wide else y
+
+        rule(names, "pointwise")(promoting)
+        return function
+
+    return enter
+
+
+_function: Any
+for _name in """acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log10 log1p log2
+        reciprocal sin sinh sqrt tan tanh angle""".split():
+    _pointwise(_name, fraction=True)(getattr(jnp, _name))
+for _name, _function in {
+    "digamma": lax.digamma,
+    "erf": lax.erf,
+    "erfc": lax.erfc,
+    "erfinv": lax.erf_inv,
+    "lgamma": lax.lgamma,
+    "rsqrt": lax.rsqrt,
+    "sigmoid": jax.nn.sigmoid,
+    "silu": jax.nn.silu,
+    "mish": jax.nn.mish,
+    "log_sigmoid": jax.nn.log_sigmoid,
+    "special_ndtri": special.ndtri,
+}.items():
+    _pointwise(_name, fraction=True)(_function)
+for _name in "ceil floor round trunc isinf isnan signbit logical_not bitwise_not".split():
+    _pointwise(_name)(getattr(jnp, _name))
+for _name in "logical_and logical_or logical_xor maximum minimum".split():
+    _pointwise(_name, 2)(getattr(jnp, _name))
+for _name in "atan2 hypot logaddexp".split():
+    _pointwise(_name, 2, fraction=True)(getattr(jnp, _name))
+for _name, _function in {
+    "eq": jnp.equal,
+    "ne": jnp.not_equal,
+    "lt": jnp.less,
+    "le": jnp.less_equal,
+    "gt": jnp.greater,
+    "ge": jnp.greater_equal,
+    "mul": jnp.multiply,
+    "fmod": jnp.fmod,
+    "remainder": jnp.remainder,
+    "bitwise_and": jnp.bitwise_and,
+    "bitwise_or": jnp.bitwise_or,
+    "bitwise_xor": jnp.bitwise_xor,
+}.items():
+    _pointwise(f"{_name}.Tensor {_name}.Scalar", 2)(_function)
+for _side, _function in {"left": jnp.left_shift, "right": jnp.right_shift}.items():
+    _name, _operator = f"bitwise_{_side}_shift", f"__{_side[0]}shift__"
+    _pointwise(f"{_name}.Tensor {_name}.Tensor_Scalar {_operator}.Scalar", 2)(_function)
+
+rule("alias clone lift_fresh_copy", "pointwise")(lambda x: x)
+rule("detach", "pointwise")(lax.stop_gradient)
+rule("neg", "pointwise")(jnp.negative)
+rule("relu", "pointwise")(lambda x: jax.nn.relu(x))
+rule("_conj", "pointwise")(jnp.conj)
+rule("_to_copy", "pointwise")(lambda x, dtype: x.astype(dtype or x.dtype))
+_pointwise("complex", 2)(lambda real, imag: lax.complex(*jnp.broadcast_arrays(real, imag)))
+_pointwise("polar", 2)(lambda size, angle: size * jnp.exp(1j * angle))
+
+
+@_pointwise("add.Tensor add.Scalar", 2)
+def add(x: jax.Array, y: jax.Array, alpha: Any) -> jax.Array:
+    return x + (y if alpha == 1 else jnp.asarray(alpha, y.dtype) * y)
+
+
+@_pointwise("sub.Tensor sub.Scalar", 2)
+def subtract(x: jax.Array, y: jax.Array, alpha: Any) -> jax.Array:
+    return x - (y if alpha == 1 else jnp.asarray(alpha, y.dtype) * y)
+
+
+@_pointwise("div.Tensor div.Scalar", 2, fraction=True)
+def divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    return x / y
+
+
+@_pointwise("div.Tensor_mode div.Scalar_mode", 2)
+def divide_and_round(x: jax.Array, y: jax.Array, mode: str | None) -> jax.Array:
+    if mode is None:
+        return x / y
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        return x // y if mode == "floor" else lax.div(*jnp.broadcast_arrays(x, y))
+    if mode == "trunc":
+        return jnp.trunc(lax.stop_gradient(x / y))
+    return lax.stop_gradient(jnp.where(y == 0, x / y, x // y))
+
+
+@_pointwise("abs")
+def absolute(x: jax.Array) -> jax.Array:
+    return jnp.where(x == 0, 0, jnp.abs(x))
+
+
+@_pointwise("sign")
+def sign(x: jax.Array) -> jax.Array:
+    return x if x.dtype == bool else (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
+
+
+@_pointwise("round.decimals")
+def round_decimals(x: jax.Array, decimals: int) -> jax.Array:
+    return jnp.round(x, decimals)
+
+
+@_pointwise("pow.Scalar pow.Tensor_Tensor", 2)
+def power(x: jax.Array, y: jax.Array) -> jax.Array:
+    if jnp.issubdtype(x.dtype, jnp.inexact):
+        return jnp.power(x, y)
+    # A negative power of an integer is 0, except of 1 and -1.
+    return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, jnp.power(x, jnp.abs(y)))
+
+
+@rule("pow.Tensor_Scalar", "pointwise")
+def power_of_tensor(x: jax.Array, exponent: Any) -> jax.Array:
+    dtype = common_type(x, exponent)
+    if isinstance(exponent, int | float) and abs(exponent) < 64 and exponent == int(exponent):
+        return (x.astype(dtype) ** int(exponent)).astype(dtype)
+    wide = jnp.promote_types(dtype, jnp.float32) if isinstance(exponent, float) else dtype
+    return jnp.power(x.astype(wide), jnp.asarray(exponent, wide)).astype(dtype)
+
+
+@_pointwise("clamp clamp.Tensor", 3)
+def clamp(x: jax.Array, low: jax.Array | None, high: jax.Array | None) -> jax.Array:
+    if low is not None:
+        x = jnp.where((x < low) | jnp.isnan(low), low, x)
+    if high is not None:
+        x = jnp.where((x > high) | jnp.isnan(high), high, x)
+    return x
+
+
+@rule("where.self", "pointwise")
+def where(condition: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+    dtype = common_type(x, y)
+    return jnp.where(condition, x.astype(dtype), y.astype(dtype))
+
+
+@_pointwise("hardtanh")
+def hardtanh(x: jax.Array, low: float, high: float) -> jax.Array:
+    return jnp.where(x <= low, low, jnp.where(x >= high, high, x)).astype(x.dtype)
+
+
+@_pointwise("hardsigmoid")
+def hardsigmoid(x: jax.Array) -> jax.Array:
+    return hardtanh(x + 3, 0, 6) / 6
+
+
+@_pointwise("hardswish")
+def hardswish(x: jax.Array) -> jax.Array:
+    return x * hardsigmoid(x)
+
+
+@_pointwise("leaky_relu")
+def leaky_relu(x: jax.Array, slope: float) -> jax.Array:
+    return jnp.where(x > 0, x, x * slope)
+
+
+@_pointwise("elu")
+def elu(x: jax.Array, alpha: float, scale: float, input_scale: float) -> jax.Array:
+    return scale * jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x) * input_scale))
+
+
+@_pointwise("celu")
+def celu(x: jax.Array, alpha: float) -> jax.Array:
+    return elu(x, alpha, 1, 1 / alpha)
+
+
+@_pointwise("softplus")
+def softplus(x: jax.Array, beta: float, threshold: float) -> jax.Array:
+    return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
+
+
+@rule("gelu", "pointwise")
+def gaussian_linear_unit(x: jax.Array, approximate: str) -> jax.Array:
+    return gelu(x) if approximate == "tanh" else gelu_erf(x)

@@ -1,0 +1,226 @@
+"""Reading and writing at computed places. An index out of range is an error, as in PyTorch."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fluxlike import checks
+from fluxlike.core.arrays import is_inexact
+from fluxlike.core.errors import ShapeError
+from fluxlike.interop.aten.rules.table import rule
+from fluxlike.interop.aten.rules.types import along, common_type, widened
+from fluxlike.kernels.precision import copies, look_up
+
+
+def _in_range(index: jax.Array, count: Any, *, from_end: bool = False) -> jax.Array | None:
+    least = -count if from_end else 0
+    return checks.require(
+        lambda at: (at >= least) & (at < count),
+        index.astype(int),
+        lambda value, _: f"index {value} is out of range for an axis of size {count}",
+    )
+
+
+def _poisoned(result: jax.Array, *answers: jax.Array | None) -> jax.Array:
+    return functools.reduce(checks.poison, answers, result) if is_inexact(result) else result
+
+
+@rule("_assert_async.msg")
+def assertion(condition: jax.Array, message: str) -> None:
+    checks.require(lambda x: x != 0, condition, lambda *_: message)
+
+
+@rule("embedding")
+def embedding(
+    table: jax.Array, index: jax.Array, padding: int, by_frequency: bool, sparse: bool
+) -> jax.Array:
+    good, rows = _in_range(index, len(table)), look_up(table, index)
+    still = lax.stop_gradient(rows)
+    if by_frequency:
+        counts = jnp.zeros(len(table), rows.dtype).at[index].add(1)
+        rows = still + (rows - still) / counts[index][..., None]
+    if padding >= 0:
+        rows = jnp.where((index == padding)[..., None], still, rows)
+    return _poisoned(rows, good)
+
+
+@rule("_embedding_bag _embedding_bag_forward_only")
+def embedding_bag(
+    table: jax.Array,
+    index: jax.Array,
+    offsets: jax.Array,
+    by_frequency: bool,
+    mode: int,
+    sparse: bool,
+    weights: jax.Array | None,
+    has_last_offset: bool,
+    padding: int,
+) -> list[jax.Array]:
+    """`mode` is 0 for the sum, 1 for the mean and 2 for the maximum."""
+    rows = widened(embedding(table, index, -1, by_frequency, sparse))
+    rows = rows if weights is None else rows * weights[:, None]
+    count = offsets.shape[0] - has_last_offset
+    bags = jnp.searchsorted(offsets, jnp.arange(index.shape[0]), side="right") - 1
+    bags = jnp.where(index == padding, count, bags)  # a bag past the last one is dropped
+    sizes = jax.ops.segment_sum(jnp.ones_like(bags), bags, count)[:, None]
+    if mode == 2:
+        result = jnp.where(sizes > 0, jax.ops.segment_max(rows, bags, count), 0)
+    else:
+        result = jax.ops.segment_sum(rows, bags, count) / (jnp.maximum(sizes, 1) if mode else 1)
+    return [result.astype(table.dtype)]
+
+
+@rule("index_select")
+def index_select(x: jax.Array, dim: int, index: jax.Array) -> jax.Array:
+    rows = jnp.atleast_1d(x)
+    y = copies(lambda a, at: jnp.take(a, at, dim, mode="clip"), rows, index.ravel())
+    return _poisoned(y if x.ndim else y.reshape(()), _in_range(index, rows.shape[dim]))
+
+
+@rule("index.Tensor")
+def index(x: jax.Array, indices: list[jax.Array | None]) -> jax.Array:
+    return _poisoned(x[_key(indices)], *_answers(x, indices))
+
+
+def _key(indices: list[jax.Array | None]) -> tuple:
+    return tuple(slice(None) if at is None else at for at in indices)
+
+
+def _answers(x: jax.Array, indices: list[jax.Array | None]) -> list[jax.Array | None]:
+    pairs = zip(indices, x.shape, strict=False)
+    return [_in_range(at, count, from_end=True) for at, count in pairs if at is not None]
+
+
+@rule("index_put")
+def index_put(x: jax.Array, indices: list[Any], values: jax.Array, accumulate: bool) -> jax.Array:
+    values, given = values.astype(x.dtype), [at for at in indices if at is not None]
+    if not any(at.dtype == bool for at in given):
+        target = x.at[_key(indices)]
+        y = target.add(values) if accumulate else target.set(values)
+        return _poisoned(y, *_answers(x, indices))
+    # `x[mask] = value` keeps its shapes if the value is the same at each place of the mask.
+    axis = next(axis for axis, at in enumerate(indices) if at is not None)
+    rest = x.ndim - axis - given[0].ndim
+    if len(given) > 1 or any(n != 1 for n in values.shape[: max(values.ndim - rest, 0)]):
+        raise ShapeError("x[mask] = values needs one value for all places; use torch.where")
+    values = values.reshape(values.shape[max(values.ndim - rest, 0) :])
+    return jnp.where(along(axis, x.ndim, given[0]), x + values if accumulate else values, x)
+
+
+@rule("masked_scatter")
+def masked_scatter(x: jax.Array, mask: jax.Array, source: jax.Array) -> jax.Array:
+    x, mask = jnp.broadcast_arrays(x, mask)
+    if not source.size or not x.size:
+        return x
+    places = jnp.maximum(jnp.cumsum(mask.ravel()) - 1, 0).reshape(x.shape)
+    y = jnp.where(mask, source.ravel()[places].astype(x.dtype), x)
+    return _poisoned(y, _in_range(places, source.size))
+
+
+def _corner(x: jax.Array, index: jax.Array, dim: int | None = None) -> jax.Array:
+    """As much of `x` as `index` covers, and all of the axis `dim`."""
+    return x[tuple(slice(None if axis == dim else n) for axis, n in enumerate(index.shape))]
+
+
+@rule("gather")
+def gather(x: jax.Array, dim: int, index: jax.Array, sparse: bool) -> jax.Array:
+    if not index.size:
+        return jnp.zeros(index.shape, x.dtype)
+    x, at = jnp.atleast_1d(x, index)
+    y = jnp.take_along_axis(_corner(x, at, dim % x.ndim), at, dim, mode="clip")
+    return _poisoned(y.reshape(index.shape), _in_range(at, x.shape[dim]))
+
+
+def _scatter(method: str, x: jax.Array, dim: int, index: jax.Array, source: Any) -> jax.Array:
+    """`x.at[...].method(source)`, at the places that `gather` would read."""
+    if not index.size:
+        return x
+    rows, index = jnp.atleast_1d(x, index)
+    places = list(jnp.indices(index.shape, sparse=True))
+    places[dim] = index
+    source = jnp.asarray(source).astype(x.dtype)
+    source = _corner(source, index) if source.ndim else source
+    y = getattr(rows.at[tuple(places)], method)(source).reshape(x.shape)
+    return _poisoned(y, _in_range(index, rows.shape[dim]))
+
+
+rule("scatter.src scatter.value")(functools.partial(_scatter, "set"))
+rule("scatter_add")(functools.partial(_scatter, "add"))
+
+
+@rule("scatter_reduce.two")
+def scatter_reduce(
+    x: jax.Array, dim: int, index: jax.Array, source: jax.Array, how: str, include_self: bool
+) -> jax.Array:
+    counts = _scatter("add", jnp.zeros(x.shape, int), dim, index, 1)
+    if how == "prod":
+        return _scatter_product(x if include_self else jnp.where(counts, 1, x), dim, index, source)
+    if how in ("amax", "amin"):
+        # Any of the values for a place will do as the start.
+        start, values = lax.stop_gradient((x, source))
+        start = start if include_self else _scatter("set", start, dim, index, values)
+        best = _scatter(how.removeprefix("a"), start, dim, index, values)
+        return _shared_among_ties(best, x, counts, dim, index, source, include_self)
+    start = x if include_self else jnp.where(counts, jnp.zeros_like(x), x)
+    total = _scatter("add", start, dim, index, source)
+    if how == "sum":
+        return total
+    counts = jnp.maximum(counts + include_self, 1)
+    return (total / counts if is_inexact(x) else total // counts).astype(x.dtype)
+
+
+def _shared_among_ties(
+    best: jax.Array,
+    x: jax.Array,
+    counts: jax.Array,
+    dim: int,
+    index: jax.Array,
+    source: jax.Array,
+    include_self: bool,
+) -> jax.Array:
+    """`best`, with its gradient shared out among the values that equal it."""
+    if not is_inexact(x) or not index.size:
+        return best if index.size else x
+    source = _corner(jnp.atleast_1d(source), jnp.atleast_1d(index)).reshape(index.shape)
+    own, won = x == best, source == gather(best, dim, index, False)
+    ties = _scatter("add", own.astype(x.dtype), dim, index, won)
+    own &= include_self | (counts == 0)
+    change = jnp.where(own & jnp.isfinite(x), x - lax.stop_gradient(x), 0)
+    changes = jnp.where(won & jnp.isfinite(source), source - lax.stop_gradient(source), 0)
+    return best + _scatter("add", change, dim, index, changes) / jnp.maximum(ties, 1)
+
+
+def _scatter_product(x: jax.Array, dim: int, index: jax.Array, source: jax.Array) -> jax.Array:
+    """One slice at a time, since JAX has no gradient for products that meet at one place."""
+    if not index.size:
+        return x
+    index, source = jnp.atleast_1d(index, source)
+
+    def multiply(total: jax.Array, pair: tuple) -> tuple:
+        at, factor = (jnp.expand_dims(a, dim) for a in pair)
+        return total * _scatter("set", jnp.ones_like(total), dim, at, factor), None
+
+    slices = tuple(jnp.moveaxis(a, dim, 0) for a in (index, _corner(source, index)))
+    good = _in_range(index, jnp.atleast_1d(x).shape[dim])
+    return _poisoned(lax.scan(multiply, x, slices)[0], good)
+
+
+@rule("searchsorted.Tensor searchsorted.Scalar")
+def search(
+    edges: jax.Array, values: Any, as_int32: bool, right: bool, side: str | None, order: Any
+) -> jax.Array:
+    dtype = common_type(edges, values)
+    edges, values = edges.astype(dtype), jnp.asarray(values, dtype)
+    edges = edges if order is None else jnp.take_along_axis(edges, order, -1)
+    find = functools.partial(jnp.searchsorted, side=side or ("right" if right else "left"))
+    for _ in edges.shape[:-1]:
+        find = jax.vmap(find)
+    return find(edges, values).astype(jnp.int32 if as_int32 else int)
+
+
+@rule("bucketize.Tensor bucketize.Scalar")
+def bucketize(values: Any, edges: jax.Array, as_int32: bool, right: bool) -> jax.Array:
+    return search(edges, values, as_int32, right, None, None)

@@ -1,0 +1,78 @@
+"""Random values, all made from uniform ones."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.special import ndtri
+
+from fluxlike.interop.aten.rules.table import Uniform, rule
+from fluxlike.interop.aten.rules.types import widened
+
+_HALF_STEP = 2.0**-24  # uniform values are multiples of twice this
+
+
+@rule("rand", draws=True)
+def rand(uniform: Uniform, size: Sequence[int], dtype: Any) -> jax.Array:
+    dtype = dtype or jnp.float32  # a narrow one would round some values up to 1
+    return jnp.minimum(uniform(tuple(size)).astype(dtype), 1 - jnp.finfo(dtype).epsneg)
+
+
+@rule("randn", draws=True)
+def randn(uniform: Uniform, size: Sequence[int], dtype: Any) -> jax.Array:
+    return ndtri(uniform(tuple(size)) + _HALF_STEP).astype(dtype or jnp.float32)
+
+
+rule("rand_like", draws=True)(lambda uniform, x, dtype: rand(uniform, x.shape, dtype or x.dtype))
+rule("randn_like", draws=True)(lambda uniform, x, dtype: randn(uniform, x.shape, dtype or x.dtype))
+
+
+@rule("uniform", draws=True)
+def between(uniform: Uniform, x: jax.Array, low: float, high: float) -> jax.Array:
+    return (low + (high - low) * uniform(x.shape)).astype(x.dtype)
+
+
+@rule("normal_functional", draws=True)
+def normal(uniform: Uniform, x: jax.Array, mean: float, deviation: float) -> jax.Array:
+    return (mean + deviation * randn(uniform, x.shape, None)).astype(x.dtype)
+
+
+@rule("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor", draws=True)
+def normal_around(uniform: Uniform, mean: Any, deviation: Any) -> jax.Array:
+    like = jnp.asarray(mean + deviation)
+    return jax.lax.stop_gradient(mean + deviation * randn(uniform, like.shape, like.dtype))
+
+
+@rule("exponential", draws=True)
+def exponential(uniform: Uniform, x: jax.Array, rate: float) -> jax.Array:
+    return (-jnp.log(uniform(x.shape) + _HALF_STEP) / rate).astype(x.dtype)
+
+
+@rule("randint.low", draws=True)
+def integers(uniform: Uniform, low: Any, high: Any, size: Sequence[int], dtype: Any) -> jax.Array:
+    size = tuple(size)
+    coarse, fine = (uniform((2, *size)) * 2**16).astype(jnp.uint32)
+    offset = (coarse << 16 | fine) % jnp.asarray(high - low, jnp.uint32)
+    return (low + offset.astype(int)).astype(dtype or int)
+
+
+rule("randint", draws=True)(lambda uniform, *arguments: integers(uniform, 0, *arguments))
+
+
+@rule("randperm", draws=True)
+def permutation(uniform: Uniform, count: int, dtype: Any) -> jax.Array:
+    return jnp.lexsort(uniform((2, count))).astype(dtype or int)  # the second row breaks ties
+
+
+@rule("bernoulli bernoulli.p bernoulli.Tensor", draws=True)
+def bernoulli(uniform: Uniform, x: jax.Array, chance: Any = None) -> jax.Array:
+    return (uniform(x.shape) < (x if chance is None else chance)).astype(x.dtype)
+
+
+@rule("native_dropout", draws=True)
+def dropout(uniform: Uniform, x: jax.Array, p: float, train: bool | None = True) -> list[jax.Array]:
+    if p == 0 or train is False:
+        return [x, jnp.ones(x.shape, bool)]
+    kept = uniform(x.shape) < 1 - p
+    return [jnp.where(kept, widened(x) / (1 - p or 1), 0).astype(x.dtype), kept]

@@ -1,0 +1,181 @@
+"""Sums, extremes and orders along axes."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from fluxlike.core.arrays import is_inexact
+from fluxlike.interop.aten.rules.table import rule
+from fluxlike.interop.aten.rules.types import also_for_scalars, axes_of, widened
+from fluxlike.kernels.reduce import squared
+
+
+def _summed_type(x: jax.Array, dtype: Any) -> Any:
+    return dtype or (x.dtype if is_inexact(x) else int)
+
+
+def _total(
+    reduce: Callable[..., jax.Array], x: jax.Array, dim: Any, keepdim: bool, dtype: Any
+) -> jax.Array:
+    x = x.astype(_summed_type(x, dtype))
+    return reduce(widened(x), axes_of(x, dim), keepdims=keepdim).astype(x.dtype)
+
+
+rule("sum.dim_IntList")(functools.partial(_total, jnp.sum))
+rule("mean.dim")(functools.partial(_total, jnp.mean))
+rule("prod.dim_int")(functools.partial(_total, jnp.prod))
+rule("mean")(lambda x, dtype: _total(jnp.mean, x, None, False, dtype))
+rule("prod")(lambda x, dtype: _total(jnp.prod, x, None, False, dtype))
+rule("amax")(lambda x, dim, keepdim: x.max(axes_of(x, dim), keepdims=keepdim))
+rule("amin")(lambda x, dim, keepdim: x.min(axes_of(x, dim), keepdims=keepdim))
+rule("max")(lambda x: x.max())
+rule("min")(lambda x: x.min())
+
+
+@rule("any any.dim any.dims")
+def any_true(x: jax.Array, dim: Any = None, keepdim: bool = False) -> jax.Array:
+    found = x.any(() if dim == [] else axes_of(x, dim), keepdims=keepdim)
+    return found.astype(x.dtype) if x.dtype == jnp.uint8 else found
+
+
+@rule("logsumexp")
+def logsumexp(x: jax.Array, dim: Any, keepdim: bool) -> jax.Array:
+    return _total(jax.nn.logsumexp, x, dim, keepdim, x.dtype if is_inexact(x) else jnp.float32)
+
+
+def _running(function: Callable[..., Any], x: jax.Array, dim: int, dtype: Any = None) -> jax.Array:
+    x = x.astype(_summed_type(x, dtype))
+    return function(widened(x), dim % x.ndim).astype(x.dtype)
+
+
+rule("cumsum")(also_for_scalars(functools.partial(_running, jnp.cumsum)))
+rule("cumprod")(also_for_scalars(functools.partial(_running, jnp.cumprod)))
+rule("logcumsumexp")(also_for_scalars(functools.partial(_running, lax.cumlogsumexp)))
+
+
+def _softmax(function: Callable[..., Any], x: jax.Array, dim: int, to_float: bool) -> jax.Array:
+    y = function(widened(x), dim) if x.size else x
+    return y if to_float else y.astype(x.dtype)
+
+
+rule("_softmax")(also_for_scalars(functools.partial(_softmax, jax.nn.softmax)))
+rule("_log_softmax")(also_for_scalars(functools.partial(_softmax, jax.nn.log_softmax)))
+
+
+def root(x: jax.Array, degree: float = 2) -> jax.Array:
+    """A root whose gradient at zero is zero, as in PyTorch's norms and distances."""
+    positive = jnp.where(x == 0, 1, x)
+    return jnp.where(x == 0, 0, jnp.sqrt(positive) if degree == 2 else positive ** (1 / degree))
+
+
+@rule("var_mean.correction")
+def variance_and_mean(x: jax.Array, dim: Any, correction: Any, keepdim: bool) -> list[jax.Array]:
+    axes, wide = axes_of(x, dim), widened(x)
+    count = math.prod(x.shape[axis] for axis in axes)
+    freedom = jnp.maximum(jnp.asarray(count) - (1 if correction is None else correction), 0)
+    squares = squared(wide - wide.mean(axes, keepdims=True)).sum(axes, keepdims=keepdim)
+    variance = (squares / freedom).astype(x.real.dtype)
+    return [variance, wide.mean(axes, keepdims=keepdim).astype(x.dtype)]
+
+
+rule("var.correction")(lambda *arguments: variance_and_mean(*arguments)[0])
+
+
+@rule("std.correction")
+def deviation(x: jax.Array, *options: Any) -> jax.Array:
+    return root(variance_and_mean(widened(x), *options)[0]).astype(x.real.dtype)
+
+
+@rule("linalg_vector_norm")
+def norm(x: jax.Array, order: float, dim: Any, keepdim: bool, dtype: Any) -> jax.Array:
+    x, axes = x.astype(dtype or x.dtype), axes_of(x, dim)
+    is_zero = x == 0
+    size = jnp.abs(jnp.where(is_zero, 1, widened(x)))  # so that zeros get no gradient
+    if math.isinf(order):
+        extreme = jnp.max if order > 0 else jnp.min
+        y = extreme(jnp.where(is_zero, 0, size), axes, keepdims=keepdim)
+    else:
+        powers = size ** (int(order) if order == int(order) else order)
+        y = jnp.where(is_zero, math.inf if order < 0 else 0, powers).sum(axes, keepdims=keepdim)
+        y = y if order in (0, 1) else root(y, order)
+    return y.astype(x.real.dtype)
+
+
+@rule("_cdist_forward")
+def distances(x: jax.Array, y: jax.Array, order: float, mode: int | None) -> jax.Array:
+    return norm(x[..., :, None, :] - y[..., None, :, :], order, -1, False, None)
+
+
+@rule("_pdist_forward")
+def distances_within(x: jax.Array, order: float) -> jax.Array:
+    first, second = jnp.triu_indices(len(x), 1)
+    return norm(x[first] - x[second], order, -1, False, None)
+
+
+def _place(find: Callable[..., jax.Array], x: jax.Array, dim: Any, keepdim: bool) -> jax.Array:
+    return find(x, dim if x.ndim else None, keepdims=keepdim)
+
+
+def _picked(x: jax.Array, places: jax.Array, dim: int, keepdim: bool = True) -> list[jax.Array]:
+    """Values and their places. Only those places get a gradient, also where others tie."""
+    results = [jnp.take_along_axis(x, places, dim), places.astype(int)]
+    return results if keepdim else [y.squeeze(dim) for y in results]
+
+
+def _extreme(find: Callable[..., Any], x: jax.Array, dim: int, keepdim: bool) -> list[jax.Array]:
+    return _picked(x, find(x, dim, keepdims=True), dim, keepdim)
+
+
+rule("argmax")(functools.partial(_place, jnp.argmax))
+rule("argmin")(functools.partial(_place, jnp.argmin))
+rule("max.dim")(also_for_scalars(functools.partial(_extreme, jnp.argmax)))
+rule("min.dim")(also_for_scalars(functools.partial(_extreme, jnp.argmin)))
+
+
+@rule("sort")
+@also_for_scalars
+def sort(x: jax.Array, dim: int, descending: bool) -> list[jax.Array]:
+    return _picked(x, jnp.argsort(x, dim, descending=descending), dim)
+
+
+rule("sort.stable")(lambda x, stable, dim, descending: sort(x, dim, descending))
+
+
+@rule("topk")
+@also_for_scalars
+def top(x: jax.Array, count: int, dim: int, largest: bool, ordered: bool) -> list[jax.Array]:
+    if not largest:
+        return [lax.slice_in_dim(y, 0, count, axis=dim) for y in sort(x, dim, False)]
+    places = lax.top_k(jnp.moveaxis(lax.stop_gradient(x), dim, -1), count)[1]
+    return _picked(x, jnp.moveaxis(places, -1, dim), dim)
+
+
+@rule("kthvalue")
+@also_for_scalars
+def kth(x: jax.Array, k: int, dim: int, keepdim: bool) -> list[jax.Array]:
+    return _picked(x, lax.slice_in_dim(jnp.argsort(x, dim), k - 1, k, axis=dim), dim, keepdim)
+
+
+@rule("median.dim")
+@also_for_scalars
+def median(x: jax.Array, dim: int, keepdim: bool) -> list[jax.Array]:
+    """The lower of two middle values, or the first NaN."""
+    middle, is_nan = kth(x, (x.shape[dim] + 1) // 2, dim, True)[1], jnp.isnan(x)
+    places = jnp.where(is_nan.any(dim, keepdims=True), is_nan.argmax(dim, keepdims=True), middle)
+    return _picked(x, places, dim, keepdim)
+
+
+def _running_extreme(function: Callable[..., Any], x: jax.Array, dim: int) -> list[jax.Array]:
+    dim, values = dim % x.ndim, lax.stop_gradient(x.astype(int) if x.dtype == bool else x)
+    is_record = (values == function(values, dim)) | jnp.isnan(values)
+    order = lax.broadcasted_iota(int, x.shape, dim)
+    return _picked(x, lax.cummax(jnp.where(is_record, order, 0), dim), dim)
+
+
+rule("cummax")(also_for_scalars(functools.partial(_running_extreme, lax.cummax)))
+rule("cummin")(also_for_scalars(functools.partial(_running_extreme, lax.cummin)))

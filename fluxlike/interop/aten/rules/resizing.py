@@ -1,0 +1,151 @@
+"""Reading an image between its pixels. These rules see `(N, *spatial, C)`."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlike.core.arrays import at_least_f32
+from fluxlike.interop.aten.rules.table import rule
+from fluxlike.interop.aten.rules.types import along
+
+Taps = list[tuple[jax.Array, jax.Array]]  # the pixels around each position, and their weights
+Scales = Sequence[float] | None
+
+
+def _triangle(distance: jax.Array) -> jax.Array:
+    return jnp.maximum(1 - distance, 0)
+
+
+def _cubic(distance: jax.Array, a: float = -0.75) -> jax.Array:
+    """Keys's kernel."""
+    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    far = a * (((distance - 5) * distance + 8) * distance - 4)
+    return jnp.where(distance <= 1, near, jnp.where(distance <= 2, far, 0))
+
+
+def _linear_taps(position: jax.Array) -> Taps:
+    low = jnp.floor(position)
+    return [(low, 1 - (position - low)), (low + 1, position - low)]
+
+
+def _cubic_taps(position: jax.Array) -> Taps:
+    low = jnp.floor(position)
+    part = position - low
+    distances = (1 + part, part, 1 - part, 2 - part)
+    return [(low + offset, _cubic(distance)) for offset, distance in enumerate(distances, -1)]
+
+
+def _axes(x: jax.Array, size: Sequence[int] | None, scales: Scales) -> list[tuple[int, Any, Any]]:
+    """Each spatial axis, its new size, and the distance between new pixels in old ones."""
+    axes = []
+    for axis, n in enumerate(x.shape[1:-1]):
+        if size is not None:
+            axes.append((axis + 1, size[axis], n / size[axis]))
+        elif scales is not None:
+            scale = scales[axis]
+            count = n * int(scale) if scale == int(scale) else math.floor(n * scale)
+            axes.append((axis + 1, count, 1 / scale))
+    return axes
+
+
+def _nearest(shift: float, x: jax.Array, size: Sequence[int] | None, scales: Scales) -> jax.Array:
+    for axis, count, step in _axes(x, size, scales):
+        n = x.shape[axis]
+        times = count // n if count % n == 0 else None
+        if times in (1, 2, 4, 8) and (scales is None or scales[axis - 1] == times):
+            x = jnp.repeat(x, times, axis)
+        else:
+            places = (jnp.arange(count, dtype=jnp.float32) + shift) * step
+            x = jnp.take(x, places.astype(int), axis, mode="clip")
+    return x
+
+
+for _rank in "123":
+    rule(f"upsample_nearest{_rank}d.vec", "image")(functools.partial(_nearest, 0))
+    rule(f"_upsample_nearest_exact{_rank}d.vec", "image")(functools.partial(_nearest, 0.5))
+
+
+def _corner_step(n: Any, count: Any) -> Any:
+    return 0 if count == 1 else (n - 1) / (count - 1)
+
+
+def _interpolated(
+    taps: Callable[[jax.Array], Taps], x: jax.Array, size: Any, corners: bool, scales: Scales
+) -> jax.Array:
+    y: Any = at_least_f32(x)
+    for axis, count, step in _axes(x, size, scales):
+        n, index = x.shape[axis], jnp.arange(count, dtype=y.dtype)
+        if count == n and taps is _linear_taps:
+            continue
+        position = index * _corner_step(n, count) if corners else (index + 0.5) * step - 0.5
+        y = sum(
+            jnp.take(y, place.astype(int), axis, mode="clip") * along(axis, x.ndim, weight)
+            for place, weight in taps(
+                jnp.maximum(position, 0) if taps is _linear_taps else position
+            )
+        )
+    return y.astype(x.dtype)
+
+
+rule("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec", "image")(
+    functools.partial(_interpolated, _linear_taps)
+)
+rule("upsample_bicubic2d.vec", "image")(functools.partial(_interpolated, _cubic_taps))
+
+
+def _antialiased(
+    kernel: Callable[..., jax.Array], x: jax.Array, size: Any, corners: bool, scales: Scales
+) -> jax.Array:
+    """With a kernel that widens as the image shrinks."""
+    y = at_least_f32(x)
+    for axis, count, step in _axes(x, size, scales):
+        if count == (n := x.shape[axis]):
+            continue
+        step = _corner_step(n, count) if corners else step
+        centres = step * (jnp.arange(count, dtype=y.dtype)[:, None] + 0.5)
+        weights = kernel(jnp.abs(jnp.arange(n) + 0.5 - centres) / jnp.maximum(step, 1))
+        weights /= weights.sum(1, keepdims=True)
+        y = jnp.moveaxis(jnp.tensordot(y, weights, (axis, 1), precision="highest"), -1, axis)
+    return y.astype(x.dtype)
+
+
+rule("_upsample_bilinear2d_aa.vec", "image")(functools.partial(_antialiased, _triangle))
+rule("_upsample_bicubic2d_aa.vec", "image")(
+    functools.partial(_antialiased, functools.partial(_cubic, a=-0.5))
+)
+
+
+def _inside(position: jax.Array, n: Any, padding: int, corners: bool) -> jax.Array:
+    """A position, moved by the padding: 0 is zeros, 1 is the border and 2 is reflection."""
+    if padding == 2:
+        low, span = (0, n - 1) if corners else (-0.5, n)
+        turn = (position - low) % (2 * span) if span != 0 else jnp.zeros_like(position)
+        position = jnp.where(turn <= span, turn, 2 * span - turn) + low
+    if padding:
+        position = jnp.where(position <= 0, 0, jnp.where(position >= n - 1, n - 1, position))
+    return position
+
+
+@rule("grid_sampler_2d grid_sampler_3d", "image")
+def sample(x: jax.Array, grid: jax.Array, mode: int, padding: int, corners: bool) -> jax.Array:
+    """`mode` is 0 for linear, 1 for nearest and 2 for cubic. The grid names the last axis first."""
+    sizes, axes = x.shape[1:-1], []
+    for n, unit in zip(sizes, jnp.unstack(at_least_f32(grid), axis=-1)[::-1], strict=True):
+        position = (unit + 1) / 2 * (n - 1) if corners else ((unit + 1) * n - 1) / 2
+        if mode == 2:
+            axes.append([(_inside(at, n, padding, corners), w) for at, w in _cubic_taps(position)])
+        else:
+            position = _inside(position, n, padding, corners)
+            nearest = [(jnp.round(position), jnp.ones_like(position))]
+            axes.append(nearest if mode == 1 else _linear_taps(position))
+    rows, y = along(0, grid.ndim - 1, jnp.arange(x.shape[0])), jnp.zeros(())
+    for corner in itertools.product(*axes):
+        places = [at.astype(int) for at, _ in corner]
+        pixels = x.at[rows, *places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        y += pixels * math.prod(weight[..., None] for _, weight in corner)
+    return y.astype(x.dtype)

@@ -1,0 +1,69 @@
+"""PyTorch's conventions for types and axes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlike.core.arrays import is_half
+
+_NUMBERS = {bool: jnp.bool_, float: jnp.float32, complex: jnp.complex64}
+
+
+def _kind(dtype: Any) -> int:
+    kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
+    return next(index for index, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
+
+
+def common_type(*operands: Any) -> Any:
+    """The type of a result. Numbers and 0-d tensors count only if they are of a higher kind."""
+    tensors = [x for x in operands if isinstance(x, jax.Array)]
+    numbers = [x for x in operands if not isinstance(x, jax.Array | None)]
+    groups = (
+        [x.dtype for x in tensors if x.ndim],
+        [x.dtype for x in tensors if not x.ndim],
+        [_NUMBERS.get(type(x), jnp.int64) for x in numbers],
+    )
+    types = [functools.reduce(jnp.promote_types, group) for group in groups if group]
+    return jax.dtypes.canonicalize_dtype(max(types, key=_kind))
+
+
+def inexact(dtype: Any) -> Any:
+    """The type of a result that is a fraction."""
+    return dtype if jnp.issubdtype(dtype, jnp.inexact) else jnp.dtype(jnp.float32)
+
+
+def widened(x: Any) -> Any:
+    """Half-precision values in float32, in which PyTorch does its arithmetic on them."""
+    return x.astype(jnp.float32) if is_half(x) else x
+
+
+def factors(*arrays: jax.Array) -> list[jax.Array]:
+    """The operands of a product in one type, which is a half-precision one if any has that."""
+    dtype = next((x.dtype for x in arrays if is_half(x)), common_type(*arrays))
+    return [x.astype(dtype) for x in arrays]
+
+
+def axes_of(x: jax.Array, dim: int | Sequence[int] | None) -> tuple[int, ...]:
+    """The axes that `dim` names. None, or an empty list, names all."""
+    dims = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    return tuple(axis % x.ndim for axis in dims) if x.ndim else ()
+
+
+def also_for_scalars(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let a rule that works along an axis take a 0-d tensor, as one of length 1."""
+
+    @functools.wraps(function)
+    def general(x: jax.Array, *arguments: Any) -> Any:
+        if x.ndim:
+            return function(x, *arguments)
+        return jax.tree.map(lambda y: y.reshape(()), function(x[None], *arguments))
+
+    return general
+
+
+def along(axis: int, ndim: int, values: jax.Array) -> jax.Array:
+    """Values that broadcast against `ndim` axes, with their own starting at `axis`."""
+    return values.reshape((1,) * axis + values.shape + (1,) * (ndim - axis - values.ndim))
