@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from fluxlike.core.arrays import is_inexact
+from fluxlike.core.arrays import at_least_f32, is_inexact
 from fluxlike.interop.aten.rules.products import plus_bias
 from fluxlike.interop.aten.rules.table import rule
 from fluxlike.interop.aten.rules.types import along, factors, widened
@@ -129,14 +130,19 @@ def average(
     divisor: int | None = None,
 ) -> jax.Array:
     window = _window(x, size, stride, pad, [1], ceil)
-    if not ceil and not divisor and (count_padding or not any(pad)):
+    if is_inexact(x) and not ceil and not divisor and (count_padding or not any(pad)):
         return mean_pool(x, window)
     counts = []
     for axis, (places, inside) in enumerate(_sliding(x, window, [1]), 1):
         inside |= count_padding & (places < x.shape[axis] + window.pad[axis - 1][0])
         counts.append(along(axis, x.ndim, inside.sum(1)))
-    total = mean_pool(widened(x), window) * math.prod(window.size)
-    return (total / (divisor or math.prod(counts))).astype(x.dtype)
+    sizes, strides = (1, *window.size, 1), (1, *window.stride, 1)
+    edges = ((0, 0), *window.pad, (0, 0))
+    total = lax.reduce_window(
+        widened(x), 0.0 if is_inexact(x) else 0, lax.add, sizes, strides, edges
+    )
+    count = jnp.broadcast_to(divisor or math.prod(counts), total.shape).astype(total.dtype)
+    return lax.div(total, count).astype(x.dtype)
 
 
 @rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", "image")
@@ -167,6 +173,7 @@ def fold(
     rows, cols = places[0][:, None, :, None], places[1][None, :, None, :]
     lead = (*columns.shape[:-2], columns.shape[-2] // math.prod(kernel))
     patches = columns.reshape(*lead, *kernel, rows.shape[2], cols.shape[3])
-    image = jnp.zeros((*lead, size[0] + 2 * pad[0], size[1] + 2 * pad[1]), columns.dtype)
-    image = image.at[..., rows, cols].add(patches)
+    patches = at_least_f32(patches)
+    image = jnp.zeros((*lead, size[0] + 2 * pad[0], size[1] + 2 * pad[1]), patches.dtype)
+    image = image.at[..., rows, cols].add(patches).astype(columns.dtype)
     return image[..., pad[0] : pad[0] + size[0], pad[1] : pad[1] + size[1]]

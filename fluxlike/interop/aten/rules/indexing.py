@@ -1,6 +1,7 @@
 """Reading and writing at computed places. An index out of range is an error, as in PyTorch."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,24 +9,31 @@ import jax.numpy as jnp
 from jax import lax
 
 from fluxlike import checks
-from fluxlike.core.arrays import is_inexact
+from fluxlike.core.arrays import at_least_f32, is_inexact
 from fluxlike.core.errors import ShapeError
 from fluxlike.interop.aten.rules.table import rule
-from fluxlike.interop.aten.rules.types import along, common_type, widened
+from fluxlike.interop.aten.rules.types import along, common_type, converted, widened
 from fluxlike.kernels.precision import copies, look_up
 
 
 def _in_range(index: jax.Array, count: Any, *, from_end: bool = False) -> jax.Array | None:
-    least = -count if from_end else 0
+    least, index = -count if from_end else 0, index.astype(int)
+    if not checks.is_fixed(count):  # NumPy, which checks known indices, cannot compare with it
+        index += jnp.zeros((), int)
     return checks.require(
         lambda at: (at >= least) & (at < count),
-        index.astype(int),
+        index,
         lambda value, _: f"index {value} is out of range for an axis of size {count}",
     )
 
 
 def _poisoned(result: jax.Array, *answers: jax.Array | None) -> jax.Array:
     return functools.reduce(checks.poison, answers, result) if is_inexact(result) else result
+
+
+def _change(x: jax.Array) -> jax.Array:
+    """Zeros that have the gradient of `x`."""
+    return jnp.where(jnp.isfinite(x), x - lax.stop_gradient(x), 0)
 
 
 @rule("_assert_async.msg")
@@ -37,11 +45,11 @@ def assertion(condition: jax.Array, message: str) -> None:
 def embedding(
     table: jax.Array, index: jax.Array, padding: int, by_frequency: bool, sparse: bool
 ) -> jax.Array:
-    good, rows = _in_range(index, len(table)), look_up(table, index)
+    good, rows = _in_range(index, table.shape[0]), look_up(table, index)
     still = lax.stop_gradient(rows)
-    if by_frequency:
-        counts = jnp.zeros(len(table), rows.dtype).at[index].add(1)
-        rows = still + (rows - still) / counts[index][..., None]
+    if by_frequency and is_inexact(table):
+        counts = jnp.zeros(table.shape[0]).at[index].add(1)
+        rows = still + (_change(rows) / counts[index][..., None]).astype(rows.dtype)
     if padding >= 0:
         rows = jnp.where((index == padding)[..., None], still, rows)
     return _poisoned(rows, good)
@@ -67,7 +75,11 @@ def embedding_bag(
     bags = jnp.where(index == padding, count, bags)  # a bag past the last one is dropped
     sizes = jax.ops.segment_sum(jnp.ones_like(bags), bags, count)[:, None]
     if mode == 2:
-        result = jnp.where(sizes > 0, jax.ops.segment_max(rows, bags, count), 0)
+        # The first of the largest gets all of the gradient.
+        still, order = lax.stop_gradient(rows), jnp.arange(index.shape[0])[:, None]
+        is_best = (still == jax.ops.segment_max(still, bags, count)[bags]) | jnp.isnan(still)
+        first = jax.ops.segment_min(jnp.where(is_best, order, index.shape[0]), bags, count)
+        result = jnp.take_along_axis(rows, first, 0, mode="fill", fill_value=0)
     else:
         result = jax.ops.segment_sum(rows, bags, count) / (jnp.maximum(sizes, 1) if mode else 1)
     return [result.astype(table.dtype)]
@@ -82,10 +94,12 @@ def index_select(x: jax.Array, dim: int, index: jax.Array) -> jax.Array:
 
 @rule("index.Tensor")
 def index(x: jax.Array, indices: list[jax.Array | None]) -> jax.Array:
+    if any(at is not None and at.dtype == bool for at in indices):
+        raise ShapeError("the shape of x[mask] depends on the mask's values; use torch.where")
     return _poisoned(x[_key(indices)], *_answers(x, indices))
 
 
-def _key(indices: list[jax.Array | None]) -> tuple:
+def _key(indices: Sequence[jax.Array | None]) -> tuple:
     return tuple(slice(None) if at is None else at for at in indices)
 
 
@@ -94,19 +108,44 @@ def _answers(x: jax.Array, indices: list[jax.Array | None]) -> list[jax.Array | 
     return [_in_range(at, count, from_end=True) for at, count in pairs if at is not None]
 
 
+@jax.custom_jvp
+def _set(x: jax.Array, indices: list[Any], values: jax.Array) -> jax.Array:
+    return x.at[_key(indices)].set(values)
+
+
+@_set.defjvp
+def _set_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """All the values that are written to one place get its gradient, as `max_unpool2d` needs."""
+    key, (dx, _, d_values) = _key(primals[1]), tangents
+    is_written = jnp.zeros(dx.shape, bool).at[key].set(True)
+    return _set(*primals), jnp.where(is_written, 0, dx).at[key].add(d_values)
+
+
+def _written(method: str, x: jax.Array, indices: list[Any], values: jax.Array) -> jax.Array:
+    """`x.at[indices].method(values)`, where None is a whole axis."""
+    if method == "set" and is_inexact(x):
+        return _set(x, indices, values)
+    if method == "add" and x.dtype == bool:
+        method = "max"
+    start, values = (widened(x), widened(values)) if method == "add" else (x, values)
+    return getattr(start.at[_key(indices)], method)(values).astype(x.dtype)
+
+
 @rule("index_put")
 def index_put(x: jax.Array, indices: list[Any], values: jax.Array, accumulate: bool) -> jax.Array:
     values, given = values.astype(x.dtype), [at for at in indices if at is not None]
     if not any(at.dtype == bool for at in given):
-        target = x.at[_key(indices)]
-        y = target.add(values) if accumulate else target.set(values)
+        y = _written("add" if accumulate else "set", x, indices, values)
         return _poisoned(y, *_answers(x, indices))
     # `x[mask] = value` keeps its shapes if the value is the same at each place of the mask.
     axis = next(axis for axis, at in enumerate(indices) if at is not None)
     rest = x.ndim - axis - given[0].ndim
-    if len(given) > 1 or any(n != 1 for n in values.shape[: max(values.ndim - rest, 0)]):
+    split = max(values.ndim - rest - 1, 0)  # the values' axes before that for the mask's places
+    if len(given) > 1 or (values.ndim > rest and values.shape[split] != 1):
         raise ShapeError("x[mask] = values needs one value for all places; use torch.where")
-    values = values.reshape(values.shape[max(values.ndim - rest, 0) :])
+    if values.ndim > rest:
+        before, after = values.shape[:split], values.shape[split + 1 :]
+        values = values.reshape(before + (1,) * given[0].ndim + after)
     return jnp.where(along(axis, x.ndim, given[0]), x + values if accumulate else values, x)
 
 
@@ -139,11 +178,11 @@ def _scatter(method: str, x: jax.Array, dim: int, index: jax.Array, source: Any)
     if not index.size:
         return x
     rows, index = jnp.atleast_1d(x, index)
-    places = list(jnp.indices(index.shape, sparse=True))
+    places = [along(axis, index.ndim, jnp.arange(n)) for axis, n in enumerate(index.shape)]
     places[dim] = index
-    source = jnp.asarray(source).astype(x.dtype)
+    source = converted(source, x.dtype)
     source = _corner(source, index) if source.ndim else source
-    y = getattr(rows.at[tuple(places)], method)(source).reshape(x.shape)
+    y = _written(method, rows, places, source).reshape(x.shape)
     return _poisoned(y, _in_range(index, rows.shape[dim]))
 
 
@@ -157,7 +196,8 @@ def scatter_reduce(
 ) -> jax.Array:
     counts = _scatter("add", jnp.zeros(x.shape, int), dim, index, 1)
     if how == "prod":
-        return _scatter_product(x if include_self else jnp.where(counts, 1, x), dim, index, source)
+        start = x if include_self else jnp.where(counts, jnp.ones_like(x), x)
+        return _scatter_product(start, dim, index, source)
     if how in ("amax", "amin"):
         # Any of the values for a place will do as the start.
         start, values = lax.stop_gradient((x, source))
@@ -170,6 +210,20 @@ def scatter_reduce(
         return total
     counts = jnp.maximum(counts + include_self, 1)
     return (total / counts if is_inexact(x) else total // counts).astype(x.dtype)
+
+
+@rule("scatter.reduce scatter.value_reduce")
+def scatter_onto(x: jax.Array, dim: int, index: jax.Array, source: Any, how: str) -> jax.Array:
+    source = source if getattr(source, "ndim", 0) else jnp.full(index.shape, source)
+    return scatter_reduce(x, dim, index, source, "sum" if how == "add" else "prod", True)
+
+
+@rule("index_reduce")
+def index_reduce(
+    x: jax.Array, dim: int, index: jax.Array, source: jax.Array, how: str, include_self: bool
+) -> jax.Array:
+    index = along(dim % x.ndim, x.ndim, index.ravel()) if x.ndim else index.reshape(())
+    return scatter_reduce(x, dim, jnp.broadcast_to(index, source.shape), source, how, include_self)
 
 
 def _shared_among_ties(
@@ -188,8 +242,7 @@ def _shared_among_ties(
     own, won = x == best, source == gather(best, dim, index, False)
     ties = _scatter("add", own.astype(x.dtype), dim, index, won)
     own &= include_self | (counts == 0)
-    change = jnp.where(own & jnp.isfinite(x), x - lax.stop_gradient(x), 0)
-    changes = jnp.where(won & jnp.isfinite(source), source - lax.stop_gradient(source), 0)
+    change, changes = jnp.where(own, _change(x), 0), jnp.where(won, _change(source), 0)
     return best + _scatter("add", change, dim, index, changes) / jnp.maximum(ties, 1)
 
 
@@ -213,7 +266,7 @@ def search(
     edges: jax.Array, values: Any, as_int32: bool, right: bool, side: str | None, order: Any
 ) -> jax.Array:
     dtype = common_type(edges, values)
-    edges, values = edges.astype(dtype), jnp.asarray(values, dtype)
+    edges, values = edges.astype(dtype), converted(values, dtype)
     edges = edges if order is None else jnp.take_along_axis(edges, order, -1)
     find = functools.partial(jnp.searchsorted, side=side or ("right" if right else "left"))
     for _ in edges.shape[:-1]:
@@ -224,3 +277,22 @@ def search(
 @rule("bucketize.Tensor bucketize.Scalar")
 def bucketize(values: Any, edges: jax.Array, as_int32: bool, right: bool) -> jax.Array:
     return search(edges, values, as_int32, right, None, None)
+
+
+@rule("repeat_interleave.Tensor")
+def repeated_places(counts: jax.Array, total: int | None) -> jax.Array:
+    if total is None:
+        raise ShapeError("repeat_interleave needs output_size= when its counts are a tensor")
+    places = jnp.searchsorted(jnp.cumsum(counts), jnp.arange(total), side="right")
+    return places.astype(counts.dtype)
+
+
+@rule("histc")
+def histogram(x: jax.Array, bins: int, low: Any, high: Any) -> jax.Array:
+    values = lax.stop_gradient(at_least_f32(x)).ravel()
+    if low == high and x.size:
+        low, high = values.min(), values.max()
+    low, high = low - (low == high), high + (low == high)
+    places = jnp.minimum(((values - low) * bins / (high - low)).astype(int), bins - 1)
+    inside = (values >= low) & (values <= high)
+    return jnp.zeros(bins, int).at[places].add(inside.astype(int)).astype(x.dtype)

@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.scipy import linalg
 
+from fluxlike.core.errors import ShapeError
 from fluxlike.interop.aten.rules.table import rule
-from fluxlike.interop.aten.rules.types import factors, widened
+from fluxlike.interop.aten.rules.types import converted, factors, widened
 from fluxlike.kernels import precision
 
 
@@ -26,11 +28,31 @@ def linear(x: jax.Array, weight: jax.Array, bias: jax.Array | None) -> jax.Array
     return plus_bias(matmul(x, weight.T), bias)
 
 
-@rule("addmm")
+@rule("addmm addmv")
 def scaled_product(bias: jax.Array, x: jax.Array, y: jax.Array, beta: Any, alpha: Any) -> jax.Array:
     product = matmul(x, y)
-    product *= jnp.asarray(alpha, product.dtype)
-    return plus_bias(product, None if beta == 0 else bias * jnp.asarray(beta, bias.dtype))
+    product = product if alpha == 1 else product * converted(alpha, product.dtype)
+    return plus_bias(product, None if beta == 0 else bias * converted(beta, bias.dtype))
+
+
+@rule("addbmm")
+def scaled_sum_of_products(bias: jax.Array, x: jax.Array, y: jax.Array, *scales: Any) -> jax.Array:
+    inner = y.shape[0] * y.shape[1]
+    x, y = x.swapaxes(0, 1).reshape(x.shape[1], inner), y.reshape(inner, y.shape[2])
+    return scaled_product(bias, x, y, *scales)
+
+
+@rule("_grouped_mm")
+def grouped_product(
+    x: jax.Array, weights: jax.Array, ends: jax.Array | None, bias: jax.Array | None, dtype: Any
+) -> jax.Array:
+    """Each run of rows times its own matrix, as in a mixture of experts."""
+    if weights.ndim != 3 or bias is not None or (x.ndim == 3 and ends is not None):
+        raise ShapeError("grouped_mm is traced only with groups of rows, and with no bias")
+    if ends is None:
+        return matmul(x, weights).astype(dtype or x.dtype)
+    x, weights = factors(x, weights)
+    return jax.lax.ragged_dot(x, weights, jnp.diff(ends, prepend=0)).astype(dtype or x.dtype)
 
 
 @rule("bilinear")
@@ -39,9 +61,31 @@ def bilinear(x: jax.Array, y: jax.Array, weight: jax.Array, bias: jax.Array | No
 
 
 rule("linalg_inv")(lambda x: jnp.linalg.inv(widened(x)))
-rule("linalg_det")(lambda x: jnp.linalg.det(widened(x)))
+rule("linalg_det")(lambda x: jnp.linalg.det(widened(x)) if x.size else x.prod((-2, -1)))
 rule("linalg_slogdet")(lambda x: list(jnp.linalg.slogdet(widened(x))))
 rule("linalg_cholesky")(lambda x, upper: jnp.linalg.cholesky(widened(x), upper=upper))
+
+
+@rule("linalg_solve")
+def solve(a: jax.Array, b: jax.Array, left: bool) -> jax.Array:
+    a, b = widened(a), widened(b)
+    if b.ndim == 1 or b.shape == a.shape[:-1]:  # vectors
+        return jnp.linalg.solve(a, b[..., None])[..., 0]
+    return jnp.linalg.solve(a, b) if left else jnp.linalg.solve(a.mT, b.mT).mT
+
+
+@rule("linalg_solve_triangular")
+def solve_triangular(a: jax.Array, b: jax.Array, upper: bool, left: bool, unit: bool) -> jax.Array:
+    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a, b = (jnp.broadcast_to(widened(x), batch + x.shape[-2:]) for x in (a, b))
+    return jax.lax.linalg.triangular_solve(
+        a, b, left_side=left, lower=not upper, unit_diagonal=unit
+    )
+
+
+@rule("linalg_matrix_exp")
+def matrix_exponential(x: jax.Array) -> jax.Array:
+    return linalg.expm(widened(x)).astype(x.dtype) if x.size else x
 
 
 def _fourier_scale(normalization: int, count: Any) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtri
 
 from fluxlike.interop.aten.rules.table import Uniform, rule
-from fluxlike.interop.aten.rules.types import widened
+from fluxlike.interop.aten.rules.types import converted, widened
 
 _HALF_STEP = 2.0**-24  # uniform values are multiples of twice this
 
@@ -44,6 +44,13 @@ def normal_around(uniform: Uniform, mean: Any, deviation: Any) -> jax.Array:
     return jax.lax.stop_gradient(mean + deviation * randn(uniform, like.shape, like.dtype))
 
 
+@rule("normal.float_float", draws=True)
+def normal_of_size(
+    uniform: Uniform, mean: float, deviation: float, size: Sequence[int], dtype: Any
+) -> jax.Array:
+    return normal(uniform, jnp.zeros(tuple(size), dtype or jnp.float32), mean, deviation)
+
+
 @rule("exponential", draws=True)
 def exponential(uniform: Uniform, x: jax.Array, rate: float) -> jax.Array:
     return (-jnp.log(uniform(x.shape) + _HALF_STEP) / rate).astype(x.dtype)
@@ -51,13 +58,36 @@ def exponential(uniform: Uniform, x: jax.Array, rate: float) -> jax.Array:
 
 @rule("randint.low", draws=True)
 def integers(uniform: Uniform, low: Any, high: Any, size: Sequence[int], dtype: Any) -> jax.Array:
-    size = tuple(size)
-    coarse, fine = (uniform((2, *size)) * 2**16).astype(jnp.uint32)
-    offset = (coarse << 16 | fine) % jnp.asarray(high - low, jnp.uint32)
+    """A remainder of a number with 16 more bits than the span, so that its bias is slight."""
+    unsigned = jax.dtypes.canonicalize_dtype(jnp.uint64)
+    span = converted(high - low, int).astype(unsigned)
+    more = max((high - low).bit_length() - 16, 0) if isinstance(high - low, int) else 0
+    coarse, fine, *words = (uniform((2 + more, *size)) * 2**16).astype(unsigned)
+    offset = (coarse << 16 | fine) % span
+    for word in words:  # a bit at a time, which cannot overflow
+        offset = (offset << 1 | word & 1) % span
     return (low + offset.astype(int)).astype(dtype or int)
 
 
 rule("randint", draws=True)(lambda uniform, *arguments: integers(uniform, 0, *arguments))
+
+
+@rule("randint_like.low_dtype", draws=True)
+def integers_like(uniform: Uniform, x: jax.Array, low: Any, high: Any, dtype: Any) -> jax.Array:
+    return integers(uniform, low, high, x.shape, dtype or x.dtype)
+
+
+rule("randint_like", draws=True)(lambda uniform, x, *rest: integers_like(uniform, x, 0, *rest))
+
+
+@rule("multinomial", draws=True)
+def categories(uniform: Uniform, weights: jax.Array, count: int, replace: bool) -> jax.Array:
+    """A race: each category arrives after an exponential time, whose rate is its weight."""
+    weights = jax.lax.stop_gradient(widened(weights))
+    if replace:
+        weights = jnp.repeat(weights[..., None, :], count, -2)
+    speeds = weights / -jnp.log(uniform(weights.shape) + _HALF_STEP)
+    return (speeds.argmax(-1) if replace else jax.lax.top_k(speeds, count)[1]).astype(int)
 
 
 @rule("randperm", draws=True)

@@ -11,7 +11,14 @@ from jax import lax
 
 from fluxlike.core.arrays import is_inexact
 from fluxlike.interop.aten.rules.table import rule
-from fluxlike.interop.aten.rules.types import also_for_scalars, axes_of, widened
+from fluxlike.interop.aten.rules.types import (
+    also_for_scalars,
+    axes_of,
+    common_type,
+    converted,
+    held,
+    widened,
+)
 from fluxlike.kernels.reduce import squared
 
 
@@ -22,7 +29,7 @@ def _summed_type(x: jax.Array, dtype: Any) -> Any:
 def _total(
     reduce: Callable[..., jax.Array], x: jax.Array, dim: Any, keepdim: bool, dtype: Any
 ) -> jax.Array:
-    x = x.astype(_summed_type(x, dtype))
+    x = converted(x, _summed_type(x, dtype))
     return reduce(widened(x), axes_of(x, dim), keepdims=keepdim).astype(x.dtype)
 
 
@@ -49,13 +56,18 @@ def logsumexp(x: jax.Array, dim: Any, keepdim: bool) -> jax.Array:
 
 
 def _running(function: Callable[..., Any], x: jax.Array, dim: int, dtype: Any = None) -> jax.Array:
-    x = x.astype(_summed_type(x, dtype))
+    x = converted(x, _summed_type(x, dtype))
     return function(widened(x), dim % x.ndim).astype(x.dtype)
 
 
 rule("cumsum")(also_for_scalars(functools.partial(_running, jnp.cumsum)))
 rule("cumprod")(also_for_scalars(functools.partial(_running, jnp.cumprod)))
-rule("logcumsumexp")(also_for_scalars(functools.partial(_running, lax.cumlogsumexp)))
+
+
+@rule("logcumsumexp")
+@also_for_scalars
+def running_logsumexp(x: jax.Array, dim: int) -> jax.Array:
+    return _running(lax.cumlogsumexp, held(x == -jnp.inf, x), dim)
 
 
 def _softmax(function: Callable[..., Any], x: jax.Array, dim: int, to_float: bool) -> jax.Array:
@@ -67,10 +79,20 @@ rule("_softmax")(also_for_scalars(functools.partial(_softmax, jax.nn.softmax)))
 rule("_log_softmax")(also_for_scalars(functools.partial(_softmax, jax.nn.log_softmax)))
 
 
+@rule("_safe_softmax")
+@also_for_scalars
+def softmax_or_zeros(x: jax.Array, dim: int, dtype: Any) -> jax.Array:
+    """Zeros where all the values are minus infinity."""
+    x = x.astype(dtype or x.dtype)
+    is_empty = (x == -jnp.inf).all(dim, keepdims=True)
+    return jnp.where(is_empty, 0, _softmax(jax.nn.softmax, jnp.where(is_empty, 0, x), dim, False))
+
+
 def root(x: jax.Array, degree: float = 2) -> jax.Array:
     """A root whose gradient at zero is zero, as in PyTorch's norms and distances."""
     positive = jnp.where(x == 0, 1, x)
-    return jnp.where(x == 0, 0, jnp.sqrt(positive) if degree == 2 else positive ** (1 / degree))
+    y = jnp.sqrt(positive) if degree == 2 else positive ** (1 / degree)
+    return jnp.where(x == 0, 0 if degree > 0 else jnp.inf, y)
 
 
 @rule("var_mean.correction")
@@ -86,9 +108,13 @@ def variance_and_mean(x: jax.Array, dim: Any, correction: Any, keepdim: bool) ->
 rule("var.correction")(lambda *arguments: variance_and_mean(*arguments)[0])
 
 
-@rule("std.correction")
-def deviation(x: jax.Array, *options: Any) -> jax.Array:
-    return root(variance_and_mean(widened(x), *options)[0]).astype(x.real.dtype)
+@rule("std_mean.correction")
+def deviation_and_mean(x: jax.Array, *options: Any) -> list[jax.Array]:
+    variance, mean = variance_and_mean(widened(x), *options)
+    return [root(variance).astype(x.real.dtype), mean.astype(x.dtype)]
+
+
+rule("std.correction")(lambda *arguments: deviation_and_mean(*arguments)[0])
 
 
 @rule("linalg_vector_norm")
@@ -109,6 +135,21 @@ def norm(x: jax.Array, order: float, dim: Any, keepdim: bool, dtype: Any) -> jax
 @rule("_cdist_forward")
 def distances(x: jax.Array, y: jax.Array, order: float, mode: int | None) -> jax.Array:
     return norm(x[..., :, None, :] - y[..., None, :, :], order, -1, False, None)
+
+
+@rule("_euclidean_dist")
+def euclidean_distances(x: jax.Array, y: jax.Array) -> jax.Array:
+    """By a matrix product, which needs no room for every pair's difference."""
+    a, b = widened(x), widened(y)
+    squares = squared(a).sum(-1)[..., :, None] + squared(b).sum(-1)[..., None, :]
+    squares -= 2 * jnp.matmul(a, b.mT, precision="highest")
+    return root(jnp.where(squares < 0, 0, squares)).astype(x.dtype)
+
+
+@rule("dist")
+def distance(x: jax.Array, y: jax.Array, order: float) -> jax.Array:
+    dtype = common_type(x, y)
+    return norm(x.astype(dtype) - y.astype(dtype), order, None, False, None)
 
 
 @rule("_pdist_forward")
@@ -151,7 +192,10 @@ rule("sort.stable")(lambda x, stable, dim, descending: sort(x, dim, descending))
 def top(x: jax.Array, count: int, dim: int, largest: bool, ordered: bool) -> list[jax.Array]:
     if not largest:
         return [lax.slice_in_dim(y, 0, count, axis=dim) for y in sort(x, dim, False)]
-    places = lax.top_k(jnp.moveaxis(lax.stop_gradient(x), dim, -1), count)[1]
+    keys = lax.stop_gradient(x)
+    if is_inexact(x):  # a NaN whose sign bit is set would rank lowest
+        keys = jnp.where(jnp.isnan(keys), jnp.nan, keys)
+    places = lax.top_k(jnp.moveaxis(keys, dim, -1), count)[1]
     return _picked(x, jnp.moveaxis(places, -1, dim), dim)
 
 
@@ -170,6 +214,17 @@ def median(x: jax.Array, dim: int, keepdim: bool) -> list[jax.Array]:
     return _picked(x, places, dim, keepdim)
 
 
+@rule("median")
+def median_of_all(x: jax.Array) -> jax.Array:
+    """Its gradient is shared among the values that equal it."""
+    if not x.size:
+        return jnp.full((), jnp.nan).astype(x.dtype)
+    middle = median(lax.stop_gradient(x).ravel(), 0, False)[0]
+    if not is_inexact(x):
+        return middle
+    return jnp.where(x > middle, -jnp.inf, x).max()
+
+
 def _running_extreme(function: Callable[..., Any], x: jax.Array, dim: int) -> list[jax.Array]:
     dim, values = dim % x.ndim, lax.stop_gradient(x.astype(int) if x.dtype == bool else x)
     is_record = (values == function(values, dim)) | jnp.isnan(values)
@@ -179,3 +234,29 @@ def _running_extreme(function: Callable[..., Any], x: jax.Array, dim: int) -> li
 
 rule("cummax")(also_for_scalars(functools.partial(_running_extreme, lax.cummax)))
 rule("cummin")(also_for_scalars(functools.partial(_running_extreme, lax.cummin)))
+
+
+@jax.custom_jvp
+def _cross_entropy(p: jax.Array, target: jax.Array) -> jax.Array:
+    return (target - 1) * jnp.maximum(jnp.log1p(-p), -100) - target * jnp.maximum(jnp.log(p), -100)
+
+
+@_cross_entropy.defjvp
+def _cross_entropy_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """PyTorch's gradient, which stays finite for a probability of 0 or 1."""
+    (p, target), (dp, d_target) = primals, tangents
+    slope = (p - target) / jnp.maximum(p * (1 - p), 1e-12)
+    odds = jnp.maximum(jnp.log(p), -100) - jnp.maximum(jnp.log1p(-p), -100)
+    return _cross_entropy(p, target), slope * dp - odds * d_target
+
+
+@rule("binary_cross_entropy")
+def binary_cross_entropy(
+    p: jax.Array, target: jax.Array, weight: jax.Array | None, reduction: int
+) -> jax.Array:
+    """`reduction` is 0 for none, 1 for the mean and 2 for the sum."""
+    losses = _cross_entropy(widened(p), target.astype(widened(p).dtype))
+    losses = losses if weight is None else losses * weight
+    return (losses.mean() if reduction == 1 else losses.sum() if reduction else losses).astype(
+        p.dtype
+    )

@@ -9,7 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlike.checks import is_fixed
 from fluxlike.core.arrays import at_least_f32
+from fluxlike.core.errors import ShapeError
 from fluxlike.interop.aten.rules.table import rule
 from fluxlike.interop.aten.rules.types import along
 
@@ -41,16 +43,28 @@ def _cubic_taps(position: jax.Array) -> Taps:
 
 
 def _axes(x: jax.Array, size: Sequence[int] | None, scales: Scales) -> list[tuple[int, Any, Any]]:
-    """Each spatial axis, its new size, and the distance between new pixels in old ones."""
+    """Each spatial axis from the last, its new size, and the step between new pixels."""
     axes = []
     for axis, n in enumerate(x.shape[1:-1]):
         if size is not None:
             axes.append((axis + 1, size[axis], n / size[axis]))
         elif scales is not None:
-            scale = scales[axis]
-            count = n * int(scale) if scale == int(scale) else math.floor(n * scale)
-            axes.append((axis + 1, count, 1 / scale))
-    return axes
+            axes.append((axis + 1, _scaled(n, scales[axis]), 1 / scales[axis]))
+    return axes[::-1]
+
+
+def _scaled(n: Any, scale: float) -> Any:
+    if is_fixed(n):
+        return math.floor(n * scale)
+    above, below = scale.as_integer_ratio()
+    if below > 1024:  # then the size depends on how the product is rounded
+        raise ShapeError(f"a free size cannot be scaled by {scale}; give interpolate a size")
+    return n * above // below
+
+
+def _rounded(y: jax.Array, dtype: Any) -> jax.Array:
+    """PyTorch takes an image of bytes back to bytes after each axis."""
+    return jnp.clip(jnp.floor(y + 0.5), 0, 255) if dtype == jnp.uint8 else y
 
 
 def _nearest(shift: float, x: jax.Array, size: Sequence[int] | None, scales: Scales) -> jax.Array:
@@ -89,6 +103,7 @@ def _interpolated(
                 jnp.maximum(position, 0) if taps is _linear_taps else position
             )
         )
+        y = _rounded(y, x.dtype)
     return y.astype(x.dtype)
 
 
@@ -111,6 +126,7 @@ def _antialiased(
         weights = kernel(jnp.abs(jnp.arange(n) + 0.5 - centres) / jnp.maximum(step, 1))
         weights /= weights.sum(1, keepdims=True)
         y = jnp.moveaxis(jnp.tensordot(y, weights, (axis, 1), precision="highest"), -1, axis)
+        y = _rounded(y, x.dtype)
     return y.astype(x.dtype)
 
 
@@ -134,7 +150,7 @@ def _inside(position: jax.Array, n: Any, padding: int, corners: bool) -> jax.Arr
 @rule("grid_sampler_2d grid_sampler_3d", "image")
 def sample(x: jax.Array, grid: jax.Array, mode: int, padding: int, corners: bool) -> jax.Array:
     """`mode` is 0 for linear, 1 for nearest and 2 for cubic. The grid names the last axis first."""
-    sizes, axes = x.shape[1:-1], []
+    sizes, wide, axes = x.shape[1:-1], at_least_f32(x), []
     for n, unit in zip(sizes, jnp.unstack(at_least_f32(grid), axis=-1)[::-1], strict=True):
         position = (unit + 1) / 2 * (n - 1) if corners else ((unit + 1) * n - 1) / 2
         if mode == 2:
@@ -146,6 +162,6 @@ def sample(x: jax.Array, grid: jax.Array, mode: int, padding: int, corners: bool
     rows, y = along(0, grid.ndim - 1, jnp.arange(x.shape[0])), jnp.zeros(())
     for corner in itertools.product(*axes):
         places = [at.astype(int) for at, _ in corner]
-        pixels = x.at[rows, *places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        pixels = wide.at[rows, *places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
         y += pixels * math.prod(weight[..., None] for _, weight in corner)
     return y.astype(x.dtype)

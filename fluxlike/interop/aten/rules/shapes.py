@@ -1,16 +1,19 @@
 """Making tensors, and moving their values about."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from fluxlike.checks import is_fixed
 from fluxlike.core.errors import ShapeError
 from fluxlike.interop.aten.rules.table import rule
-from fluxlike.interop.aten.rules.types import along, axes_of, common_type
+from fluxlike.interop.aten.rules.types import HUGE, along, axes_of, common_type, converted
 from fluxlike.kernels.precision import broadcast
 
 Size = Sequence[Any]
@@ -30,9 +33,7 @@ rule("view_as_complex")(lambda x: jax.lax.complex(*jnp.unstack(x.astype(float), 
 @rule("full")
 def full(size: Size, value: Any, dtype: Any) -> jax.Array:
     dtype = dtype or common_type(value)
-    if isinstance(value, float):  # one that overflows a narrow type becomes infinite, as it should
-        value = jnp.asarray(value).astype(dtype)
-    return jnp.full(tuple(size), value, dtype)
+    return jnp.full(tuple(size), converted(value, dtype), dtype)
 
 
 rule("empty.memory_format")(lambda size, dtype: full(size, 0.0, dtype))
@@ -42,15 +43,34 @@ rule("full_like")(lambda x, value, dtype: full(x.shape, value, dtype or x.dtype)
 rule("fill.Scalar")(lambda x, value: full(x.shape, value, x.dtype))
 
 
+def _whole(number: Any) -> Any:
+    if isinstance(number, float) and not number.is_integer():
+        raise ShapeError(f"arange over a free size needs whole numbers, got {number}")
+    return int(number) if isinstance(number, float) else number
+
+
 @rule("arange.start_step")
 def arange(start: Any, end: Any, step: Any, dtype: Any) -> jax.Array:
+    dtype = dtype or common_type(start, end, step)
+    if not is_fixed(start, end):  # a free size can be counted only in whole numbers
+        start, end, step = (_whole(number) for number in (start, end, step))
     exact = common_type(start, end, step)
     if jnp.issubdtype(exact, jnp.integer):
         count = jax.core.max_dim(-((start - end) // step), 0)
     else:
         count, exact = max(math.ceil((end - start) / step), 0), float
     values = jnp.asarray(start, exact) + jnp.asarray(step, exact) * jnp.arange(count, dtype=exact)
-    return values.astype(dtype or common_type(start, end, step))
+    return values.astype(dtype)
+
+
+def _triangle_places(
+    find: Callable[..., Any], rows: int, columns: int, offset: int, dtype: Any
+) -> jax.Array:
+    return jnp.asarray(np.stack(find(rows, offset, columns)), dtype or int)
+
+
+rule("tril_indices")(functools.partial(_triangle_places, np.tril_indices))
+rule("triu_indices")(functools.partial(_triangle_places, np.triu_indices))
 
 
 @rule("expand")
@@ -61,7 +81,7 @@ def expand(x: jax.Array, size: Size, implicit: bool) -> jax.Array:
 
 @rule("copy")
 def copy(x: jax.Array, source: Any) -> jax.Array:
-    source = jnp.asarray(source).astype(x.dtype)
+    source = converted(source, x.dtype)
     return broadcast(source.reshape(source.shape[max(source.ndim - x.ndim, 0) :]), x.shape)
 
 
@@ -87,14 +107,14 @@ def _at(x: jax.Array, dim: int, index: Any) -> tuple:
 
 
 def _span(start: Any, end: Any, step: Any) -> slice:
-    is_open = isinstance(end, int) and end >= 2**62  # PyTorch writes "to the end" as a huge number
+    is_open = isinstance(end, int) and end >= HUGE
     return slice(start, None if is_open else end, step)
 
 
 def _inside(x: jax.Array, dim: int, index: Any) -> Any:
     if not -x.shape[dim] <= index < x.shape[dim]:
         raise ShapeError(f"index {index} is out of range for axis {dim} of shape {x.shape}")
-    return index
+    return index + x.shape[dim] if index < 0 else index
 
 
 @rule("slice.Tensor")
@@ -104,23 +124,25 @@ def part(x: jax.Array, dim: int, start: Any, end: Any, step: Any) -> jax.Array:
 
 @rule("slice_scatter")
 def with_part(x: jax.Array, new: jax.Array, dim: int, start: Any, end: Any, step: Any) -> jax.Array:
-    return x.at[_at(x, dim, _span(start, end, step))].set(new.astype(x.dtype))
+    return x.at[_at(x, dim, _span(start, end, step))].set(converted(new, x.dtype))
 
 
 @rule("select.int")
 def item(x: jax.Array, dim: int, index: Any) -> jax.Array:
-    return x[_at(x, dim, _inside(x, dim, index))]
+    index = _inside(x, dim, index)
+    return lax.slice_in_dim(x, index, index + 1, axis=dim).squeeze(dim)
 
 
 @rule("select_scatter")
 def with_item(x: jax.Array, new: jax.Array, dim: int, index: Any) -> jax.Array:
-    return x.at[_at(x, dim, _inside(x, dim, index))].set(new.astype(x.dtype))
+    index = _inside(x, dim, index)
+    return with_part(x, jnp.expand_dims(new, dim), dim, index, index + 1, 1)
 
 
 @rule("diagonal_scatter")
 def with_diagonal(x: jax.Array, new: jax.Array, offset: int, first: int, second: int) -> jax.Array:
     places = jnp.diagonal(jnp.arange(x.size).reshape(x.shape), offset, first, second)
-    return x.ravel().at[places].set(new.astype(x.dtype)).reshape(x.shape)
+    return x.ravel().at[places].set(converted(new, x.dtype)).reshape(x.shape)
 
 
 @rule("roll")
@@ -137,8 +159,7 @@ def windows(x: jax.Array, dim: int, size: int, step: int) -> jax.Array:
     return jnp.moveaxis(jnp.take(x, starts[:, None] + jnp.arange(size), dim), dim + 1, -1)
 
 
-@rule("as_strided")
-def strided(x: jax.Array, size: Size, strides: Size, offset: Any) -> jax.Array:
+def _strided_places(x: jax.Array, size: Size, strides: Size, offset: Any) -> jax.Array:
     """For a tensor that fills its memory in row-major order."""
     offset = offset or 0
     if (
@@ -149,7 +170,18 @@ def strided(x: jax.Array, size: Size, strides: Size, offset: Any) -> jax.Array:
     places = jnp.full(tuple(size), offset)
     for axis, (count, stride) in enumerate(zip(size, strides, strict=True)):
         places += along(axis, len(size), stride * jnp.arange(count))
-    return x.ravel()[places]
+    return places
+
+
+@rule("as_strided")
+def strided(x: jax.Array, size: Size, strides: Size, offset: Any) -> jax.Array:
+    return x.ravel()[_strided_places(x, size, strides, offset)]
+
+
+@rule("as_strided_scatter")
+def with_strided(x: jax.Array, new: jax.Array, size: Size, strides: Size, offset: Any) -> jax.Array:
+    places = _strided_places(x, size, strides, offset)
+    return x.ravel().at[places].set(converted(new, x.dtype)).reshape(x.shape)
 
 
 def _edges(x: jax.Array, pad: Size) -> list[tuple[Any, Any]]:

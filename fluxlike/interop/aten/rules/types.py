@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.core.arrays import is_half
+from fluxlike.core.errors import BadValue
 
+HUGE = 2**62  # PyTorch writes "no limit" as an integer of at least this size
 _NUMBERS = {bool: jnp.bool_, float: jnp.float32, complex: jnp.complex64}
 
 
@@ -28,6 +30,32 @@ def common_type(*operands: Any) -> Any:
     )
     types = [functools.reduce(jnp.promote_types, group) for group in groups if group]
     return jax.dtypes.canonicalize_dtype(max(types, key=_kind))
+
+
+def converted(x: Any, dtype: Any) -> jax.Array:
+    """A tensor or a number in a type. Integers wrap around, and floats overflow to infinity."""
+    if isinstance(x, int) and not jnp.iinfo(jnp.int32).min <= x <= jnp.iinfo(jnp.int32).max:
+        x = _large_integer(x, dtype)
+    x = jnp.asarray(x)
+    return (x.real if _kind(dtype) in (1, 2) and jnp.iscomplexobj(x) else x).astype(dtype)
+
+
+def _large_integer(value: int, dtype: Any) -> int | float:
+    if not jnp.issubdtype(dtype, jnp.integer):
+        return float(value)
+    if jax.dtypes.canonicalize_dtype(jnp.int64) == jnp.int64:
+        return value
+    if abs(value) < HUGE:
+        raise BadValue(
+            f"{value} does not fit in 32 bits, which is JAX's size for integers. "
+            'Call jax.config.update("jax_enable_x64", True) first'
+        )
+    return jnp.iinfo(jnp.int32).max if value > 0 else jnp.iinfo(jnp.int32).min
+
+
+def held(where: jax.Array, x: jax.Array) -> jax.Array:
+    """`x`, which gets a gradient of zero at some places, even if NaN comes back to them."""
+    return jnp.where(where, jax.lax.stop_gradient(x), x)
 
 
 def inexact(dtype: Any) -> Any:
