@@ -178,7 +178,7 @@ def decode(node: Any, slots: dict[int, Slot] | None = None, path: str = "") -> A
         case "object" if issubclass(_known(node["name"]), tuple):
             return _known(node["name"])(**dict(inner))
         case "layer" if issubclass(_known(node["name"]), Layer) and all(
-            k.isidentifier() for k, _ in inner
+            k and "." not in k for k, _ in inner
         ):
             return assemble(
                 _known(node["name"]), dict(inner), arguments=dict(node["arguments"]), **marks(node)

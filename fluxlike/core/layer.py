@@ -181,7 +181,7 @@ class Layer(metaclass=_Built):
             blueprint = _get(self, "_blueprint")
             if blueprint is None or name not in blueprint.holders:
                 return _get(self, name)
-            plain = not (blueprint.scope or blueprint.frozen or name in type(self).buffers)
+            plain = not (blueprint.scope or blueprint.frozen or name in _get(self, "buffers"))
             return _get(self, name) if plain else _current_fields(self)[name]
 
         def __getattr__(self, name):

@@ -62,7 +62,8 @@ def _locate(error: Exception, layer: Any) -> None:
     trim(error)
 
 
-def _observe(layer: Any, member: str, f: Any, output: Any) -> None:
+def observe(layer: Any, member: str, f: Any, output: Any) -> None:
+    """Show a watcher the output of a layer, or of the function `f` that it holds at `member`."""
     scope = layer._blueprint and layer._blueprint.scope
     if scope and scope.pass_.watcher:
         scope.pass_.watcher(scope, member, f, output)
@@ -86,7 +87,7 @@ def located(call: Callable[..., Any]) -> Callable[..., Any]:
             _locate(error, self)
             raise
         if type(self).__call__ is wrapper:  # and not a base class's, reached through super()
-            _observe(self, "", self, output)
+            observe(self, "", self, output)
         return output
 
     return wrapper
@@ -104,5 +105,5 @@ def call_member(owner: Any, path: str, f: Callable[..., Any], /, *args: Any, **k
             set_place(error, owner, path, header(f))
         raise
     if not is_layer(f):
-        _observe(owner, path, f, output)
+        observe(owner, path, f, output)
     return output

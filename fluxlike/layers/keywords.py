@@ -27,7 +27,8 @@ def _members(node: Any) -> Iterator[Function]:
 def takes(f: Function, name: str) -> bool:
     """Whether `f` names a keyword, or has `**kwargs` and holds something that takes it."""
     try:
-        parameters = inspect.signature(f.__call__ if isinstance(f, Layer) else f).parameters
+        call = f.__call__ if isinstance(f, Layer) else f
+        parameters = (getattr(f, "__signature__", None) or inspect.signature(call)).parameters
     except (TypeError, ValueError):  # some built-in functions have no signature
         return False
     kinds = [parameter.kind for parameter in parameters.values()]
