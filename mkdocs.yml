@@ -13,6 +13,7 @@ nav:
   - Saving: saving.md
   - Pretrained models: models.md
   - Importing: importing.md
+  - Tracing a PyTorch module: tracing.md
   - Exporting: exporting.md
   - Coming from Flux: from-flux.md
   - Coming from PyTorch: from-pytorch.md

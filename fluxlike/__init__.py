@@ -47,6 +47,7 @@ from fluxlike.init import (
 from fluxlike.interop.flux import load_flux
 from fluxlike.interop.onnx import dynamic, export_onnx
 from fluxlike.interop.torch.modules import from_torch
+from fluxlike.interop.torch.trace.entry import trace_torch
 from fluxlike.interop.torch.weights import load_torch
 from fluxlike.layers import (
     GRU,
@@ -211,6 +212,6 @@ __all__ = [
     "record", "recorded", "relu", "relu6", "replace", "restructure", "save", "scan", "seed", "selu",
     "setup", "shard", "siamese_contrastive_loss", "sigmoid", "softmax", "softplus", "softshrink",
     "softsign", "sparse_init", "splitobs", "squared_hinge_loss", "state", "summary", "swish",
-    "tanh", "tanhshrink", "testmode", "thaw", "to_cpu", "to_gpu", "train", "trelu",
+    "tanh", "tanhshrink", "testmode", "thaw", "to_cpu", "to_gpu", "trace_torch", "train", "trelu",
     "truncated_normal", "tversky_loss", "update", "vmap", "withgradient", "zeros",
 ]  # fmt: skip

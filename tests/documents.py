@@ -16,7 +16,7 @@ import fluxlike as fl
 from tests.helpers import ROOT
 
 # These need PyTorch, onnx or downloads.
-HEAVY_PAGES = ["docs/importing.md", "docs/models.md", "docs/exporting.md"]
+HEAVY_PAGES = ["docs/importing.md", "docs/tracing.md", "docs/models.md", "docs/exporting.md"]
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
 MODULES = [found.name for found in pkgutil.walk_packages(fl.__path__, "fluxlike.")]
 HEAVY_MODULES = [name for name in MODULES if name.startswith("fluxlike.interop")]

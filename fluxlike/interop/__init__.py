@@ -1,1 +1,1 @@
-"""Models in from PyTorch, and out to ONNX."""
+"""Models in from PyTorch and Flux, and out to ONNX."""

@@ -319,7 +319,7 @@ def from_torch(module: Any, example: Any = None) -> Any:
 
     The model takes and gives our layout, and `model(x)` equals the module's output in `eval()`
     mode. A `Sequential` becomes a `Chain` with the same indices or names. Recurrent layers and
-    attention give their output alone. For a module with its own `forward`, see `load_torch`.
+    attention give their output alone. For a module with its own `forward`, see `trace_torch`.
 
     Args:
         example: A batch on which each layer is compared with PyTorch's: a tensor in PyTorch's

@@ -1,0 +1,48 @@
+"""`trace_torch`."""
+
+import sys
+from typing import Any
+
+from fluxlike.core.errors import public
+from fluxlike.interop.aten.layer import TorchModule
+
+
+@public
+def trace_torch(module: Any, /, *example: Any, **keywords: Any) -> TorchModule:
+    """Any module that `torch.export` can trace, as a layer that runs without PyTorch.
+
+    The layer takes and gives what the module does, in PyTorch's layout. A Transformers output
+    becomes a dict. Batch, length and image size stay free where the module allows. Paths are
+    PyTorch's names, and ties, buffers and frozen flags carry over. `model(x)` is the module in
+    `eval()` mode, and a training pass is the module in `train()` mode.
+
+    Both modes are compared with PyTorch on the example, in value, gradient and buffers. That
+    runs on the CPU, so keep the example small. The module is left as it was.
+
+    Args:
+        module: A `torch.nn.Module`.
+        *example: Its arguments: tensors or other arrays, plain values, and containers of them.
+            Only the arrays can change in later calls.
+        **keywords: Its keywords, which are read in the same way.
+
+    Raises:
+        ValueError: The module cannot be traced, uses operators that have no rule, or differs from
+            its trace. If that is so only in training, and the module is in `eval()` mode, there
+            is a warning instead.
+
+    Examples:
+        >>> import torch
+        >>> module = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        >>> model = fl.trace_torch(module, torch.randn(2, 5, 8))
+        >>> model(np.ones((3, 7, 8))).shape, model.linear1.weight.shape
+        ((3, 7, 8), (16, 8))
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(module, torch.nn.Module):
+        raise TypeError(
+            f"trace_torch takes a torch.nn.Module, got {type(module).__name__}. Wrap a function "
+            "in a module; for a state dict or a file, build the model and use load_torch"
+        )
+    from fluxlike.interop.torch.trace.build import traced
+
+    return traced(module, example, keywords)
