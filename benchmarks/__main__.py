@@ -48,6 +48,7 @@ GROUPS = {
         {
             "resnet": STEP
             | {"fluxlike fit, data on the host": OURS + "fit_from_the_host"}
+            | {"fluxlike step, trace_torch": OURS + "traced_step"}
             | COMPILED
             | EAGER
         },

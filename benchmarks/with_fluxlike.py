@@ -45,12 +45,21 @@ def _count(model):
     return sum(array.size for array in fl.params(model))
 
 
-def _trainer(task):
+def _traced(task):
+    """PyTorch's own model for the row, behind the change of layout that it needs."""
+    from benchmarks import with_torch
+
+    module = with_torch.with_weights(task)
+    example = task.data()[0][:2].transpose(0, 3, 1, 2) / 255
+    return fl.Chain(lambda x: x.transpose(0, 3, 1, 2), fl.trace_torch(module, example))
+
+
+def _trainer(task, traced=False):
     def loss(model, x, y):
         output = model(x / 255 if task.row == "resnet" else x)
         return fl.mse(output, y) if task.row == "lstm" else fl.logitcrossentropy(output, y)
 
-    model = build(task.row) | _mover(task)
+    model = (_traced(task) if traced else build(task.row)) | _mover(task)
     half = jnp.bfloat16 if task.row in ("resnet", "gpt2") else None
     return fl.Trainer(loss, model, optax.adam(LEARNING_RATE), compute_dtype=half), _count(model)
 
@@ -59,8 +68,8 @@ def _peak():
     return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
 
 
-def step(task):
-    trainer, count = _trainer(task)
+def step(task, *, traced=False):
+    trainer, count = _trainer(task, traced)
     batches = _mover(task)(task.batches(*task.data()))
 
     def run(steps):
@@ -71,6 +80,10 @@ def step(task):
     return Contender(
         count, lambda: float(trainer.step(*batches[0])), run, fewest=16, peak_bytes=_peak
     )
+
+
+def traced_step(task):
+    return step(task, traced=True)
 
 
 def fit(task, *, streamed=False):

@@ -102,7 +102,7 @@ def build(row):
     return GPT2() if row == "gpt2" else resnet()
 
 
-def _model(task):
+def with_weights(task):
     model, arrays, weights = build(task.row), [], task.weights()
     for path, array in weights.items():
         if ".q_proj." in path:
@@ -118,7 +118,12 @@ def _model(task):
     with torch.no_grad():
         for parameter, array in zip(trained, arrays, strict=True):
             parameter.copy_(torch.tensor(array))
-    return model.to("cuda" if task.on_gpu else "cpu", memory_format=torch.channels_last)
+    return model
+
+
+def _model(task):
+    device = "cuda" if task.on_gpu else "cpu"
+    return with_weights(task).to(device, memory_format=torch.channels_last)
 
 
 def _wait():
