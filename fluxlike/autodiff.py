@@ -15,7 +15,7 @@ from fluxlike.core.blueprint import rescoped
 from fluxlike.core.crossing import Crossing
 from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.layer import scope_of
-from fluxlike.core.passes import Scope, open_passes
+from fluxlike.core.passes import Scope, open_passes, under_transform
 from fluxlike.core.paths import apart, flatten, substitute
 from fluxlike.core.tree import is_array, map_items, statics
 from fluxlike.kernels.precision import with_wide_sums
@@ -27,7 +27,7 @@ def loss_and_extras(result: Any) -> tuple[jax.Array, tuple]:
     loss, *extras = result if isinstance(result, tuple) and result else (result,)
     if not isinstance(loss, jax.Array | np.ndarray | np.number | int | float):
         raise TypeError(f"the function must return a loss, or (loss, extras); got {loss!r:.60}")
-    loss = jnp.asarray(loss)
+    loss = loss if isinstance(loss, jax.Array) else jnp.asarray(loss)
     if loss.shape:
         raise ShapeError(
             f"the loss must be one number, got shape {loss.shape}; take its mean or sum"
@@ -63,7 +63,8 @@ class _Argument:
     def gradient(self, cotangents: list[jax.Array]) -> Any:
         if self.constant:
             return None
-        found = dict(zip(self.indices, map(jnp.conj, cotangents), strict=True))
+        descents = [x.conj() if x.dtype.kind == "c" else x for x in cotangents]
+        found = dict(zip(self.indices, descents, strict=True))
         arrays = (
             found[index] if index in found else None if use.owner is None else _zero(array)
             for index, (array, use) in enumerate(
@@ -104,12 +105,12 @@ def withgradient(f: Callable[..., Any], *args: Any) -> tuple[Any, tuple]:
         (9.0, 6.0)
     """
     arguments = [_Argument(arg) for arg in args]
-    crossing = Crossing()
+    crossing, outermost = Crossing(), not under_transform()
     forms = []
 
     def objective(inputs: list[list[jax.Array]]) -> tuple[jax.Array, Any]:
         values = [arg.value(part) for arg, part in zip(arguments, inputs, strict=True)]
-        with differentiating(values), crossing.entered() as effects:
+        with differentiating(values, outermost=outermost), crossing.entered() as effects:
             result = f(*values)
             arrays, form = flatten(result, tie=False)  # extras may hold strings and functions
         forms.append(form)

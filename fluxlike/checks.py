@@ -116,6 +116,10 @@ class Answers:
     def all_good(self) -> jax.Array | None:
         return functools.reduce(jnp.logical_and, self.good) if self.good else None
 
+    def all_quiet(self) -> jax.Array | None:
+        """Whether there is nothing to raise, and nothing to warn of."""
+        return Answers([*self.good, *(~found for found in self.doubts.values())]).all_good()
+
 
 def answers(log: Log) -> Answers:
     """What a pass's checks found. Those that are concrete by now raise or warn."""

@@ -142,7 +142,8 @@ def host_or_jax(value: Any, name: str = "the input", mask: Any = None) -> Any:
 
 
 def as_array(value: Any, name: str = "the input", mask: Any = None) -> jax.Array:
-    return jnp.asarray(host_or_jax(value, name, mask))
+    array = host_or_jax(value, name, mask)
+    return array if isinstance(array, jax.Array) else jnp.asarray(array)  # which is slow on tracers
 
 
 def as_float(value: Any, dtype: Any = None, mask: Any = None) -> jax.Array:

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fluxlike import checks, masks
+from fluxlike.compiled_calls import call_function
 from fluxlike.convert import as_float, host_or_jax
 from fluxlike.core.arrays import at_least_f32, device_clash, is_inexact, is_traced
 from fluxlike.core.errors import ShapeError, is_ours
@@ -50,7 +51,7 @@ def _loss(function: _F) -> _F:
     @functools.wraps(function)
     def located(*args: Any, **kwargs: Any) -> Any:
         try:
-            return function(*args, **kwargs)
+            return call_function(function, *args, **kwargs)
         except Exception as error:
             if clash := device_clash(error, prediction=args[:1], target=(args[1:], kwargs)):
                 set_place(clash, None, "", function.__name__)

@@ -16,10 +16,21 @@ _OUTPUTS: dict[str, weakref.WeakValueDictionary[int, Any]] = {
 
 def note_output(function: Any, output: Any) -> Any:
     """Remember `output` if `function` is our or JAX's softmax or sigmoid."""
-    outputs = _OUTPUTS.get((name_of(function) or "").removeprefix("jax.nn."))
-    if outputs is not None and isinstance(output, jax.Array):
-        outputs[id(output)] = output
+    note_origin((name_of(function) or "").removeprefix("jax.nn."), output)
     return output
+
+
+def note_origin(name: str | None, output: Any) -> None:
+    if name in _OUTPUTS and isinstance(output, jax.Array):
+        _OUTPUTS[name][id(output)] = output
+
+
+def origin_of(array: Any) -> str | None:
+    """The name of the function that gave an array, if it is remembered."""
+    for name, outputs in _OUTPUTS.items():
+        if id(array) in outputs:
+            return name
+    return None
 
 
 def warn_if_output_of(function: str, logits: Any, loss: str) -> None:

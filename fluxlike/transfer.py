@@ -5,7 +5,7 @@ import itertools
 import math
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -75,6 +75,38 @@ def _fetch_stage(arrays: list[jax.Array]) -> list[np.ndarray]:
 
 def _alone(array: jax.Array) -> np.ndarray:
     return np.asarray(jax.device_get(array))
+
+
+@functools.cache
+def result_place(device: jax.Device) -> jax.sharding.Sharding:
+    """Where a program should put results that the host is waiting for.
+
+    From a GPU, that is page-locked memory, which is read several times sooner.
+    """
+    own = jax.sharding.SingleDeviceSharding(device)
+    if not packs(device):
+        return own
+    try:
+        pinned = own.with_memory_kind("pinned_host")
+        with jax.core.eval_context():
+            trial = jax.jit(jnp.logical_not, out_shardings=pinned)(jax.device_put(False, device))
+        return pinned if jax.device_get(trial) else own
+    except (RuntimeError, ValueError):
+        return own
+
+
+@functools.cache
+def _negation(device: jax.Device) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(jnp.logical_not, out_shardings=result_place(device))
+
+
+def fetch_flag(flag: jax.Array) -> bool:
+    """One boolean, as soon as it can be had."""
+    device, *others = flag.devices()
+    if others or not packs(device):
+        return bool(jax.device_get(flag))
+    with jax.core.eval_context():  # under `gradient`, a call would take JAX's slow path
+        return not jax.device_get(_negation(device)(flag))
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -1,6 +1,7 @@
 """The errors and warnings that users see."""
 
 import contextlib
+import contextvars
 import dis
 import functools
 import os
@@ -17,6 +18,8 @@ _E = TypeVar("_E", bound=BaseException)
 _RAISE = dis.opmap["RAISE_VARARGS"]
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(jax.__file__) + os.sep, contextlib.__file__)
+# True while a call is traced for reuse, where a warning would be given only the first time.
+WARNINGS_RAISE = contextvars.ContextVar("warnings raise", default=False)
 
 
 class ShapeError(ValueError):
@@ -59,6 +62,8 @@ def _in_library(frame: FrameType) -> bool:
 
 def warn(message: str) -> None:
     """Warn, pointing at the user's own line."""
+    if WARNINGS_RAISE.get():
+        raise UserWarning(message)
     level, frame = 1, sys._getframe()
     while frame.f_back is not None and _in_library(frame):
         level, frame = level + 1, frame.f_back

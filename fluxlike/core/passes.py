@@ -97,7 +97,7 @@ class Pass:
 
     def __init__(self, training: bool, key: jax.Array | None, cells: Cells) -> None:
         self.training, self.key, self.cells = training, key, cells
-        self.draws = itertools.count(1)
+        self.draws: Iterator[Any] = itertools.count(1)
         self.log: Log = []
         self.watcher: Callable[..., None] | None = None
         self.trace: Any = None  # the one JAX trace on which it can take values

@@ -37,6 +37,7 @@ class _Series(Layer):
     """A container whose `layers` are a tuple, or a dict if they were named."""
 
     layers: Any
+    _is_series = True  # a plain call of a long one compiles each layer apart
 
     def _items(self) -> list[tuple[str, Function]]:
         pairs = self.layers.items() if isinstance(self.layers, dict) else enumerate(self.layers)

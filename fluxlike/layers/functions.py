@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike import checks
+from fluxlike.compiled_calls import call_function
 from fluxlike.convert import as_float
 from fluxlike.core.arrays import at_least_f32, is_half
 from fluxlike.core.names import named
@@ -21,9 +22,12 @@ Activation = Callable[..., Any]
 def _activation(
     formula: Callable[Concatenate[jax.Array, P], jax.Array],
 ) -> Callable[Concatenate[Any, P], jax.Array]:
+    def of_data(x: Any, /, *args: Any, **kwargs: Any) -> jax.Array:
+        return formula(as_float(x), *args, **kwargs)
+
     @functools.wraps(formula)
     def activation(x: Any, /, *args: P.args, **kwargs: P.kwargs) -> jax.Array:
-        return note_output(activation, formula(as_float(x), *args, **kwargs))
+        return note_output(activation, call_function(of_data, x, *args, **kwargs))
 
     return named(activation)
 
