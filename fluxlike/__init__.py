@@ -162,6 +162,7 @@ from fluxlike.training.history import History
 from fluxlike.training.inference import evaluate, predict
 from fluxlike.training.loggers import CSVLogger, TensorBoard
 from fluxlike.training.optimise import by_path, setup, update
+from fluxlike.training.predictor import Predictor
 from fluxlike.training.report import Collect
 from fluxlike.training.trainer import Trainer, train
 from fluxlike.training_pass import in_training, record, recorded
@@ -193,7 +194,7 @@ __all__ = [
     "Embedding", "EmbeddingBag", "Ensemble", "GRU", "GRUCell", "GRUv3", "GRUv3Cell",
     "GlobalMaxPool", "GlobalMeanPool", "GroupNorm", "History", "InstanceNorm", "LSTM", "LSTMCell",
     "Layer", "LayerNorm", "MaxPool", "Maxout", "MeanPool", "MultiHeadAttention", "OneHotArray",
-    "PReLU", "PairwiseFusion", "Parallel", "PixelShuffle", "RMSNorm", "RNN", "RNNCell",
+    "PReLU", "PairwiseFusion", "Parallel", "PixelShuffle", "Predictor", "RMSNorm", "RNN", "RNNCell",
     "Recurrence", "Remat", "SaveBest", "Scale", "ShapeError", "SkipConnection", "SpectralNorm",
     "Stack", "TensorBoard", "Trainer", "TrainingError", "Upsample", "WeightNorm", "accuracy",
     "activations", "allowscalar", "autosize", "backends", "batchseq", "bf16", "binary_focal_loss",

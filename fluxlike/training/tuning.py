@@ -71,6 +71,18 @@ def decoding_for(arrays: Sequence[Any]) -> Decoding:
     return Decoding(8, 10_000_000, _CONCURRENT) if len(devices) == 1 else Decoding(8)
 
 
+# With convolutions in it too, the whole of a request is one CUDA graph, however short.
+_ONE_GRAPH = (
+    ("xla_gpu_enable_command_buffer", "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION"),
+    ("xla_gpu_graph_min_graph_size", 1),
+)
+
+
+def serving_options(device: jax.Device) -> dict[str, Any]:
+    """The compiler's options for a `Predictor`."""
+    return known_options(_ONE_GRAPH) if device.platform == "gpu" else {}
+
+
 @functools.cache
 def known_options(options: Options) -> dict[str, Any]:
     """The compiler options that this version of XLA accepts."""

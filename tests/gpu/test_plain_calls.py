@@ -1,0 +1,1 @@
+from tests.checks.plain_calls import *
