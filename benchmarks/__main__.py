@@ -22,14 +22,24 @@ SMALL = {
     "Flax NNX": PEERS + "flax",
     "Equinox": PEERS + "equinox",
 }
-PREDICT = {"fluxlike": OURS + "predict", "PyTorch eager": TORCH + "predict"}
+CALL = {"fluxlike model(x)": OURS + "call", "PyTorch eager": TORCH + "call"}
+LOOP = {
+    "fluxlike gradient, update": OURS + "loop",
+    "fluxlike, with in_training": OURS + "loop_in_training",
+    **EAGER,
+}
+PREDICT = {
+    "fluxlike Predictor": OURS + "predictor",
+    "fluxlike predict": OURS + "predict",
+    "PyTorch eager": TORCH + "predict",
+}
 GENERATE = {
     "fluxlike generate": OURS + "generate",
     "Transformers, static cache": "benchmarks.with_transformers:generate",
 }
 # The rows of one group are in memory at the same time.
 GROUPS = {
-    "cpu": [{"mlp": SMALL}, {"cnn": SMALL}, {"predict": PREDICT}],
+    "cpu": [{"mlp": SMALL}, {"cnn": SMALL}, {"call": CALL, "loop": LOOP, "predict": PREDICT}],
     "gpu": [
         {
             "mlp": SMALL | GRAPH,
@@ -42,6 +52,13 @@ GROUPS = {
                 "PyTorch": TORCH + "read",
                 "jax.device_get": OURS + "device_get",
             },
+        },
+        {
+            "call": CALL,
+            "loop": LOOP,
+            "resnet_call": CALL,
+            "resnet_predict": PREDICT
+            | {"PyTorch compiled, CUDA graphs": TORCH + "predict_compiled"},
         },
         {"gpt2": STEP | COMPILED | EAGER},
         {"gpt2_token": GENERATE, "llama_token": GENERATE},
@@ -78,7 +95,8 @@ def main():
     parser.add_argument(
         "rows",
         nargs="*",
-        help="mlp cnn predict; on a GPU also lstm upload read resnet gpt2 gpt2_token llama_token",
+        help="mlp cnn call loop predict; on a GPU also lstm upload read resnet resnet_call "
+        "resnet_predict gpt2 gpt2_token llama_token",
     )
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     parser.add_argument(

@@ -80,7 +80,7 @@ def disagreements(results):
         elif result["parameters"] != ours["parameters"]:
             yield f"{label} has {result['parameters']} parameters, not {ours['parameters']}"
         elif not math.isclose(
-            result["first"], ours["first"], rel_tol=1e-2 if result["row"] == "resnet" else 2e-3
+            result["first"], ours["first"], rel_tol=1e-2 if "resnet" in result["row"] else 2e-3
         ):
             yield f"{label} starts at {result['first']}, not {ours['first']}"
         elif result["row"] in BATCH and not result["last"] < result["first"]:

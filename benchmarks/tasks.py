@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 LEARNING_RATE = 3e-4
-BATCH = {"mlp": 128, "cnn": 128, "lstm": 64, "resnet": 256, "gpt2": 16}
+BATCH = {"mlp": 128, "loop": 128, "cnn": 128, "lstm": 64, "resnet": 256, "gpt2": 16}
+MLPS = ("mlp", "call", "loop", "predict")  # the rows that share that network
 # A token of these is one unit, in calls that continue one prompt by `NEW_TOKENS`.
 GENERATORS = {
     "gpt2_token": ("gpt2", {}),
@@ -58,11 +59,16 @@ class Task:
         if self.row == "resnet":
             images = rng.integers(256, size=(batches * self.batch, 224, 224, 3), dtype=np.uint8)
             return images, rng.integers(10, size=len(images), dtype=np.int32)
-        count = self.batch * (500 if self.on_gpu else 50 if self.row == "mlp" else 10)
+        count = self.batch * (500 if self.on_gpu else 50 if self.row in MLPS else 10)
         x = rng.standard_normal(
-            (count, 784) if self.row == "mlp" else (count, 28, 28, 1), np.float32
+            (count, 784) if self.row in MLPS else (count, 28, 28, 1), np.float32
         )
         return x, x.reshape(count, -1)[:, 400:410].argmax(1).astype(np.int32)
+
+    def request(self):
+        """One row, or one image."""
+        shape = (1, 784) if self.row in MLPS else (1, 224, 224, 3)
+        return np.random.default_rng(0).standard_normal(shape, np.float32)
 
     def batches(self, x, y):
         return [

@@ -9,12 +9,12 @@ import numpy as np
 import optax
 
 import fluxlike as fl
-from benchmarks.tasks import GENERATORS, LEARNING_RATE, NEW_TOKENS, PROMPT, Contender
+from benchmarks.tasks import GENERATORS, LEARNING_RATE, MLPS, NEW_TOKENS, PROMPT, Contender
 
 
 def build(row):
     fl.seed(0)
-    if row in ("mlp", "predict"):
+    if row in MLPS:
         return fl.Chain(fl.Dense(784, 256, fl.relu), fl.Dense(256, 256, fl.relu), fl.Dense(256, 10))
     if row == "cnn":
         return fl.Chain(
@@ -89,14 +89,61 @@ def fit_from_the_host(task):
     return fit(task, streamed=True)
 
 
-def predict(task):
-    model, x = build(task.row) | _mover(task), np.ones((1, 784), np.float32)
+def loop(task, *, training=False):
+    """Flux's own loop, with no `jit`."""
+    model = build(task.row) | _mover(task)
+    opt = fl.setup(optax.adam(LEARNING_RATE), model)
+    batches = _mover(task)(task.batches(*task.data()))
+
+    def step(x, y):
+        nonlocal model, opt
+
+        def loss(model):
+            return fl.logitcrossentropy(model(x), y)
+
+        if training:
+            (value, model), (grads,) = fl.withgradient(fl.in_training(loss), model)
+        else:
+            value, (grads,) = fl.withgradient(loss, model)
+        opt, model = fl.update(opt, model, grads)
+        return value
+
+    def run(steps):
+        for batch in itertools.islice(itertools.cycle(batches), steps):
+            step(*batch)
+        jax.block_until_ready(model)
+
+    return Contender(_count(model), lambda: float(step(*batches[0])), run, fewest=16)
+
+
+def loop_in_training(task):
+    return loop(task, training=True)
+
+
+def _requests(model, answer):
+    """Requests one after another. `answer` waits for its result."""
 
     def run(count):
         for _ in range(count):
-            np.asarray(fl.predict(model, x))
+            answer()
 
-    return Contender(_count(model), lambda: float(np.abs(fl.predict(model, x)).sum()), run)
+    return Contender(_count(model), lambda: float(np.abs(answer()).sum()), run)
+
+
+def call(task):
+    model, x = _mover(task)((build(task.row), task.request()))
+    return _requests(model, lambda: model(x).block_until_ready())
+
+
+def predict(task):
+    model, x = build(task.row) | _mover(task), task.request()
+    return _requests(model, lambda: np.asarray(fl.predict(model, x)))
+
+
+def predictor(task):
+    model, x = build(task.row) | _mover(task), task.request()
+    serve = fl.Predictor(model)
+    return _requests(model, lambda: serve(x))
 
 
 def generate(task):

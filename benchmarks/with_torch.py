@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.tasks import LEARNING_RATE, Contender
+from benchmarks.tasks import LEARNING_RATE, MLPS, Contender
 
 torch.set_float32_matmul_precision("high")
 torch.backends.cudnn.benchmark = True
@@ -84,7 +84,7 @@ class GPT2(nn.Module):
 
 
 def build(row):
-    if row in ("mlp", "predict"):
+    if row in MLPS:
         return nn.Sequential(
             nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)
         )
@@ -205,23 +205,52 @@ def graph(task):
     return _training(task, graph=True)
 
 
-def predict(task, graph=False):
-    model, x = _model(task).requires_grad_(False), torch.ones(1, 784)
-    device = next(model.parameters()).device
-    forward = _captured(model, [x.to(device)]) if graph else lambda x: model(x.to(device))
+def _serving(task):
+    """The model in test mode, its device, and a request on the host."""
+    model, x = _model(task).eval().requires_grad_(False), torch.from_numpy(task.request())
+    return model, next(model.parameters()).device, x.permute(0, 3, 1, 2) if x.ndim == 4 else x
+
+
+def _requests(model, answer):
+    """Requests one after another. `answer` waits for its result."""
 
     @torch.inference_mode()
     def run(count):
         for _ in range(count):
-            forward(x).cpu().numpy()
+            answer()
 
-    return Contender(
-        sum(p.numel() for p in model.parameters()), lambda: forward(x).abs().sum().item(), run
-    )
+    probe = torch.inference_mode()(lambda: float(abs(answer()).sum()))
+    return Contender(sum(p.numel() for p in model.parameters()), probe, run)
+
+
+def call(task):
+    model, device, x = _serving(task)
+    x = x.to(device)
+
+    def answer():
+        y = model(x)
+        _wait()
+        return y
+
+    return _requests(model, answer)
+
+
+def predict(task):
+    model, device, x = _serving(task)
+    return _requests(model, lambda: model(x.to(device)).cpu().numpy())
 
 
 def predict_graph(task):
-    return predict(task, graph=True)
+    model, device, x = _serving(task)
+    with torch.inference_mode():
+        forward = _captured(model, [x.to(device)])
+    return _requests(model, lambda: forward(x).cpu().numpy())
+
+
+def predict_compiled(task):
+    model, device, x = _serving(task)
+    forward = torch.compile(model, mode="reduce-overhead")
+    return _requests(model, lambda: forward(x.to(device)).cpu().numpy())
 
 
 def _transfer(tensors, copy):
