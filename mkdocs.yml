@@ -10,6 +10,7 @@ nav:
   - Training: training.md
   - A real project: project.md
   - Devices and scaling: devices.md
+  - Plain calls and serving: serving.md
   - Saving: saving.md
   - Pretrained models: models.md
   - Importing: importing.md
