@@ -112,17 +112,23 @@ def subtract(x: jax.Array, y: jax.Array, alpha: Any) -> jax.Array:
 
 @_pointwise("div.Tensor div.Scalar", 2, fraction=True)
 def divide(x: jax.Array, y: jax.Array) -> jax.Array:
-    return x / y
+    """XLA multiplies by a reciprocal, so 41 / 41 is just below 1. Here whole results are exact."""
+    quotient = x / y
+    if jnp.iscomplexobj(quotient):
+        return quotient
+    whole = jnp.round(quotient)
+    is_whole = (whole * y == x) & jnp.isfinite(x) & (whole != 0)
+    return quotient + lax.stop_gradient(jnp.where(is_whole, whole - quotient, -0.0))
 
 
 @_pointwise("div.Tensor_mode div.Scalar_mode", 2)
 def divide_and_round(x: jax.Array, y: jax.Array, mode: str | None) -> jax.Array:
     if mode is None:
-        return x / y
+        return divide(x, y)
     if jnp.issubdtype(x.dtype, jnp.integer):
         return x // y if mode == "floor" else lax.div(*jnp.broadcast_arrays(x, y))
     if mode == "trunc":
-        return jnp.trunc(lax.stop_gradient(x / y))
+        return jnp.trunc(lax.stop_gradient(divide(x, y)))
     return lax.stop_gradient(jnp.where(y == 0, x / y, x // y))
 
 

@@ -12,7 +12,7 @@ from fluxlike import checks
 from fluxlike.core.arrays import at_least_f32, is_inexact
 from fluxlike.core.errors import ShapeError
 from fluxlike.interop.aten.rules.table import rule
-from fluxlike.interop.aten.rules.types import along, common_type, converted, widened
+from fluxlike.interop.aten.rules.types import along, change, common_type, converted, widened
 from fluxlike.kernels.precision import copies, look_up
 
 
@@ -31,11 +31,6 @@ def _poisoned(result: jax.Array, *answers: jax.Array | None) -> jax.Array:
     return functools.reduce(checks.poison, answers, result) if is_inexact(result) else result
 
 
-def _change(x: jax.Array) -> jax.Array:
-    """Zeros that have the gradient of `x`."""
-    return jnp.where(jnp.isfinite(x), x - lax.stop_gradient(x), 0)
-
-
 @rule("_assert_async.msg")
 def assertion(condition: jax.Array, message: str) -> None:
     checks.require(lambda x: x != 0, condition, lambda *_: message)
@@ -49,7 +44,7 @@ def embedding(
     still = lax.stop_gradient(rows)
     if by_frequency and is_inexact(table):
         counts = jnp.zeros(table.shape[0]).at[index].add(1)
-        rows = still + (_change(rows) / counts[index][..., None]).astype(rows.dtype)
+        rows = still + (change(rows) / counts[index][..., None]).astype(rows.dtype)
     if padding >= 0:
         rows = jnp.where((index == padding)[..., None], still, rows)
     return _poisoned(rows, good)
@@ -242,8 +237,8 @@ def _shared_among_ties(
     own, won = x == best, source == gather(best, dim, index, False)
     ties = _scatter("add", own.astype(x.dtype), dim, index, won)
     own &= include_self | (counts == 0)
-    change, changes = jnp.where(own, _change(x), 0), jnp.where(won, _change(source), 0)
-    return best + _scatter("add", change, dim, index, changes) / jnp.maximum(ties, 1)
+    kept, added = jnp.where(own, change(x), 0), jnp.where(won, change(source), 0)
+    return best + _scatter("add", kept, dim, index, added) / jnp.maximum(ties, 1)
 
 
 def _scatter_product(x: jax.Array, dim: int, index: jax.Array, source: jax.Array) -> jax.Array:
@@ -293,6 +288,9 @@ def histogram(x: jax.Array, bins: int, low: Any, high: Any) -> jax.Array:
     if low == high and x.size:
         low, high = values.min(), values.max()
     low, high = low - (low == high), high + (low == high)
-    places = jnp.minimum(((values - low) * bins / (high - low)).astype(int), bins - 1)
+    # XLA's division can fall just short of a whole number, so products decide at a bin's edge.
+    scaled, width = (values - low) * bins, high - low
+    nearest = jnp.round(scaled / width)
+    places = jnp.minimum((nearest - (nearest * width > scaled)).astype(int), bins - 1)
     inside = (values >= low) & (values <= high)
     return jnp.zeros(bins, int).at[places].add(inside.astype(int)).astype(x.dtype)

@@ -14,6 +14,7 @@ from fluxlike.interop.aten.rules.table import rule
 from fluxlike.interop.aten.rules.types import (
     also_for_scalars,
     axes_of,
+    change,
     common_type,
     converted,
     held,
@@ -132,9 +133,18 @@ def norm(x: jax.Array, order: float, dim: Any, keepdim: bool, dtype: Any) -> jax
     return y.astype(x.real.dtype)
 
 
+def _lengths(steps: jax.Array, order: float) -> jax.Array:
+    """Along the last axis. Unlike in `norm`, each of the largest steps gets the whole gradient."""
+    if order != math.inf:
+        return norm(steps, order, -1, False, None)
+    sizes = jnp.abs(held(steps == 0, steps))
+    largest = lax.stop_gradient(sizes).max(-1, initial=0)
+    return largest + jnp.where(sizes == largest[..., None], change(sizes), 0).sum(-1)
+
+
 @rule("_cdist_forward")
 def distances(x: jax.Array, y: jax.Array, order: float, mode: int | None) -> jax.Array:
-    return norm(x[..., :, None, :] - y[..., None, :, :], order, -1, False, None)
+    return _lengths(x[..., :, None, :] - y[..., None, :, :], order)
 
 
 @rule("_euclidean_dist")
@@ -155,7 +165,7 @@ def distance(x: jax.Array, y: jax.Array, order: float) -> jax.Array:
 @rule("_pdist_forward")
 def distances_within(x: jax.Array, order: float) -> jax.Array:
     first, second = jnp.triu_indices(len(x), 1)
-    return norm(x[first] - x[second], order, -1, False, None)
+    return _lengths(x[first] - x[second], order)
 
 
 def _place(find: Callable[..., jax.Array], x: jax.Array, dim: Any, keepdim: bool) -> jax.Array:

@@ -54,6 +54,8 @@ def arange(start: Any, end: Any, step: Any, dtype: Any) -> jax.Array:
     dtype = dtype or common_type(start, end, step)
     if not is_fixed(start, end):  # a free size can be counted only in whole numbers
         start, end, step = (_whole(number) for number in (start, end, step))
+    elif jnp.issubdtype(dtype, jnp.integer) and is_fixed(step) and int(step):
+        start, end, step = int(start), int(end), int(step)
     exact = common_type(start, end, step)
     if jnp.issubdtype(exact, jnp.integer):
         count = jax.core.max_dim(-((start - end) // step), 0)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fluxlike.core.arrays import is_half
 from fluxlike.core.errors import BadValue
@@ -29,7 +30,11 @@ def common_type(*operands: Any) -> Any:
         [_NUMBERS.get(type(x), jnp.int64) for x in numbers],
     )
     types = [functools.reduce(jnp.promote_types, group) for group in groups if group]
-    return jax.dtypes.canonicalize_dtype(max(types, key=_kind))
+    dtype = max(types, key=_kind)
+    if jnp.issubdtype(dtype, jnp.complexfloating):  # a real tensor keeps its precision
+        first = next(each for each in types if jnp.issubdtype(each, jnp.inexact))
+        dtype = jnp.promote_types(first, jnp.complex64)
+    return jax.dtypes.canonicalize_dtype(dtype)
 
 
 def converted(x: Any, dtype: Any) -> jax.Array:
@@ -37,7 +42,14 @@ def converted(x: Any, dtype: Any) -> jax.Array:
     if isinstance(x, int) and not jnp.iinfo(jnp.int32).min <= x <= jnp.iinfo(jnp.int32).max:
         x = _large_integer(x, dtype)
     x = jnp.asarray(x)
-    return (x.real if _kind(dtype) in (1, 2) and jnp.iscomplexobj(x) else x).astype(dtype)
+    if (
+        jnp.iscomplexobj(x)
+        and dtype != jnp.bool_
+        and not jnp.issubdtype(dtype, jnp.complexfloating)
+    ):
+        x = x.real
+    with np.errstate(over="ignore"):  # NumPy converts the constants of a trace
+        return x.astype(dtype)
 
 
 def _large_integer(value: int, dtype: Any) -> int | float:
@@ -56,6 +68,11 @@ def _large_integer(value: int, dtype: Any) -> int | float:
 def held(where: jax.Array, x: jax.Array) -> jax.Array:
     """`x`, which gets a gradient of zero at some places, even if NaN comes back to them."""
     return jnp.where(where, jax.lax.stop_gradient(x), x)
+
+
+def change(x: jax.Array) -> jax.Array:
+    """Zeros that have the gradient of `x`."""
+    return jnp.where(jnp.isfinite(x), x - jax.lax.stop_gradient(x), 0)
 
 
 def inexact(dtype: Any) -> Any:
