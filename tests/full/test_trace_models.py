@@ -39,7 +39,7 @@ def test_a_convolutional_net_takes_other_batches_and_sizes(make):
 
 IMAGE_MODELS = {
     "ConvNext": {"hidden_sizes": [8, 16], "depths": [1, 1], "num_stages": 2, "drop_path_rate": 0.2},
-    "EfficientNet": {"width_coefficient": 0.25, "depth_coefficient": 1, "hidden_dim": 320}
+    "EfficientNet": {"width_coefficient": 0.25, "depth_coefficient": 1.0, "hidden_dim": 320}
     | {"kernel_sizes": [3, 5], "in_channels": [32, 16], "out_channels": [16, 24], "strides": [1, 2]}
     | {"num_block_repeats": [1, 2], "expand_ratios": [1, 6], "initializer_range": 0.5},
     "Swin": {"embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2], "window_size": 4}
