@@ -83,7 +83,7 @@ def result_place(device: jax.Device) -> jax.sharding.Sharding:
 
     From a GPU, that is page-locked memory, which is read several times sooner.
     """
-    own = jax.sharding.SingleDeviceSharding(device)
+    own = jax.sharding.make_single_device_sharding(device)
     if not packs(device):
         return own
     try:

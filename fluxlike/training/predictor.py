@@ -57,7 +57,7 @@ class _Program:
             place, options = transfer.result_place(device), serving_options(device)
             self._run = compiled(out_shardings=place, compiler_options=options or None)
         except jax.errors.JaxRuntimeError:  # XLA refuses those settings for this program
-            self._run = compiled(out_shardings=jax.sharding.SingleDeviceSharding(device))
+            self._run = compiled(out_shardings=jax.sharding.make_single_device_sharding(device))
 
     def _forward(self, model: Layer, key_data: Any, inputs: list) -> tuple:
         args, keywords = self._request.build(inputs)
