@@ -11,6 +11,7 @@ from fluxlike import checks
 from fluxlike.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
+from fluxlike.kernels import dropping
 from fluxlike.wrong_mode import training_or_warn
 
 _SELU_FLOOR = -1.7580993408473766  # the limit of selu at minus infinity
@@ -35,7 +36,7 @@ class _Dropout(Layer):
         if checks.real("the probability p", self.p, 0, 1) == 0 or not training_or_warn(self):
             return x
         shape = [n if i in axes or i - x.ndim in axes else 1 for i, n in enumerate(x.shape)]
-        kept = jax.random.bernoulli(self.rng(), np.float32(1 - self.p), shape)
+        kept = dropping.kept(self.rng(), self.p, shape)
         return self._drop(x, kept) if self.p < 1 else jnp.where(kept, x, 0)
 
 

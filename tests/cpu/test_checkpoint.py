@@ -19,6 +19,7 @@ import safetensors.numpy
 
 import fluxlike as fl
 from fluxlike.checkpoint import file
+from fluxlike.kernels import dropping
 from tests.checks.catalogue import Noisy
 from tests.data import format_1
 from tests.helpers import ROOT, assert_close, assert_equal, python
@@ -247,7 +248,11 @@ def test_values_in_format_1_still_open():
     assert repr(loaded["values"]) == repr(format_1.values())
 
 
-def test_a_trainer_in_format_1_still_resumes():
+def test_a_trainer_in_format_1_still_resumes(monkeypatch):
+    def kept(key, rate, shape):  # the masks with which the expected weights were trained
+        return jax.random.bernoulli(key, np.float32(1 - rate), shape)
+
+    monkeypatch.setattr(dropping, "kept", kept)
     trainer = format_1.trainer().restore(format_1.FOLDER / "trainer.safetensors")
     assert (trainer.steps, len(trainer.history["loss"])) == (4, 1)
     trainer.fit(format_1.loader())
