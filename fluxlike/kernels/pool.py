@@ -12,7 +12,7 @@ from jax import lax
 from fluxlike.checks import is_fixed
 from fluxlike.core.arrays import at_least_f32
 from fluxlike.kernels.conv import taps
-from fluxlike.kernels.meshes import on_any_mesh
+from fluxlike.kernels.meshes import is_split, on_any_mesh
 from fluxlike.kernels.reduce import masked
 
 _MOST_TAPS = 32
@@ -103,11 +103,25 @@ def max_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> jax
     return _max(x, window) if tuned else plain_max(x, window)
 
 
+def mean_by_axes(x: jax.Array, window: Window) -> jax.Array:
+    """Sums of shifted slices, along one axis at a time, which the CPU makes much faster."""
+    total, ones = jnp.pad(at_least_f32(x), ((0, 0), *window.pad, (0, 0))), (1,) * len(window.size)
+    for axis in range(len(ones)):
+        size, stride = ((*ones[:axis], each[axis], *ones[axis + 1 :]) for each in window[:2])
+        total = functools.reduce(jnp.add, taps(total, size, stride, ones))
+    return (total / math.prod(window.size)).astype(x.dtype)
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def mean_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> jax.Array:
     """The mean of each window. Padding and masked positions count as zeros."""
     x = x if mask is None else jnp.where(mask, x, 0)
-    return jnp.mean(*_tiled(x, window.size)) if _reshapes(x, window) else plain_mean(x, window)
+    if _reshapes(x, window):
+        return jnp.mean(*_tiled(x, window.size))
+    if not is_fixed(*x.shape) or max(window.size) > _MOST_TAPS or is_split(x):
+        return plain_mean(x, window)
+    on_cpu, default = (functools.partial(f, window=window) for f in (mean_by_axes, plain_mean))
+    return lax.platform_dependent(x, cpu=on_cpu, default=default)
 
 
 def kept_max(x: jax.Array, mask: jax.Array, axis: int) -> jax.Array:

@@ -13,6 +13,7 @@ from fluxlike.compiled_calls import call_function
 from fluxlike.convert import as_float
 from fluxlike.core.arrays import at_least_f32, is_half
 from fluxlike.core.names import named
+from fluxlike.kernels.lean import lean
 from fluxlike.provenance import note_output
 
 P = ParamSpec("P")
@@ -131,12 +132,9 @@ def selu(x: jax.Array) -> jax.Array:
     return jax.nn.selu(x)
 
 
-def _plain_gelu(x: jax.Array) -> jax.Array:
-    return jax.nn.gelu(at_least_f32(x), approximate=True).astype(x.dtype)
-
-
-# A transformer's widest arrays pass through here, so the gradient keeps only the input.
-_lean_gelu = jax.jit(jax.checkpoint(_plain_gelu))
+_lean_gelu = lean(jax.nn.gelu)
+# `jax.nn.gelu` uses erfc, which is slower, for digits that half precision does not have.
+_lean_gelu_erf = lean(lambda x: x / 2 * (1 + jax.lax.erf(x * math.sqrt(0.5))))
 
 
 @_activation
@@ -147,8 +145,7 @@ def gelu(x: jax.Array) -> jax.Array:
         >>> round(float(fl.gelu(1.0)), 3)
         0.841
     """
-    # `jet` has no rule for a checkpoint, and Taylor series are not taken in half precision.
-    return _lean_gelu(x) if is_half(x) else _plain_gelu(x)
+    return _lean_gelu(x) if is_half(x) else jax.nn.gelu(x)
 
 
 @_activation
@@ -159,7 +156,7 @@ def gelu_erf(x: jax.Array) -> jax.Array:
         >>> round(float(fl.gelu_erf(-1.0)), 3)
         -0.159
     """
-    return jax.nn.gelu(x, approximate=False)
+    return _lean_gelu_erf(x) if is_half(x) else jax.nn.gelu(x, approximate=False)
 
 
 @_activation

@@ -11,8 +11,10 @@ import numpy as np
 
 from fluxlike import checks, masks
 from fluxlike.convert import as_float
+from fluxlike.core.arrays import at_least_f32
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
+from fluxlike.kernels.interpolation import interpolate
 from fluxlike.kernels.precision import copies
 from fluxlike.layers.shapes import check_image
 
@@ -83,7 +85,9 @@ class Upsample(Layer):
                 x = self._resize(x, axis, size)
             return x
 
-        return copies(resized, x)
+        if self.mode == "nearest":
+            return copies(resized, x)
+        return resized(at_least_f32(x)).astype(x.dtype)
 
     def _resize(self, x: jax.Array, axis: int, size: int) -> jax.Array:
         old = x.shape[axis]
@@ -91,12 +95,9 @@ class Upsample(Layer):
             return jnp.repeat(x, size // old, axis)
         locate = self._sources if checks.is_fixed(old, size) else self._free_sources
         below, above, share = locate(old, size)
-        low = jnp.take(x, below, axis, mode="clip")
         if self.mode == "nearest":
-            return low
-        high = jnp.take(x, above, axis, mode="clip")
-        share = share.reshape([-1 if i == axis else 1 for i in range(x.ndim)])
-        return low + (high - low) * jnp.asarray(share, x.dtype)
+            return jnp.take(x, below, axis, mode="clip")
+        return interpolate(x, axis, below, above, share)
 
     def _sources(self, old: int, size: int) -> tuple:
         """For each new position, the old ones on its two sides, and the second one's share."""

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fluxlike.kernels import conv, entropy, norm, pool, recurrence, reduce
+import fluxlike as fl
+from fluxlike.kernels import conv, entropy, interpolation, norm, pool, recurrence, reduce
 from fluxlike.layers import cells
-from tests.helpers import assert_close, randn
+from tests.helpers import assert_close, host, randn
 
 
 def derivatives(f, *args):
@@ -37,20 +38,34 @@ def assert_agree(tuned, plain, args, tol=2e-4):
     assert_close(derivatives(tuned, *args), derivatives(plain, *args), tol)
 
 
+def assert_near(actual, expected):
+    """Close as a whole, as far as bfloat16 allows."""
+    for a, b in zip(host(actual), host(expected), strict=True):
+        assert np.linalg.norm(a.astype(np.float32) - b) <= 0.04 * np.linalg.norm(b)
+
+
 @pytest.mark.parametrize(
     ("form", "geometry"),
     [
         (conv.by_patches, conv.Geometry((2, 1), ((1, 1), (1, 0)), (1, 2))),
-        (conv.with_own_gradient, conv.Geometry((1, 1), ((1, 1), (3, 0)), (1, 2))),
-        (conv.with_own_gradient, conv.Geometry((2, 3), ((0, 2), (0, 0)), (2, 1))),
+        (conv.cpu.correlate, conv.Geometry((1, 1), ((1, 1), (3, 0)), (1, 2))),
         (conv.by_folding, conv.Geometry((2, 2), ((1, 1), (0, 2)), (1, 1))),
         (conv.by_folding, conv.Geometry((2, 3), ((0, 0), (0, 0)), (1, 1))),
     ],
 )
 def test_convolution(form, geometry, move, monkeypatch):
-    monkeypatch.setattr(conv, "_CACHED_VALUES", 1)  # one image at a time
+    monkeypatch.setattr(conv.cpu, "_CACHED_VALUES", 1000)  # one image at a time
     forms = (functools.partial(f, geometry=geometry) for f in (form, conv.plain))
     assert_agree(*forms, move((randn(2, 6, 6, 3), randn(3, 2, 3, 4) / 4)))
+
+
+def test_interpolation(move):
+    at = np.array([0, 0, 0.25, 0.5, 1, 1.75, 3.5, 4])
+    places = {"axis": 1, "below": at.astype(int), "above": np.ceil(at).astype(int), "share": at % 1}
+    forms = (
+        functools.partial(f, **places) for f in (interpolation.interpolate, interpolation.plain)
+    )
+    assert_agree(*forms, move((randn(2, 6, 3),)))
 
 
 @pytest.mark.parametrize(("axes", "activation"), [((0, 1), jax.nn.relu), ((1,), jnp.tanh)])
@@ -104,3 +119,9 @@ def test_recurrence(gates, move):
         functools.partial(recurrence.plain, gates, 1),
     )
     assert_agree(*map(call, forms), move(args))
+
+
+@pytest.mark.parametrize("activation", [fl.gelu, fl.gelu_erf])
+def test_activations_in_half_precision(activation, move):
+    x = move(fl.bf16(randn(256) * 2))
+    assert_near(derivatives(activation, x), derivatives(activation, fl.f32(x)))

@@ -1,0 +1,188 @@
+"""Convolution on the CPU, where XLA is fast only at the ordinary kind with one or two axes.
+
+Every other kind is made of that one, or of shifted products, and so are the gradients.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fluxlike.core.arrays import at_least_f32
+from fluxlike.kernels.conv.forms import (
+    Geometry,
+    by_patches,
+    padded,
+    patches_of,
+    plain,
+    spread_out,
+    taps,
+)
+from fluxlike.kernels.reverse_only import completed
+
+MOST_TAPS = 64  # a larger kernel makes too many slices to compile
+_WIDE = 32  # channels. XLA's convolution of fewer than half as many wastes most of its time
+_CACHED_VALUES = 1 << 19
+
+
+def correlate(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    *kernel, inputs, _ = weight.shape
+    count, groups = math.prod(kernel), geometry.groups
+    if geometry.spread:
+        if groups == 1 == max(geometry.dilation + geometry.stride) < max(geometry.spread):
+            return _by_phases(x, weight, geometry)
+        x, geometry = spread_out(x, geometry)
+    if groups > 1 and inputs == 1 and count <= MOST_TAPS:
+        return _depthwise(x, weight, geometry)
+    if groups > 1:
+        return _by_groups(x, weight, geometry)
+    if count == 1:
+        return by_patches(x, weight, geometry)
+    if len(kernel) > 2:
+        return _by_planes(x, weight, geometry)
+    form = _by_shifts if inputs == 1 and count <= MOST_TAPS else plain
+    return _with_gradient(form, _weight_gradient, geometry)([x, weight], [])
+
+
+def _by_phases(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    """A transposed convolution as an ordinary one, with channels for each place in a stride."""
+    rank, spread = x.ndim - 2, geometry.spread or ()
+    axes = list(zip(weight.shape[:-2], spread, geometry.pad, strict=True))
+    weight = jnp.pad(weight, [*((-k % s, 0) for k, s, _ in axes), (0, 0), (0, 0)])
+    kernel, phases = [-(-k // s) for k, s, _ in axes], range(1, 2 * rank, 2)
+    pairs = [n for pair in zip(kernel, spread, strict=True) for n in pair]
+    weight = jnp.flip(weight.reshape(*pairs, *weight.shape[-2:]), phases)
+    weight = jnp.moveaxis(weight, phases, range(rank + 1, 2 * rank + 1))
+    full = Geometry((1,) * rank, tuple((k - 1, k - 1) for k in kernel), (1,) * rank)
+    y = correlate(x, weight.reshape(*kernel, x.shape[-1], -1), full)
+    sizes = [n * s for n, s in zip(y.shape[1:-1], spread, strict=True)]
+    y = y.reshape(*y.shape[:-1], *spread, -1)
+    y = jnp.moveaxis(y, range(rank + 1, 2 * rank + 1), range(2, 2 * rank + 1, 2))
+    edges = [(low - k + 1, high - k + 1 - -k % s) for k, s, (low, high) in axes]
+    return padded(y.reshape(len(y), *sizes, -1), edges)
+
+
+def _by_planes(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    """With one axis fewer: its positions join the batch, and its taps the channels."""
+    stride, pad, dilation, _, _ = geometry
+    rest = len(stride) - 1
+    first = Geometry((stride[0], *[1] * rest), (pad[0], *[(0, 0)] * rest), dilation)
+    planes = patches_of(x, (len(weight), *[1] * rest), first)
+    weight = jnp.moveaxis(weight, 0, -3).reshape(*weight.shape[1:-2], -1, weight.shape[-1])
+    y = correlate(
+        planes.reshape(-1, *planes.shape[2:]), weight, Geometry(stride[1:], pad[1:], dilation[1:])
+    )
+    return y.reshape(len(x), -1, *y.shape[1:])
+
+
+def _by_groups(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    """An ordinary convolution for each group. Narrow ones are joined, with zeros between them."""
+    groups, (inputs, outputs) = geometry.groups, weight.shape[-2:]
+    most = _WIDE // inputs if 2 * inputs < _WIDE else 1
+    joined = max(n for n in range(1, most + 1) if groups % n == 0)
+    of_input, of_output = np.arange(joined).repeat(inputs), np.arange(outputs) * groups // outputs
+    weight = jnp.tile(weight, (joined, 1))
+    is_own = jnp.broadcast_to(of_input[:, None] == of_output % joined, weight.shape)
+    parts = (
+        a.reshape(*a.shape[:-1], groups // joined, -1) for a in (x, jnp.where(is_own, weight, 0))
+    )
+    pairs = [jnp.moveaxis(a, -2, 0) for a in parts]
+    y = lax.map(lambda pair: correlate(pair[0], pair[1], geometry._replace(groups=1)), pairs)
+    return jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], -1)
+
+
+def _depthwise(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    stride, pad, dilation, groups, _ = geometry
+    if x.ndim == 3:  # the weight's gradient goes row by row, so a sequence must be one row
+        row = Geometry((1, *stride), ((0, 0), *pad), (1, *dilation), groups)
+        return _depthwise(x[:, None], weight[None], row)[:, 0]
+    outputs = weight.shape[-1]
+    kernel = _with_gradient(_by_shifts, _depthwise_gradient, geometry._replace(groups=outputs))
+    return kernel([jnp.repeat(x, outputs // groups, -1), weight], [])
+
+
+def _shifted(x: jax.Array, kernel: tuple[int, ...], geometry: Geometry) -> list[jax.Array]:
+    # Without the barrier, XLA would move the padding into each slice.
+    whole = lax.optimization_barrier(padded(x, geometry.pad))
+    return taps(whole, kernel, geometry.stride, geometry.dilation)
+
+
+def _by_shifts(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    """For outputs that each read one channel: their own, or the only one."""
+    shifted = _shifted(at_least_f32(x), weight.shape[:-2], geometry)
+    factors = at_least_f32(weight).reshape(len(shifted), *[1] * (x.ndim - 1), -1)
+    return functools.reduce(operator.add, map(operator.mul, shifted, factors)).astype(x.dtype)
+
+
+def _depthwise_gradient(
+    x: jax.Array, dy: jax.Array, kernel: tuple[int, ...], geometry: Geometry
+) -> jax.Array:
+    """Row by row, into totals that stay in the cache."""
+    (stride, pad, dilation, _, _), rows = geometry, dy.shape[1]
+    x, span = padded(x, pad), (kernel[0] - 1) * dilation[0] + 1
+
+    def add(index: jax.Array, totals: list) -> list:
+        image, row = lax.div(index, rows), lax.rem(index, rows)
+        met = lax.dynamic_slice_in_dim(x[image], row * stride[0], span)[:: dilation[0]]
+        shifted = taps(met, kernel[1:], stride[1:], dilation[1:])
+        return [total + a * dy[image, row][None] for total, a in zip(totals, shifted, strict=True)]
+
+    start = [jnp.zeros((kernel[0], *dy.shape[2:]), dy.dtype)] * math.prod(kernel[1:])
+    totals = lax.fori_loop(0, len(dy) * rows, add, start)
+    return jnp.stack([total.sum(range(1, total.ndim - 1)) for total in totals], 1)
+
+
+def _weight_gradient(
+    x: jax.Array, dy: jax.Array, kernel: tuple[int, ...], geometry: Geometry
+) -> jax.Array:
+    """Patches times the gradient, for as many images at a time as keep the patches in the cache."""
+    (stride, pad, dilation, _, _), width = geometry, math.prod(kernel) * x.shape[-1]
+    most = _CACHED_VALUES // (math.prod(dy.shape[1:-1]) * width)
+    if not most:  # then as a convolution, in which the batch and the channels change roles
+        images, filters = lax.optimization_barrier(
+            (padded(x, pad).swapaxes(0, -1), jnp.moveaxis(dy, 0, -2))
+        )
+        wider = plain(images, filters, Geometry(dilation, ((0, 0),) * len(pad), stride))
+        return jnp.moveaxis(wider[:, *map(slice, kernel)], 0, -2)
+    count = max(n for n in range(1, most + 1) if len(x) % n == 0)
+
+    def add(total: jax.Array, pair: tuple) -> tuple:
+        patches = jnp.concatenate(_shifted(pair[0], kernel, geometry), -1).reshape(-1, width)
+        return total + patches.T @ pair[1].reshape(-1, dy.shape[-1]), None
+
+    groups = tuple(a.reshape(len(a) // count, count, *a.shape[1:]) for a in (x, dy))
+    return lax.scan(add, jnp.zeros((width, dy.shape[-1]), dy.dtype), groups)[0]
+
+
+def _input_gradient(
+    x: jax.Array, weight: jax.Array, dy: jax.Array, geometry: Geometry
+) -> jax.Array:
+    stride, pad, dilation, groups, _ = geometry
+    axes = zip(x.shape[1:-1], dy.shape[1:-1], weight.shape[:-2], stride, pad, dilation, strict=True)
+    full = tuple(((k - 1) * d - low, n + low - (m - 1) * s - 1) for n, m, k, s, (low, _), d in axes)
+    flipped = jnp.flip(weight, range(x.ndim - 2))
+    # Without the barrier, XLA folds these into the convolution, which is then slow inside a loop.
+    flipped = lax.optimization_barrier(flipped if groups > 1 else flipped.swapaxes(-1, -2))
+    return correlate(dy, flipped, Geometry((1,) * len(stride), full, dilation, groups, stride))
+
+
+def _with_gradient(form: Callable, weight_gradient: Callable, geometry: Geometry) -> Callable:
+    """`form` as a kernel of `([x, weight], [])`."""
+
+    def forward(inputs: list, _: list) -> jax.Array:
+        return form(*inputs, geometry)
+
+    def backward(inputs: list, dy: jax.Array) -> tuple:
+        x, weight = inputs
+        total = weight_gradient(at_least_f32(x), at_least_f32(dy), weight.shape[:-2], geometry)
+        d_weight = total.reshape(weight.shape).astype(weight.dtype)
+        return [_input_gradient(x, weight, dy, geometry), d_weight], []
+
+    kernel = jax.custom_vjp(forward)
+    kernel.defvjp(lambda inputs, _: (forward(inputs, []), inputs), backward)
+    return completed(kernel, forward)

@@ -1,0 +1,39 @@
+"""Each of the CPU's forms of convolution agrees with XLA's own, in value and in derivatives."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import fluxlike as fl
+from fluxlike.kernels import conv
+from tests.checks.kernels import assert_agree, assert_near, derivatives
+from tests.helpers import randn
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(
+    ("groups", "inputs", "outputs"), [(1, 1, 3), (1, 3, 2), (3, 1, 1), (2, 1, 2), (6, 8, 3)]
+)
+def test_drawn_geometries(rank, is_transposed, groups, inputs, outputs, monkeypatch):
+    rng = np.random.default_rng([rank, is_transposed, groups, inputs])
+
+    def draw(least, most):
+        return tuple(rng.integers(least, most + 1, rank).tolist())
+
+    monkeypatch.setattr(conv.cpu, "_CACHED_VALUES", int(rng.choice([1, 1 << 19])))
+    stride, spread = ((1,) * rank, draw(2, 3)) if is_transposed else (draw(1, 3), None)
+    pad = tuple(zip(draw(-1, 3), draw(0, 3), strict=True))
+    geometry = conv.Geometry(stride, pad, draw(1, rng.integers(1, 3)), groups, spread)
+    x, weight = randn(2, *draw(6, 7), groups * inputs), randn(*draw(2, 3), inputs, groups * outputs)
+    forms = (functools.partial(f, geometry=geometry) for f in (conv.cpu.correlate, conv.plain))
+    assert_agree(*forms, (x / 4, weight / 4), tol=1e-3)
+
+
+def test_a_depthwise_gradient_is_summed_in_float32():
+    form = functools.partial(
+        conv.correlate, geometry=conv.Geometry((1, 1), ((1, 1),) * 2, (1, 1), 2)
+    )
+    args = fl.bf16((abs(randn(8, 64, 64, 2)), abs(randn(3, 3, 1, 2)) / 8))
+    assert_near(derivatives(form, *args)[:2], derivatives(form, *fl.f32(args))[:2])
