@@ -55,8 +55,8 @@ class MultiHeadAttention(Layer):
     means attend; it is `(N, keys)`, or has rank 4 and broadcasts to `(N, heads, queries, keys)`.
     A query with no keys attends to nothing. With `causal` or `rotary`, the queries are the last
     positions of the keys. `bias=` in a call is added to the scores before the softmax, as ALiBi
-    and T5 need; it broadcasts to `(N, heads, queries, keys)`. Without one, cuDNN's fused kernel is
-    used whenever it applies. `positions=`, `(N, keys)`, replaces 0, 1, 2, ... for `rotary` and
+    and T5 need; it broadcasts to `(N, heads, queries, keys)`. Without one, a fused kernel is
+    used whenever one applies. `positions=`, `(N, keys)`, replaces 0, 1, 2, ... for `rotary` and
     `window`.
 
     Args:
@@ -337,13 +337,9 @@ class MultiHeadAttention(Layer):
     def _attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, causal: bool, bias: Any
     ) -> jax.Array:
-        drops, causal = self.dropout and training_or_warn(self), checks.flag("causal", causal)
-        if not drops and bias is None:
-            y = attention.attend(q, k, v, mask, causal)
-        else:
-            weights = attention.scores(q, k, mask, causal, _bias(bias, q, k))
-            if drops:
-                kept = jax.random.bernoulli(self.rng(), np.float32(1 - self.dropout), weights.shape)
-                weights = jnp.where(kept, weights / (1 - self.dropout or 1), 0)
-            y = attention.mix(weights, v)
+        causal, bias = checks.flag("causal", causal), _bias(bias, q, k)
+        rate, key = (
+            (self.dropout, self.rng()) if self.dropout and training_or_warn(self) else (0, None)
+        )
+        y = attention.attend(q, k, v, mask, causal, bias=bias, rate=rate, key=key)
         return self.out_proj(y.reshape(*y.shape[:2], y.shape[2] * y.shape[3]))

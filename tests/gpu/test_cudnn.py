@@ -9,8 +9,9 @@ import pytest
 
 import fluxlike as fl
 from fluxlike.kernels import attention
-from tests.checks.kernels import derivatives
-from tests.helpers import assert_close, assert_on, host, randn
+from fluxlike.kernels.attention import plain
+from tests.checks.kernels import assert_near, derivatives
+from tests.helpers import assert_close, assert_on, randn
 
 pytestmark = pytest.mark.usefixtures("cudnn")
 PADDED = np.arange(16) < np.array([[16], [5], [0]])
@@ -18,12 +19,6 @@ PADDED = np.arange(16) < np.array([[16], [5], [0]])
 
 def is_fused(f, *args):
     return "cudnn$fmha" in jax.jit(f).lower(*args).as_text()
-
-
-def assert_near(actual, expected):
-    """Close as a whole, as far as bfloat16 allows."""
-    for a, b in zip(host(actual), host(expected), strict=True):
-        assert np.linalg.norm(a.astype(np.float32) - b) <= 0.04 * np.linalg.norm(b)
 
 
 @pytest.mark.parametrize(
@@ -34,6 +29,7 @@ def assert_near(actual, expected):
         (15, 4, None, False),
         (8, 4, None, True),
         (16, 4, PADDED[:, None, None], True),
+        (16, 2, PADDED[:, None, None, ::-1], False),
         (16, 1, randn(1, 4, 16, 16) > 0, False),
         (16, 4, randn(1, 1, 16, 16) > 0, False),
     ],
@@ -41,11 +37,10 @@ def assert_near(actual, expected):
 def test_the_fused_kernel_agrees_with_the_plain_form(queries, kv_heads, mask, causal, move):
     shapes = [(3, queries, 4, 16), (3, 16, kv_heads, 16), (3, 16, kv_heads, 16)]
     args = move(fl.bf16([randn(*shape, seed=i) for i, shape in enumerate(shapes)]))
-    tuned, plain = (
-        functools.partial(f, mask=mask, causal=causal) for f in (attention.attend, attention.plain)
-    )
+    tuned = functools.partial(attention.attend, mask=mask, causal=causal)
+    formula = functools.partial(plain.attend, extras=plain.Extras(mask), causal=causal)
     assert is_fused(tuned, *args)
-    assert_near(derivatives(tuned, *args), derivatives(plain, *fl.f32(args)))
+    assert_near(derivatives(tuned, *args), derivatives(formula, *fl.f32(args)))
 
 
 def test_a_layer_is_fused_with_no_flag_in_its_gradient_too(move):

@@ -45,11 +45,11 @@ def attend(
         mask, causal = jnp.tri(q.shape[1], k.shape[1], dtype=bool), False
     mask = None if mask is None else _four_axes(mask, batch, whole=False)
     bias, mask = (None, mask) if mask is None or mask.dtype == bool else (mask, None)
-    if p or bias is not None or q.shape[-1] != v.shape[-1]:
+    if p:
         weights = attention.scores(q, k, mask, causal, bias)
         y = attention.mix(dropout(uniform, weights, p)[0], v)
     else:
-        y = attention.attend(q, k, v, mask, causal)
+        y = attention.attend(q, k, v, mask, causal, bias=bias)
     shape = (*batch, y.shape[2], y.shape[1], y.shape[3])
     return y.swapaxes(1, 2).reshape(shape[-ndim:])
 

@@ -1,0 +1,84 @@
+"""Fitting attention to our own kernel, which is for one H100 or another GPU of its generation."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from fluxlike.checks import is_fixed
+from fluxlike.kernels.attention import plain
+from fluxlike.kernels.attention.plain import Extras
+from fluxlike.kernels.reverse_only import completed
+from fluxlike.platforms import backend
+
+_FEWEST_SCORES = 1 << 22  # fewer would not repay the kernel's compilation
+_SHORTEST = 64  # or most of a tile would be padding
+_LONGEST_WON = 1024
+
+
+def is_supported() -> bool:
+    """Whether the kernel is known to build with this JAX. Mosaic's interface still changes."""
+    return (0, 11) <= jax.__version_info__ < (0, 13)
+
+
+def is_here() -> bool:
+    """Whether the process has just one GPU, of that kind. XLA could not split the kernel."""
+    devices = backend("gpu").devices
+    is_alone = len(devices) == 1 and jax.process_count() == 1
+    return is_supported() and is_alone and getattr(devices[0], "compute_capability", None) == "9.0"
+
+
+def takes(q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, rate: float) -> bool:
+    if q.dtype not in (jnp.float16, jnp.bfloat16) or not is_fixed(*q.shape, *k.shape):
+        return False
+    return (
+        extras.bias is None
+        and (extras.mask is None or extras.mask.shape[1:3] == (1, 1))
+        and rate < 1
+        and max(q.shape[-1], v.shape[-1]) <= 128
+        and min(q.shape[1], k.shape[1]) >= _SHORTEST
+        and math.prod(q.shape[:3]) * k.shape[1] >= _FEWEST_SCORES
+        and is_here()
+    )
+
+
+def beats_cudnn(k: jax.Array, mask: jax.Array | None, causal: bool) -> bool:
+    """For work that both take. A causal mask with padding is a dense one to cuDNN."""
+    return (causal and mask is not None) or (k.shape[-1] == 64 and k.shape[1] <= _LONGEST_WON)
+
+
+def _padded(x: jax.Array, *sizes: int) -> jax.Array:
+    return jnp.pad(x, [(0, size - n) for n, size in zip(x.shape, sizes, strict=True)])
+
+
+def _kernel(causal: bool, rate: float, qkv: list, extras: Extras) -> jax.Array:
+    from fluxlike.kernels.attention import mosaic  # Pallas takes a second to import
+
+    (batch, queries, heads, features), (_, keys, _, outputs) = qkv[0].shape, qkv[2].shape
+    rows, length = (n + -n % mosaic.TILE for n in (queries, max(queries, keys)))
+    width = 64 if max(features, outputs) <= 64 else 128
+    # If the three were split from one product, XLA undoes that and copies nothing.
+    parts = (jnp.repeat(x, heads // x.shape[2], 2) for x in qkv)
+    flat = [_padded(x, batch, length, heads, width).reshape(batch, length, -1) for x in parts]
+    joined = jnp.concatenate(flat, -1).reshape(batch, length, 3 * heads, width)
+
+    mask, words = None, []
+    if extras.mask is not None or keys < length:
+        given = True if extras.mask is None else extras.mask[:, 0, 0]
+        mask = _padded(jnp.broadcast_to(given, (batch, keys)), batch, length)
+    if extras.query_words is not None and extras.key_words is not None:
+        vectors = extras.query_words[..., 0], extras.key_words[:, :, 0]
+        words = [_padded(x, batch, heads, length) for x in vectors]
+    settings = mosaic.Settings(rows, features**-0.5, rate, keys - queries if causal else None)
+    y = mosaic.attend(settings, joined, mosaic.sides(mask, words, (batch, heads, length)))
+    return y[:, :queries, :, :outputs]
+
+
+def attend(
+    q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, causal: bool, rate: float
+) -> jax.Array:
+    def formula(qkv: list, extras: Extras) -> jax.Array:
+        return plain.attend(qkv[0], qkv[1], qkv[2], extras, causal, rate)
+
+    return completed(functools.partial(_kernel, causal, rate), formula)([q, k, v], extras)

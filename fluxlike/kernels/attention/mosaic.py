@@ -1,0 +1,281 @@
+"""Attention that draws its own dropout, in Mosaic GPU, for the H100 and its generation.
+
+This is FlashAttention's method: each program holds one tile of a head's queries, streams the keys
+and values past it, and keeps a running softmax, so the scores are never stored. The gradient
+recomputes them twice, holding the queries and then the keys, which needs no atomic sums.
+
+`qkv` is `(N, L, 3 * heads, D)`: the heads of the queries, then of the keys, then of the values.
+`L` is a multiple of `TILE`, and `D` is 64 or 128.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from fluxlike.kernels.dropping import is_kept
+
+TILE = 64
+_HIDDEN = -1e30  # a masked key's product; minus infinity would give NaN in the running softmax
+_load: Any = plgpu.load  # the oldest JAX, where this never runs, gives it other arguments
+_MATRIX = plgpu.Layout.WGMMA
+_IN_SHARED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+
+Vectors = dict[str, Any]  # by name, a value for each query or each key: `(N, heads, length)`
+
+
+class Settings(NamedTuple):
+    queries: int  # how many of the `L` positions have one, as a multiple of `TILE`
+    scale: float  # of `q @ k.T`
+    rate: float  # of dropout
+    ahead: int | None  # a query sees the keys up to its own index plus this, or all
+
+    def exp(self, dots: jax.Array) -> jax.Array:
+        """Of scaled products. The hardware's exponential is of base 2."""
+        return jnp.exp2(dots * (self.scale * math.log2(math.e)))
+
+
+class Sides(NamedTuple):
+    """What the kernels read besides `qkv`. With dropout, both sides have `words`."""
+
+    lengths: jax.Array  # (N,): where each row's last key ends
+    of_queries: Vectors
+    of_keys: Vectors
+
+
+def sides(mask: jax.Array | None, words: Sequence[jax.Array], shape: tuple[int, ...]) -> Sides:
+    """From a mask `(N, L)` on the keys, and dropout's words, for `shape = (N, heads, L)`."""
+    of_queries, of_keys = ({"words": x} for x in words) if words else ({}, {})
+    if mask is None:
+        return Sides(jnp.full(shape[:1], shape[2], jnp.int32), of_queries, of_keys)
+    lengths = (mask * jnp.arange(1, shape[2] + 1, dtype=jnp.int32)[None]).max(1)
+    hiding = jnp.where(mask, jnp.float32(0), jnp.float32(_HIDDEN))
+    of_keys["hiding"] = jnp.broadcast_to(hiding[:, None], shape)
+    return Sides(lengths, of_queries, of_keys)
+
+
+def _zeros(*shape: int) -> jax.Array:
+    layout = _MATRIX if len(shape) == 2 else _MATRIX.reduce(1)
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
+
+
+def _spread(vector: jax.Array, axis: int, like: jax.Array) -> jax.Array:
+    return lax.broadcast_in_dim(vector, like.shape, [axis])
+
+
+def _dots(*pairs: tuple) -> list[jax.Array]:
+    """`a @ b.T` for each pair of tiles in shared memory."""
+
+    def run(*sums: Any) -> list[jax.Array]:
+        for total, (a, b) in zip(sums, pairs, strict=True):
+            plgpu.wgmma(total, a, b.transpose((1, 0)))
+        return [total[...] for total in sums]
+
+    return pl.run_scoped(run, *(plgpu.ACC((TILE, TILE), jnp.float32) for _ in pairs))
+
+
+def _add_product(total: jax.Array, a: jax.Array, b: Any) -> jax.Array:
+    narrow = a.astype(b.dtype)
+    return pl.run_state(lambda sums: plgpu.wgmma(sums, narrow, b))(plgpu.ACC.init(total))
+
+
+class _Program:
+    """One place in the grid. It holds a tile of queries, or with `holds_keys` one of keys."""
+
+    def __init__(self, settings: Settings, sides: Sides, scratch: tuple, holds_keys: bool) -> None:
+        self.settings, self.holds_keys = settings, holds_keys
+        self.row, self.head = lax.axis_index("row"), lax.axis_index("head")
+        self.start, self.length = lax.axis_index("tile") * TILE, sides.lengths[self.row]
+        self.rows = pl.ds(self.start, TILE)
+        self.own = sides.of_keys if holds_keys else sides.of_queries
+        self.other = sides.of_queries if holds_keys else sides.of_keys
+        *self.shared, self.shared_vector, self.arrived = scratch
+
+    def matrix(self, array: Any, third: int = 0) -> Any:
+        """This program's head, in an array of one kind or in a third of `qkv`."""
+        return array.at[self.row, :, self.head + third * (array.shape[2] // 3)]
+
+    def hold(self, *matrices: Any) -> Vectors:
+        """Bring this program's tile of each to shared memory, and give its side's vectors."""
+        for i, matrix in enumerate(matrices):
+            plgpu.copy_gmem_to_smem(matrix.at[self.rows], self.shared[i], self.arrived.at[i])
+        load = functools.partial(_load, layout=_MATRIX.reduce(1), optimized=False)
+        own = {name: load(x.at[self.row, self.head, self.rows]) for name, x in self.own.items()}
+        for i in range(len(matrices)):
+            plgpu.barrier_wait(self.arrived.at[i])
+        return own
+
+    def _steps(self) -> tuple[Any, Any]:
+        """The first streamed tile that masks and causality leave, and how many there are."""
+        queries, ahead, size = self.settings.queries, self.settings.ahead, jnp.int32(TILE)
+        if self.holds_keys:
+            first = 0 if ahead is None else lax.div(jnp.clip(self.start - ahead, 0, queries), size)
+            return first, jnp.where(self.start < self.length, queries // TILE - first, jnp.int32(0))
+        end = self.length if ahead is None else jnp.clip(self.start + TILE + ahead, 0, self.length)
+        return 0, lax.div(end + size - 1, size)
+
+    def stream(self, step: Callable, matrices: Sequence, carry: tuple) -> tuple:
+        """`step(start, tiles, vectors, carry)` for each tile of the other side, loaded ahead."""
+        first, count = self._steps()
+
+        def body(index: tuple, *parts: Any) -> tuple:
+            loaded = (_load(x, layout=_MATRIX.reduce(0)) for x in parts[2:-1])
+            vectors = dict(zip(self.other, loaded, strict=True))
+            carry = step((first + index[0]) * TILE, parts[:2], vectors, parts[-1])
+            if vectors:
+                plgpu.commit_smem()  # their reading must end before the next copy lands there
+            return carry
+
+        tile = plgpu.BlockSpec(
+            self.shared[0].shape, lambda i: (first + i, 0), transforms=_IN_SHARED
+        )
+        vector = plgpu.BlockSpec((TILE,), lambda i: (first + i,))
+        specs = [tile, tile, *[vector] * len(self.other)]
+        pipeline = plgpu.emit_pipeline(
+            body, grid=(count,), in_specs=specs, max_concurrent_steps=2, init_carry=carry
+        )
+        return pipeline(*matrices, *(x.at[self.row, self.head] for x in self.other.values()))
+
+    def masked(self, dots: jax.Array, of_keys: Vectors, start: jax.Array) -> jax.Array:
+        keys, ahead = 0 if self.holds_keys else 1, self.settings.ahead
+        if "hiding" in of_keys:
+            dots += _spread(of_keys["hiding"], keys, dots)
+        if ahead is None:
+            return dots
+        lead = self.start - start if self.holds_keys else start - self.start  # of the keys' tile
+
+        def without_the_future() -> jax.Array:
+            key, query = (
+                plgpu.broadcasted_iota(jnp.int32, dots.shape, axis, layout=_MATRIX)
+                for axis in (keys, 1 - keys)
+            )
+            return jnp.where(key - query <= ahead - lead, dots, _HIDDEN)
+
+        return lax.cond(lead + TILE - 1 > ahead, without_the_future, lambda: dots)
+
+    def dropped(self, own: Vectors, other: Vectors, *tiles: jax.Array) -> Sequence[jax.Array]:
+        if "words" not in own:
+            return tiles
+        words = _spread(own["words"], 0, tiles[0]), _spread(other["words"], 1, tiles[0])
+        kept = is_kept(*words, self.settings.rate)
+        return [jnp.where(kept, x, 0.0) for x in tiles]
+
+    def store(self, values: Sequence[jax.Array], scratch: Sequence, places: Sequence) -> None:
+        """Write this program's part of each place, by way of shared memory."""
+        for value, shared in zip(values, scratch, strict=False):
+            shared[...] = value.astype(shared.dtype)
+        plgpu.commit_smem()
+        for shared, place in zip(scratch, places, strict=False):
+            plgpu.copy_smem_to_gmem(shared, place.at[self.rows])
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+
+def _forward(settings: Settings, inputs: tuple, outputs: tuple, scratch: tuple) -> None:
+    qkv, sides = inputs
+    program = _Program(settings, sides, scratch, False)
+    q, k, v = (program.matrix(qkv, third) for third in range(3))
+    own, queries = program.hold(q), program.shared[0]
+
+    def step(start: jax.Array, tiles: tuple, other: Vectors, carry: tuple) -> tuple:
+        (keys, values), (y, top, total) = tiles, carry
+        dots = program.masked(_dots((queries, keys))[0], other, start)
+        new_top = jnp.maximum(top, dots.max(1))
+        weights, decay = settings.exp(dots - _spread(new_top, 0, dots)), settings.exp(top - new_top)
+        total = total * decay + weights.sum(1)
+        (weights,) = program.dropped(own, other, weights)
+        return _add_product(y * _spread(decay, 0, y), weights, values), new_top, total
+
+    start = _zeros(*queries.shape), _zeros(TILE) + _HIDDEN, _zeros(TILE)
+    y, top, total = program.stream(step, (k, v), start)
+    sees_a_key = top > _HIDDEN / 2
+    gain = jnp.where(sees_a_key, 1 / ((1 - settings.rate) * total), 0.0)
+    log_sum = jnp.where(sees_a_key, top + jnp.log(total) * (1 / settings.scale), -_HIDDEN)
+    places = program.matrix(outputs[0]), outputs[1].at[program.row, program.head]
+    program.store((y * _spread(gain, 0, y), log_sum), (queries, program.shared_vector), places)
+
+
+def _half_of_gradient(program: _Program, qkv: Any, dy: Any, d_qkv: Any) -> None:
+    """The gradient of a tile of queries, or with `holds_keys` that of the keys and values."""
+    settings, holds_keys = program.settings, program.holds_keys
+    queries = program.matrix(qkv), program.matrix(dy)
+    keys = program.matrix(qkv, 1), program.matrix(qkv, 2)
+    own = program.hold(*(keys if holds_keys else queries))
+
+    def step(start: jax.Array, tiles: tuple, other: Vectors, totals: tuple) -> tuple:
+        of_queries, of_keys = (other, own) if holds_keys else (own, other)
+        dots, slopes = _dots(*zip(program.shared, tiles, strict=True))
+        log_sum, mean = (_spread(of_queries[x], int(holds_keys), dots) for x in ("log_sum", "mean"))
+        weights = settings.exp(program.masked(dots, of_keys, start) - log_sum)
+        used, slopes = program.dropped(own, other, weights, slopes)
+        return tuple(map(_add_product, totals, (weights * (slopes - mean), used), tiles))
+
+    places = [program.matrix(d_qkv, third) for third in ((1, 2) if holds_keys else (0,))]
+    start = tuple(_zeros(*program.shared[0].shape) for _ in places)
+    totals = program.stream(step, queries if holds_keys else keys, start)
+    gains = settings.scale / (1 - settings.rate), 1 / (1 - settings.rate)
+    values = [total * gain for total, gain in zip(totals, gains, strict=False)]
+    program.store(values, program.shared, places)
+
+
+def _backward(settings: Settings, inputs: tuple, outputs: tuple, scratch: tuple) -> None:
+    qkv, sides, dy = inputs
+    first, second = (_Program(settings, sides, scratch, holds_keys) for holds_keys in (False, True))
+    pl.when(first.start < settings.queries)(lambda: _half_of_gradient(first, qkv, dy, *outputs))
+    _half_of_gradient(second, qkv, dy, *outputs)
+
+
+def _launch(kernel: Callable, settings: Settings, inputs: tuple, outputs: tuple) -> Sequence:
+    """Run `kernel(settings, inputs, outputs, scratch)` for each tile of the first output."""
+    leaves, structure = jax.tree.flatten(inputs)
+    (rows, _, thrice, features), dtype = inputs[0].shape, inputs[0].dtype
+    tile = plgpu.SMEM((TILE, features), dtype, transforms=_IN_SHARED)
+    scratch = tile, tile, plgpu.SMEM((TILE,), jnp.float32), plgpu.Barrier(num_barriers=2)
+
+    def body(*refs: Any) -> None:
+        given = jax.tree.unflatten(structure, refs[: len(leaves)])
+        kernel(settings, given, refs[len(leaves) : -len(scratch)], refs[-len(scratch) :])
+
+    with jax.enable_x64(False):  # or Python's numbers would be 64 bits wide in the kernel
+        return plgpu.kernel(
+            body,
+            out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs],
+            scratch_types=scratch,
+            grid=(rows, thrice // 3, outputs[0].shape[1] // TILE),
+            grid_names=("row", "head", "tile"),
+            kernel_name=f"flash{kernel.__name__}",
+            compiler_params=plgpu.CompilerParams(approx_math=True),
+        )(*leaves)
+
+
+def _with_residuals(settings: Settings, qkv: jax.Array, sides: Sides) -> tuple:
+    rows, _, thrice, features = qkv.shape
+    outputs = (
+        jax.ShapeDtypeStruct((rows, settings.queries, thrice // 3, features), qkv.dtype),
+        jax.ShapeDtypeStruct((rows, thrice // 3, settings.queries), jnp.float32),
+    )
+    y, log_sum = _launch(_forward, settings, (qkv, sides), outputs)
+    return y, (qkv, sides, y, log_sum)
+
+
+def _gradient(settings: Settings, residuals: tuple, dy: jax.Array) -> tuple:
+    qkv, sides, y, log_sum = residuals
+    # Each query's weighted mean of the slopes of its weights, before dropout's gain.
+    mean = (dy.astype(jnp.float32) * y.astype(jnp.float32)).sum(-1) * (1 - settings.rate)
+    of_queries = sides.of_queries | {"log_sum": log_sum, "mean": mean.swapaxes(1, 2)}
+    inputs = qkv, sides._replace(of_queries=of_queries), dy
+    return _launch(_backward, settings, inputs, (qkv,))[0], None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def attend(settings: Settings, qkv: jax.Array, sides: Sides) -> jax.Array:
+    """`(N, settings.queries, heads, D)`. The gradient of any queries after those is not written."""
+    return _with_residuals(settings, qkv, sides)[0]
+
+
+attend.defvjp(_with_residuals, _gradient)
