@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import itertools
 import json
 import os
 import subprocess
@@ -13,6 +14,7 @@ OURS, TORCH, PEERS = (f"benchmarks.with_{name}:" for name in ("fluxlike", "torch
 STEP, FIT = {"fluxlike step": OURS + "step"}, {"fluxlike fit": OURS + "fit"}
 EAGER, COMPILED = {"PyTorch eager": TORCH + "eager"}, {"PyTorch compiled": TORCH + "compiled"}
 GRAPH = {"PyTorch CUDA graph": TORCH + "graph"}
+CUDNN = {"PyTorch compiled, cuDNN's attention": TORCH + "compiled_with_cudnn"}
 SMALL = {
     **FIT,
     **STEP,
@@ -20,7 +22,9 @@ SMALL = {
     **COMPILED,
     "Keras, 50 steps a call": PEERS + "keras",
     "Flax NNX": PEERS + "flax",
+    "Flax NNX, flattened once": PEERS + "flax_flattened",
     "Equinox": PEERS + "equinox",
+    "Equinox, flattened once": PEERS + "equinox_flattened",
 }
 CALL = {"fluxlike model(x)": OURS + "call", "PyTorch eager": TORCH + "call"}
 LOOP = {
@@ -39,7 +43,12 @@ GENERATE = {
 }
 # The rows of one group are in memory at the same time.
 GROUPS = {
-    "cpu": [{"mlp": SMALL}, {"cnn": SMALL}, {"call": CALL, "loop": LOOP, "predict": PREDICT}],
+    "cpu": [
+        {"mlp": SMALL},
+        {"cnn": SMALL},
+        {"call": CALL, "loop": LOOP, "predict": PREDICT},
+        {"mobilenet": STEP | EAGER, "mobilenet_predict": PREDICT},
+    ],
     "gpu": [
         {
             "mlp": SMALL | GRAPH,
@@ -60,7 +69,8 @@ GROUPS = {
             "resnet_predict": PREDICT
             | {"PyTorch compiled, CUDA graphs": TORCH + "predict_compiled"},
         },
-        {"gpt2": STEP | COMPILED | EAGER},
+        {"gpt2": STEP | CUDNN | EAGER, "attention": STEP | EAGER},
+        {"bert": STEP | CUDNN | COMPILED | EAGER},
         {"gpt2_token": GENERATE, "llama_token": GENERATE},
         {
             "resnet": STEP
@@ -93,12 +103,8 @@ def versions():
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "rows",
-        nargs="*",
-        help="mlp cnn call loop predict; on a GPU also lstm upload read resnet resnet_call "
-        "resnet_predict gpt2 gpt2_token llama_token",
-    )
+    known = (f"{kind.upper()}: {' '.join(itertools.chain(*rows))}" for kind, rows in GROUPS.items())
+    parser.add_argument("rows", nargs="*", help="; ".join(known))
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is a GPU")
     parser.add_argument(
         "--jobs", type=int, default=1, help="contenders that compile at once; timings never overlap"

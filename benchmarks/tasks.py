@@ -7,7 +7,11 @@ from pathlib import Path
 import numpy as np
 
 LEARNING_RATE = 3e-4
-BATCH = {"mlp": 128, "loop": 128, "cnn": 128, "lstm": 64, "resnet": 256, "gpt2": 16}
+BATCH = {"mlp": 128, "loop": 128, "cnn": 128, "lstm": 64, "resnet": 256, "mobilenet": 8}
+BATCH |= {"gpt2": 16, "bert": 32, "attention": 2}
+IN_BFLOAT16 = ("resnet", "gpt2", "bert")
+ON_PHOTOS = ("resnet", "mobilenet")  # of uint8
+REGRESSIONS = {"lstm": (256, 512), "attention": (8192, 768)}  # with the shape of a sample
 MLPS = ("mlp", "call", "loop", "predict")  # the rows that share that network
 # A token of these is one unit, in calls that continue one prompt by `NEW_TOKENS`.
 GENERATORS = {
@@ -18,6 +22,15 @@ GENERATORS = {
     ),
 }
 PROMPT, NEW_TOKENS = list(range(100, 132)), 128
+# MobileNetV3-Large: each block's kernel size; its widened, output and squeezed channels; whether
+# it has hardswish for ReLU; and its stride.
+MOBILE_BLOCKS = [
+    (3, 16, 16, 0, False, 1), (3, 64, 24, 0, False, 2), (3, 72, 24, 0, False, 1),
+    (5, 72, 40, 24, False, 2), (5, 120, 40, 32, False, 1), (5, 120, 40, 32, False, 1),
+    (3, 240, 80, 0, True, 2), (3, 200, 80, 0, True, 1), (3, 184, 80, 0, True, 1),
+    (3, 184, 80, 0, True, 1), (3, 480, 112, 120, True, 1), (3, 672, 112, 168, True, 1),
+    (5, 672, 160, 168, True, 2), (5, 960, 160, 240, True, 1), (5, 960, 160, 240, True, 1),
+]  # fmt: skip
 
 
 @dataclasses.dataclass
@@ -30,6 +43,7 @@ class Contender:
     granule: int = 1  # `run` takes multiples of this
     fewest: int = 1
     peak_bytes: Callable[[], int] = lambda: 0
+    check: Callable[[], float] | None = None  # the loss in test mode, if dropout blurs `probe`'s
 
 
 @dataclasses.dataclass
@@ -50,13 +64,17 @@ class Task:
     def data(self, batches=2):
         """Inputs and targets. The large rows have `batches` of them, and the small ones many."""
         rng = np.random.default_rng(0)
-        if self.row == "lstm":
-            x = rng.standard_normal((batches * self.batch, 256, 512), np.float32)
+        if self.row in REGRESSIONS:
+            x = rng.standard_normal((batches * self.batch, *REGRESSIONS[self.row]), np.float32)
             return x, np.tanh(x)
         if self.row == "gpt2":
             tokens = rng.integers(50257, size=(batches * self.batch, 1025), dtype=np.int32)
             return tokens[:, :-1].copy(), tokens[:, 1:].copy()
-        if self.row == "resnet":
+        if self.row == "bert":  # 0 is padding
+            tokens = rng.integers(1, 30522, (batches * self.batch, 512), dtype=np.int32)
+            tokens[np.arange(512) >= rng.integers(256, 513, (len(tokens), 1))] = 0
+            return tokens, (np.arange(len(tokens)) % 8 == 0).astype(np.int32)
+        if self.row in ON_PHOTOS:
             images = rng.integers(256, size=(batches * self.batch, 224, 224, 3), dtype=np.uint8)
             return images, rng.integers(10, size=len(images), dtype=np.int32)
         count = self.batch * (500 if self.on_gpu else 50 if self.row in MLPS else 10)

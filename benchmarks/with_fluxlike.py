@@ -1,6 +1,7 @@
 """Each row through fluxlike's public API, with its checks on and no flags."""
 
 import itertools
+import operator
 import time
 
 import jax
@@ -9,7 +10,45 @@ import numpy as np
 import optax
 
 import fluxlike as fl
-from benchmarks.tasks import GENERATORS, LEARNING_RATE, MLPS, NEW_TOKENS, PROMPT, Contender
+from benchmarks.tasks import (
+    GENERATORS,
+    IN_BFLOAT16,
+    LEARNING_RATE,
+    MLPS,
+    MOBILE_BLOCKS,
+    NEW_TOKENS,
+    ON_PHOTOS,
+    PROMPT,
+    REGRESSIONS,
+    Contender,
+)
+
+
+def mobilenet():
+    def conv_norm(size, inputs, outputs, activation=fl.identity, **options):
+        conv = fl.CrossCor((size, size), inputs, outputs, pad=size // 2, bias=False, **options)
+        return [conv, fl.BatchNorm(outputs, activation)]
+
+    layers, channels = conv_norm(3, 3, 16, fl.hardswish, stride=2), 16
+    for size, wide, outputs, squeezed, hard, stride in MOBILE_BLOCKS:
+        activation = fl.hardswish if hard else fl.relu
+        body = conv_norm(1, channels, wide, activation) if wide != channels else []
+        body += conv_norm(size, wide, wide, activation, stride=stride, groups=wide)
+        if squeezed:
+            gate = fl.Chain(
+                fl.AdaptiveMeanPool((1, 1)),
+                fl.CrossCor((1, 1), wide, squeezed, fl.relu),
+                fl.CrossCor((1, 1), squeezed, wide, fl.hardsigmoid),
+            )
+            body.append(fl.SkipConnection(gate, operator.mul))
+        block = fl.Chain(*body, *conv_norm(1, wide, outputs))
+        skips = stride == 1 and outputs == channels
+        layers.append(fl.SkipConnection(block, operator.add) if skips else block)
+        channels = outputs
+    return fl.Chain(
+        *layers, *conv_norm(1, channels, 960, fl.hardswish), fl.GlobalMeanPool(), fl.flatten,
+        fl.Dense(960, 1280, fl.hardswish), fl.Dense(1280, 1000),
+    )  # fmt: skip
 
 
 def build(row):
@@ -24,15 +63,23 @@ def build(row):
         )  # fmt: skip
     if row == "lstm":
         return fl.Chain(fl.LSTM(512, 512), fl.LSTM(512, 512))
+    if row == "attention":
+        return fl.MultiHeadAttention(768, heads=12, bias=True)
+    if row == "bert":
+        return fl.models.bert(classes=2)
+    if row.startswith("mobilenet"):
+        return mobilenet()
     return fl.models.gpt2() if row == "gpt2" else fl.models.resnet(50)
 
 
 def write_weights(row, folder):
-    """Every trainable array by its path, or for a generator the files that Transformers reads."""
+    """Every trainable array by its path, or the files that Transformers reads."""
     if row in GENERATORS:
         fl.seed(0)
         name, sizes = GENERATORS[row]
         fl.models.save_pretrained(folder / row, fl.bf16(getattr(fl.models, name)(**sizes)))
+    elif row == "bert":
+        fl.models.save_pretrained(folder / row, build(row))
     else:
         np.savez(folder / f"{row}.npz", **fl.read(fl.state(build(row), trainable=True)))
 
@@ -47,21 +94,30 @@ def _count(model):
 
 def _traced(task):
     """PyTorch's own model for the row, behind the change of layout that it needs."""
-    from benchmarks import with_torch
+    from benchmarks import torch_models
 
-    module = with_torch.with_weights(task)
+    module = torch_models.with_weights(task)
     example = task.data()[0][:2].transpose(0, 3, 1, 2) / 255
     return fl.Chain(lambda x: x.transpose(0, 3, 1, 2), fl.trace_torch(module, example))
 
 
-def _trainer(task, traced=False):
+def _loss(row):
     def loss(model, x, y):
-        output = model(x / 255 if task.row == "resnet" else x)
-        return fl.mse(output, y) if task.row == "lstm" else fl.logitcrossentropy(output, y)
+        keywords = (
+            {"mask": x > 0} if row == "bert" else {"causal": True} if row == "attention" else {}
+        )
+        output = model(x / 255 if row in ON_PHOTOS else x, **keywords)
+        return fl.mse(output, y) if row in REGRESSIONS else fl.logitcrossentropy(output, y)
 
+    return loss
+
+
+def _trainer(task, traced=False):
     model = (_traced(task) if traced else build(task.row)) | _mover(task)
-    half = jnp.bfloat16 if task.row in ("resnet", "gpt2") else None
-    return fl.Trainer(loss, model, optax.adam(LEARNING_RATE), compute_dtype=half), _count(model)
+    half = jnp.bfloat16 if task.row in IN_BFLOAT16 else None
+    return fl.Trainer(
+        _loss(task.row), model, optax.adam(LEARNING_RATE), compute_dtype=half
+    ), _count(model)
 
 
 def _peak():
@@ -77,8 +133,16 @@ def step(task, *, traced=False):
             trainer.step(*batch)
         trainer.sync()
 
+    def check():
+        return float(_loss(task.row)(fl.bf16(trainer.model), *batches[0]))
+
     return Contender(
-        count, lambda: float(trainer.step(*batches[0])), run, fewest=16, peak_bytes=_peak
+        count,
+        lambda: float(trainer.step(*batches[0])),
+        run,
+        fewest=16,
+        peak_bytes=_peak,
+        check=check if task.row == "bert" else None,
     )
 
 

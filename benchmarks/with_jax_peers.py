@@ -1,5 +1,6 @@
 """The MLP and the CNN in Flax NNX, Equinox and Keras, each in its fastest documented form."""
 
+import functools
 import itertools
 import os
 
@@ -36,7 +37,26 @@ def _contender(task, params, step):
     )
 
 
-def flax(task):
+def _flattened(task, params, forward):
+    """A step under plain `jax.jit`, on a state that is flattened once and donated."""
+    optimizer = optax.adam(LEARNING_RATE)
+    leaves, structure = jax.tree.flatten((params, optimizer.init(params)))
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def update(leaves, x, y):
+        params, opt = structure.unflatten(leaves)
+        loss, grads = jax.value_and_grad(lambda p: _entropy(forward(p, x), y))(params)
+        updates, opt = optimizer.update(grads, opt)
+        return loss, jax.tree.leaves((optax.apply_updates(params, updates), opt))
+
+    def step(*batch):
+        loss, leaves[:] = update(leaves, *batch)
+        return loss
+
+    return _contender(task, params, step)
+
+
+def flax(task, *, flattened=False):
     from flax import nnx
 
     class Net(nnx.Module):
@@ -63,11 +83,18 @@ def flax(task):
         return loss
 
     model = Net()
+    if flattened:
+        graph, params = nnx.split(model)
+        return _flattened(task, params, lambda params, x: nnx.merge(graph, params)(x))
     optimizer = nnx.Optimizer(model, optax.adam(LEARNING_RATE), wrt=nnx.Param)
     return _contender(task, nnx.state(model, nnx.Param), nnx.cached_partial(step, model, optimizer))
 
 
-def equinox(task):
+def flax_flattened(task):
+    return flax(task, flattened=True)
+
+
+def equinox(task, *, flattened=False):
     import equinox as eqx
 
     layers, key = [], jax.random.key(0)
@@ -88,6 +115,8 @@ def equinox(task):
                 x = jax.nn.relu(layer(x.transpose(1, 2, 0).ravel() if x.ndim == 3 else x))
         return layers[-1](x)
 
+    if flattened:
+        return _flattened(task, layers, jax.vmap(forward, (None, 0)))
     optimizer = optax.adam(LEARNING_RATE)
     state = [layers, optimizer.init(layers)]
 
@@ -105,6 +134,10 @@ def equinox(task):
         return loss
 
     return _contender(task, layers, step)
+
+
+def equinox_flattened(task):
+    return equinox(task, flattened=True)
 
 
 def keras(task):

@@ -50,8 +50,9 @@ def main(entry, row, folder, platform):
             * contender.granule
         )
 
+    checked = {"first": contender.check()} if contender.check else {}
     start = time.perf_counter()
-    reply = {"first": contender.probe(), "startup": time.perf_counter() - start}
+    reply = {"first": contender.probe(), "startup": time.perf_counter() - start} | checked
     count = rounded(1)
     for _ in range(3):
         timed(contender, count)
@@ -64,7 +65,7 @@ def main(entry, row, folder, platform):
         elif command == "profile":
             reply = kernel_times(contender, rounded(1))
         else:
-            reply = {"peak": contender.peak_bytes(), "last": contender.probe()}
+            reply = {"peak": contender.peak_bytes(), "last": (contender.check or contender.probe)()}
         print(json.dumps(reply), file=replies)
 
 
