@@ -207,6 +207,25 @@ def test_a_file_that_takes_fewer_sizes_than_its_model_says_so(path):
     refuses(path, "size must be at least 8, in steps of 8", randn(1, 15, 15, 2))
 
 
+def test_a_size_that_the_model_refuses_ends_the_range_with_a_warning(path):
+    def not_eight(x):
+        if 7 < x.shape[1] < 9:
+            raise ValueError("any length but 8")
+        return -x
+
+    with pytest.warns(UserWarning, match="1 to 7. The model also works at 9"):
+        export(path, not_eight, sequences(randn(2, 5, 4)))
+
+
+@pytest.mark.parametrize(
+    "model", [lambda x: x[0] if x.shape[0] == 1 else x, lambda x: -x if x.shape[0] == 1 else x]
+)
+def test_a_file_that_differs_on_a_batch_of_one_says_so(path, model):
+    with pytest.warns(UserWarning, match="on a batch of one"):
+        export(path, model, randn(2, 4))
+    agree(path, model, randn(5, 4))
+
+
 def halved(x):
     """Each of these is half the length, rounded up."""
     even = jnp.pad(x, [(0, 0), (0, x.shape[1] % 2), (0, 0)])

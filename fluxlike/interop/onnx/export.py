@@ -14,7 +14,7 @@ import numpy as np
 from fluxlike import checks
 from fluxlike.convert import with_data_as_arrays
 from fluxlike.core.arrays import narrow
-from fluxlike.core.errors import public
+from fluxlike.core.errors import public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten
 from fluxlike.environment import optional
@@ -76,7 +76,13 @@ def export_onnx(
         raise ValueError("the model returns no arrays, so there is nothing to export")
     freedom = find_freedom(program.run, inputs)
     with drafted(target) as draft:
-        if mismatch := program.attempt(draft, inputs, freedom):
+        mismatch = program.attempt(draft, inputs, freedom)
+        if mismatch and mismatch.trial > len(freedom.trials):  # it still serves larger batches
+            warn(
+                f"on a batch of one, the file's {mismatch.output!r} differs from the model's: "
+                f"{mismatch.difference}. Give squeeze its axis, and do not test the batch with =="
+            )
+        elif mismatch:
             culprit = _culprit(model, call_form, spread, draft, inputs, freedom)
             raise _disagreement(mismatch, culprit, freedom)
         publish(draft, target)
@@ -104,7 +110,8 @@ class _Program:
         """Write the file, and say where it differs from JAX, if it does."""
         graph = self._graph(example, freedom)
         write(graph, path)
-        trials = [example.arrays, *map(example.resized, freedom.trials)]
+        others = [*freedom.trials, *([freedom.lone] if freedom.lone else [])]
+        trials = [example.arrays, *map(example.resized, others)]
         return first_mismatch(path, graph, self.run, trials)
 
     def _graph(self, example: Example, freedom: Freedom) -> Graph:

@@ -112,6 +112,7 @@ class Freedom(NamedTuple):
     symbols: dict[str, Any]
     takes_smallest: bool  # whether all but the batch may be at their least at once
     trials: list[dict[str, int]]  # sizes, other than the example's, at which to check the file
+    lone: dict[str, int] | None  # those of one more, with a batch of one
 
 
 def find_freedom(forward: Callable[[list], Any], example: Example) -> Freedom:
@@ -122,9 +123,11 @@ def find_freedom(forward: Callable[[list], Any], example: Example) -> Freedom:
         # With a number too, because JAX lets a symbolic reshape to fixed sizes pass.
         if error := prober.failure(base) or prober.failure(ranges):
             raise _fixed_batch(example.specs(prober.symbols(ranges)), error) from error
-    named = [name for name in base if name != BATCH]
+    named, lone = [name for name in base if name != BATCH], None
+    if example.sizes.get(BATCH, 1) > 1 and not prober.failure(base | {BATCH: 1}):
+        lone = base | {BATCH: 1}
     if not named:
-        return Freedom(ranges, prober.symbols(ranges), True, [base])
+        return Freedom(ranges, prober.symbols(ranges), True, [base], lone)
     other, smallest = dict(base), dict(base)
     for index, name in enumerate(named):
         ranges[name] = span = _Search(prober, base, name).range()
@@ -134,7 +137,7 @@ def find_freedom(forward: Callable[[list], Any], example: Example) -> Freedom:
         raise _not_free(" with ".join(named), error) from error
     takes_smallest = prober.failure(smallest) is None
     trials = [other, smallest] if takes_smallest and smallest != other else [other]
-    return Freedom(ranges, prober.symbols(ranges), takes_smallest, trials)
+    return Freedom(ranges, prober.symbols(ranges), takes_smallest, trials, lone)
 
 
 def _beside(size: int, span: Range, steps: int) -> int:
@@ -166,6 +169,7 @@ class _Search:
             span = Range(max(least, traced), None, step)
         if self.error(span):
             span = self._limited(span)
+            left_out += [span.most + 2 * step] if span.most else []
         if works := [size for size in left_out if not self.error(size)]:
             warn(
                 f"the file takes a {self.name} of {span}. The model also works at {works[0]}, "
