@@ -322,6 +322,57 @@ def test_other_python_state_gets_a_warning():
         fl.trace_torch(nn.Sequential(nn.Dropout(), nn.Dropout().eval()), ROWS)
     with pytest.warns(UserWarning, match="float64 becomes float32"):
         fl.trace_torch(nn.Linear(3, 2).double(), ROWS.double())
+    with pytest.warns(UserWarning, match="float64 becomes float32"):
+        fl.trace_torch(Module(lambda self, x: x.double().cumsum(0).float()), ROWS)
+
+
+@pytest.mark.parametrize(
+    "grow",
+    [
+        lambda x: x * 1000003,
+        lambda x: x << 20,
+        lambda x: x**3,
+        lambda x: x.prod(0),
+        lambda x: (x * 1e6).long(),
+        lambda x: (x * 400000).sum() + 1,
+    ],
+)
+def test_an_integer_that_would_wrap_is_an_error(grow):
+    module, large = Module(lambda self, x: grow(x) % 17), torch.tensor([5000, 5001, 5002])
+    model = fl.trace_torch(module, torch.arange(3))
+    assert_same_output(model, module, torch.arange(1, 5))
+    for run in model, lambda x: fl.predict(model, x), lambda x: fl.trace_torch(module, x):
+        with pytest.raises(ValueError, match="jax_enable_x64"):
+            run(large.numpy())
+    with jax.enable_x64(True):
+        assert_same_output(model, module, large)
+
+
+@pytest.mark.parametrize("convert", [fl.f16, fl.bf16])
+def test_a_finite_mask_stays_finite_in_half_precision(convert):
+    def forward(self, x):
+        return self.dense(x).masked_fill(x > -9, torch.finfo(x.dtype).min).softmax(-1)
+
+    model = convert(fl.trace_torch(Module(forward, dense=nn.Linear(3, 3)), ROWS))
+    assert_close(fl.f32(model(convert(ROWS.numpy()))), np.full((4, 3), 1 / 3), 1e-2)
+
+
+def test_pytorchs_own_encoder_takes_a_padding_mask_at_any_batch():
+    module = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, 0, batch_first=True), 1)
+    x, padding = torch.randn(3, 5, 8), torch.arange(5) >= torch.tensor([[3], [5], [4]])
+    model = fl.trace_torch(module, x[:2], src_key_padding_mask=padding[:2])
+    assert torch.backends.mha.get_fastpath_enabled()
+    for n in 1, 3:
+        assert_same_output(model, module, x[:n], src_key_padding_mask=padding[:n])
+
+
+def test_common_slips_in_a_module_are_named():
+    with pytest.raises(ValueError, match="0 has momentum=None"):
+        fl.trace_torch(nn.Sequential(nn.BatchNorm1d(3, momentum=None)), ROWS)
+    with pytest.raises(fl.TrainingError, match=r"training=self\.training"):
+        fl.trace_torch(Module(lambda self, x: F.dropout(x, 0.5)), ROWS)(ROWS)
+    with pytest.raises(fl.ShapeError, match=r"len\(x\)"):
+        fl.trace_torch(Module(lambda self, x: x.view(len(x), -1)), ROWS)(ROWS[:3])
 
 
 @pytest.mark.parametrize(

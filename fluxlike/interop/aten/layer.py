@@ -133,10 +133,18 @@ class _ModelRun(Run):
         if jnp.issubdtype(dtype, jnp.inexact):
             return array if self.is_narrow and is_half(array) else as_float(array, dtype)
         if is_inexact(array):
-            raise TypeError(f"{name} was traced as {dtype}, got {array.dtype}; use astype({dtype})")
+            raise TypeError(
+                f"{name} was traced as {dtype}, got {array.dtype}. Trace the module with that "
+                f"type, or if the values mean the same, use astype({dtype})"
+            )
         return array.astype(dtype if dtype.kind == "b" else jnp.promote_types(array.dtype, dtype))
 
     def _draw(self, shape: tuple) -> jax.Array:
+        if scope_of(self.model) is None:
+            raise TrainingError(
+                "the module draws random values in eval() mode too, as F.dropout does unless it is "
+                "given training=self.training. If that is meant, use predict(model, x, key=key)"
+            )
         return jax.random.uniform(Layer.rng(self.model), shape, jnp.float32)
 
     def _array(self, path: str) -> jax.Array:

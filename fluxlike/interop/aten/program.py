@@ -139,7 +139,8 @@ def _misfit(name: str, shape: tuple, formulas: list[Formula]) -> ShapeError:
     expected = ", ".join(map(text_of, formulas))
     return ShapeError(
         f"expected {name} in the shape ({expected}), in PyTorch's layout; got {tuple(shape)}. "
-        "To free a size that the module allows, trace it with an example where that is not 1"
+        "A size is fixed if the module takes it as a plain number, as len(x), int(n), math.sqrt(n) "
+        "and loops do: write x.size(0) and n ** 0.5. If it was 1, trace it with a larger example"
     )
 
 

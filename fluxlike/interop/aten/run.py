@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlike.interop.aten.overflow import check_overflow
 from fluxlike.interop.aten.program import ITEM, WRITE, Block, Graph, Program, Step, values_in
 from fluxlike.interop.aten.rules.table import Uniform, apply, as_tensor
 from fluxlike.interop.aten.sizes import value_of
@@ -49,7 +50,9 @@ class Run:
         if step.operator == WRITE:
             self.written[arguments[0]] = jax.lax.stop_gradient(as_tensor(arguments[1]))
             return None
-        return apply(step.operator, arguments, self.uniform)
+        result = apply(step.operator, arguments, self.uniform)
+        check_overflow(step.operator, arguments, result, self.uniform)
+        return result
 
     def argument(self, argument: Any, values: dict[int, Any]) -> Any:
         match argument:

@@ -11,7 +11,14 @@ from jax import lax
 from jax.scipy import special
 
 from fluxlike.interop.aten.rules.table import rule
-from fluxlike.interop.aten.rules.types import common_type, converted, held, inexact, widened
+from fluxlike.interop.aten.rules.types import (
+    common_type,
+    converted,
+    held,
+    inexact,
+    saturated,
+    widened,
+)
 from fluxlike.layers.functions import gelu, gelu_erf
 
 
@@ -230,7 +237,7 @@ def clamp(x: jax.Array, low: jax.Array | None, high: jax.Array | None) -> jax.Ar
 @rule("where.self", "pointwise")
 def where(condition: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
     dtype = common_type(x, y)
-    return jnp.where(condition, x.astype(dtype), y.astype(dtype))
+    return jnp.where(condition, saturated(x, dtype), saturated(y, dtype))
 
 
 @_pointwise("hardtanh")

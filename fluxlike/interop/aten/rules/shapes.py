@@ -13,7 +13,14 @@ from jax import lax
 from fluxlike.checks import is_fixed
 from fluxlike.core.errors import ShapeError
 from fluxlike.interop.aten.rules.table import rule
-from fluxlike.interop.aten.rules.types import HUGE, along, axes_of, common_type, converted
+from fluxlike.interop.aten.rules.types import (
+    HUGE,
+    along,
+    axes_of,
+    common_type,
+    converted,
+    saturated,
+)
 from fluxlike.kernels.precision import broadcast
 
 Size = Sequence[Any]
@@ -33,7 +40,7 @@ rule("view_as_complex")(lambda x: jax.lax.complex(*jnp.unstack(x.astype(float), 
 @rule("full")
 def full(size: Size, value: Any, dtype: Any) -> jax.Array:
     dtype = dtype or common_type(value)
-    return jnp.full(tuple(size), converted(value, dtype), dtype)
+    return jnp.full(tuple(size), saturated(value, dtype), dtype)
 
 
 rule("empty.memory_format")(lambda size, dtype: full(size, 0.0, dtype))

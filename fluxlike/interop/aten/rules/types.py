@@ -52,6 +52,14 @@ def converted(x: Any, dtype: Any) -> jax.Array:
         return x.astype(dtype)
 
 
+def saturated(x: Any, dtype: Any) -> jax.Array:
+    """`converted`, except that a mask's -1e9 stays finite in a model cast to half precision."""
+    if dtype not in (jnp.float16, jnp.bfloat16) or getattr(x, "dtype", None) == dtype:
+        return converted(x, dtype)
+    x, most = converted(x, jnp.float32), float(jnp.finfo(dtype).max)
+    return jnp.where(jnp.isfinite(x) & (abs(x) > most), jnp.sign(x) * most, x).astype(dtype)
+
+
 def _large_integer(value: int, dtype: Any) -> int | float:
     if not jnp.issubdtype(dtype, jnp.integer):
         return float(value)

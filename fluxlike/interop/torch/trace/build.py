@@ -124,7 +124,8 @@ class _Draft:
         self.arrays: dict[str, np.ndarray] = {}
         for first, *others in paths.values():
             self.arrays |= dict.fromkeys([first, *others], narrow(as_numpy(tensors[first]), first))
-        if subject.floats is torch.float64 and jax.dtypes.canonicalize_dtype(float) != np.float64:
+        has_doubles = subject.floats is torch.float64 or any(map(Capture.has_doubles, captures))
+        if has_doubles and jax.dtypes.canonicalize_dtype(float) != np.float64:
             warn("the module's float64 becomes float32. To keep it, set jax_enable_x64")
         self.data: dict[str, Any] = {
             "version": VERSION,

@@ -100,6 +100,11 @@ class Capture:
         targets = {node.target for node in self.nodes} - {operator.getitem}
         return set(map(name_of, targets)) - RULES.keys()
 
+    def has_doubles(self) -> bool:
+        """Whether it computes in float64. Python's numbers come as that, but with no axes."""
+        values = (node.meta.get("val") for node in self.nodes)
+        return any(torch.is_tensor(x) and x.ndim and x.dtype is torch.float64 for x in values)
+
     def _example_sizes(self) -> dict[str, int]:
         return {
             formula: size
@@ -200,6 +205,9 @@ def doubled(tensors: Tensors) -> Tensors | None:
 
 
 def capture(subject: Subject, training: bool) -> Capture:
+    for path, part in subject.module.named_modules() if training else ():
+        if getattr(part, "track_running_stats", False) and getattr(part, "momentum", 0) is None:
+            raise Refusal(f"{path or 'it'} has momentum=None; give it a number, such as 0.1")
     if tensors := doubled(subject.example):
         with contextlib.suppress(Refusal):
             result = _freest(subject, training, tensors)

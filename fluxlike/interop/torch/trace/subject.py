@@ -91,6 +91,10 @@ class Subject:
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autocast("cpu", enabled=False))
             stack.enter_context(torch.random.fork_rng(devices=[]))
+            # That path is taken only without gradients, and gives other values at padded places.
+            mha = torch.backends.mha
+            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
             stack.callback(random.setstate, random.getstate())
             stack.callback(np.random.set_state, np.random.get_state())
             tensors: dict[int, torch.Tensor] = {}

@@ -48,7 +48,9 @@ def _outcome(
     sources = {name: values.pop(name) for name in expected.gradients}
     weights = [weights_for(y.shape, i) for i, y in enumerate(expected.outputs.values())]
     with jax.default_matmul_precision("highest"):
-        computed = jax.jit(jax.grad(total, has_aux=True))(sources, values, weights)
+        computed = jax.jit(jax.grad(total, has_aux=True))(
+            *jax.device_put((sources, values, weights))
+        )
     gradients, (results, written) = jax.device_get(computed)
     buffers = {path: written.get(path, values[path]) for path in expected.buffers if path in values}
     return Outcome(dict(zip(expected.outputs, results, strict=True)), buffers, gradients)
@@ -72,6 +74,9 @@ def verify(program: Program, graph: Graph, capture: Capture, arrays: Mapping[str
                 continue
             spread = distance(getattr(shaken(), kind)[name], theirs[name])
             if not agree(array, theirs[name], floats, floor + 4 * spread):
+                if kind == "outputs" and not all(map(torch.is_floating_point, capture.tensors)):
+                    with jax.disable_jit():  # so that a check on integers raises its own error
+                        _outcome(program, graph, capture, arrays, expected)
                 cause = _cause(kind, sorted(custom))
                 raise Refusal(f"{label.format(name)} {_difference(array, theirs[name])}. {cause}")
     if custom:
