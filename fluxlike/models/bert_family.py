@@ -233,10 +233,10 @@ def bert(
     per_token: bool | None = None,
     pretrained: Source | None = None,
 ) -> Bert:
-    """BERT: `model(tokens, mask=, segments=)` takes `(N, T)` tokens to `(N, T, dim)` features.
+    """BERT, an encoder of text, with new or pretrained weights.
 
-    A classifier gives `(N, classes)` logits from each row's first kept token instead, and a token
-    classifier `(N, T, classes)`. `segments`, `(N, T)`, says which sentence each token is in.
+    Call it as `model(tokens, mask=None, segments=None)`. All three are `(N, T)`. `mask` is false at
+    padding, and `segments` says which sentence each token is in.
 
     Args:
         vocab: The number of different tokens; by default 30,522.
@@ -245,11 +245,18 @@ def bert(
         depth: The number of blocks; by default 12.
         heads: The number of attention heads; by default 12.
         hidden: The features inside each block's network; by default `4 * dim`.
-        dropout: The rate everywhere; by default the config's, or 0.1.
-        classes: Makes a classifier, with a new last layer unless the pretrained one has as many.
-        per_token: Whether that classifier is for each token; by default, if the checkpoint's is.
+        dropout: The rate of every dropout; by default the pretrained model's, or 0.1.
+        classes: Makes a classifier with this many outputs. Its last layer is new, unless the
+            pretrained one has as many. None leaves the model with the head it has, if any.
+        per_token: Whether that classifier labels each token, and not the whole row. By default it
+            does so only if the pretrained one does.
         pretrained: The Hugging Face name or the folder of a BERT, RoBERTa, XLM-RoBERTa, DistilBERT
-            or MiniLM. Its config sets the sizes.
+            or MiniLM. Its config sets the sizes, and any that you give must agree. None gives
+            random weights.
+
+    Returns:
+        A model that gives `(N, T, dim)` features. A classifier gives `(N, classes)` logits instead,
+        from each row's first token that is not padding, or `(N, T, classes)` with `per_token`.
 
     Examples:
         >>> model = fl.models.bert(vocab=50, dim=16, depth=1, heads=2, classes=3)

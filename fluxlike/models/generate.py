@@ -190,7 +190,7 @@ def generate(
     stop: int | Iterable[int] | None = None,
     key: jax.Array | None = None,
 ) -> list[list[int]]:
-    """For each prompt, a list of the tokens that follow it.
+    """Continue prompts with a language model, one token at a time.
 
     It is compiled once for each number of prompts, and for each power of two that the longest
     prompt and `count` reach. At temperature 0 a row is the same alone or in a batch, unless
@@ -202,10 +202,15 @@ def generate(
         prompts: Lists of tokens, of any lengths and without padding.
         count: The most new tokens for a prompt.
         temperature: Divides the logits before a token is drawn. At 0 the likeliest is taken.
-        top_k: Then only this many of the likeliest tokens are kept.
-        top_p: Then only the fewest that have this share of the probability that is left.
-        stop: A token, or several. A row ends with the first of them that comes.
-        key: For the draws. By default it comes from the stream of `seed`.
+        top_k: Draws from only this many of the likeliest tokens. None keeps them all.
+        top_p: Draws from only the fewest of the likeliest tokens that together have this share of
+            the probability. It applies after `temperature` and `top_k`. None keeps them all.
+        stop: A token, or several. A row ends with the first of them that comes. With None, every
+            row gets `count` tokens.
+        key: A JAX random key for the draws. None draws from the stream that `seed` sets.
+
+    Returns:
+        For each prompt, a list of its new tokens, without the prompt. A stop token is included.
 
     Examples:
         >>> model = fl.models.llama(vocab=50, dim=16, depth=1, heads=2)

@@ -135,8 +135,9 @@ def gpt2(
     dropout: float = 0.0,
     pretrained: Source | None = None,
 ) -> GPT2:
-    """GPT-2: `model(tokens, mask=)` takes `(N, T)` tokens to `(N, T, vocab)` logits.
+    """GPT-2, a language model, with new or pretrained weights.
 
+    Call it as `model(tokens, mask=None)`. Both are `(N, T)`, and `mask` is false at padding.
     `generate` continues a text, through the model's `cache` and `decode`.
 
     Args:
@@ -147,7 +148,11 @@ def gpt2(
         heads: The number of attention heads; by default 12.
         dropout: The rate for embeddings, attention weights and each block's two results.
         pretrained: A Hugging Face name such as `"openai-community/gpt2"`, or a folder. Its config
-            sets only the sizes; `from_pretrained` also keeps its dropout and its special tokens.
+            sets the sizes, and any that you give must agree. `from_pretrained` also keeps its
+            dropout and its special tokens. None gives random weights.
+
+    Returns:
+        A model that gives `(N, T, vocab)` logits: at each position, those of the next token.
 
     Examples:
         >>> model = fl.models.gpt2(vocab=50, context=8, dim=16, depth=1, heads=2)

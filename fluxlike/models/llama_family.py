@@ -163,10 +163,10 @@ def llama(
     dropout: float | None = None,
     pretrained: Source | None = None,
 ) -> Llama:
-    """Llama: `model(tokens, mask=)` takes `(N, T)` tokens to `(N, T, vocab)` logits.
+    """Llama, a language model, with new or pretrained weights.
 
-    A new model's output layer is tied to its embedding. `generate` continues a text, through the
-    model's `cache` and `decode`.
+    Call it as `model(tokens, mask=None)`. Both are `(N, T)`, and `mask` is false at padding.
+    `generate` continues a text, through the model's `cache` and `decode`.
 
     Args:
         vocab: The number of different tokens; by default 32,000.
@@ -176,9 +176,13 @@ def llama(
         heads: The number of attention heads; by default 12.
         kv_heads: The number of heads for keys and values; by default `heads`.
         hidden: The features inside each gated network; by default `8 * dim // 3`.
-        dropout: The rate for attention weights; by default the config's, or none.
+        dropout: The rate for attention weights; by default the pretrained model's, or 0.
         pretrained: The Hugging Face name or the folder of a Llama 2 or 3, SmolLM2, Qwen 2 or 3, or
-            Mistral. Its config sets the sizes.
+            Mistral. Its config sets the sizes, and any that you give must agree. None gives random
+            weights, and an output layer that is tied to the embedding.
+
+    Returns:
+        A model that gives `(N, T, vocab)` logits: at each position, those of the next token.
 
     Examples:
         >>> model = fl.models.llama(vocab=50, dim=16, depth=1, heads=4, kv_heads=2)

@@ -127,17 +127,21 @@ def lora(
     """A copy in which each `Dense` has a trainable change of low rank, and all else is frozen.
 
     A weight becomes `weight + alpha / rank * down @ up`. `up` starts at zero, so the outputs start
-    unchanged. The `Dense` moves from `path` to `path.layer`, beside `path.down` and `path.up`,
-    which are float32 in a half-precision model too.
+    unchanged.
 
     Args:
         model: A layer, or any structure of layers.
-        globs: The layers to adapt, such as `"**.q_proj"`. By default, every `Dense` that is not
-            tied or trained in full.
-        rank: The inner size of `down @ up`.
-        alpha: Scales the change.
-        train: Globs for what is trained in full, as the `head` of a `bert` or a `vit` always is.
-        key: For `down`. By default it comes from the stream of `seed`.
+        *globs: Patterns for the paths of the layers to adapt, such as `"**.q_proj"`. Without any,
+            it adapts every `Dense` that is not tied or trained in full.
+        rank: The inner size of the change: `down` is `(inputs, rank)` and `up` `(rank, outputs)`.
+        alpha: Scales the change, by `alpha / rank`.
+        train: A pattern, or several, for the paths of what is trained in full. The `head` of a
+            `bert` or a `vit` always is.
+        key: A JAX random key for the initial `down`. None draws from the stream that `seed` sets.
+
+    Returns:
+        A new model. Each adapted `Dense` moves from `path` to `path.layer`, beside `path.down` and
+        `path.up`, which are float32 in a half-precision model too.
 
     Examples:
         >>> model = fl.lora(fl.Chain(fl.Dense(64, 64), fl.Dense(64, 2)), rank=4, train="layers.1")
@@ -181,9 +185,14 @@ def _recalled(_: str, layer: Layer) -> dict[str, Any]:
 
 @public
 def merge_lora(model: T) -> T:
-    """The model that `lora` was given, with the changes added to its weights.
+    """Add the changes that `lora` has learned to the weights, and remove the adapters.
 
-    What `lora` froze is trainable again.
+    Args:
+        model: What `lora` gave, or what training made of it. Convert a half-precision model with
+            `f32` first, or most small changes are rounded away.
+
+    Returns:
+        A new model with the layers that `lora` was given. What `lora` froze is trainable again.
 
     Examples:
         >>> fl.merge_lora(fl.lora(fl.Dense(3, 2)))

@@ -50,9 +50,14 @@ def from_pretrained(
     Args:
         name_or_folder: A name on the Hub, which needs the `hub` extra, or a folder that has
             `config.json` and `model.safetensors` or its shards.
-        classes: Makes a classifier, with a new last layer unless the model's own has as many.
+        classes: Makes a classifier with this many outputs. Its last layer is new, unless the
+            pretrained one has as many. None leaves the model with the head it has, if any.
+            A `gpt2` or a `llama` takes no classes.
         dtype: The type of the weights, such as `jnp.bfloat16`; by default float32.
-        revision: A branch, a tag or a commit on the Hub.
+        revision: A branch, a tag or a commit on the Hub. None takes the main branch.
+
+    Returns:
+        The model with its weights, to be called as its family's function describes.
 
     Examples:
         >>> fl.models.save_pretrained("tiny", fl.models.bert(vocab=50, dim=16, depth=1, heads=2))
@@ -92,11 +97,11 @@ def save_pretrained(folder: Source, model: Any, *, config: Mapping[str, Any] | N
     A language model from `from_pretrained` also gets its `generation_config.json` back.
 
     Args:
-        folder: It is made if need be, and its other files stay.
+        folder: Where to write the files. It is made if need be, and its other files stay.
         model: A `bert`, `vit`, `gpt2` or `llama`. Its weights, its classes, its vocabulary and its
             depth may have changed; another edit is an error.
-        config: More fields, such as `id2label`, `eos_token_id` or a new rate of dropout. One that
-            contradicts the model is an error.
+        config: More fields for `config.json`, such as `id2label`, `eos_token_id` or a new rate of
+            dropout. One that contradicts the model is an error.
 
     Examples:
         >>> fl.models.save_pretrained("tiny", fl.models.llama(vocab=50, dim=16, depth=1, heads=2))

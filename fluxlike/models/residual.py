@@ -94,15 +94,18 @@ class ResidualBlock(Layer):
 
 @public
 def resnet(depth: int, *, classes: int | None = None, pretrained: Source | None = None) -> Chain:
-    """A ResNet of depth 18, 34, 50, 101 or 152, from `(N, H, W, 3)` images to logits.
-
-    It is a `Chain` of `stem`, `stage1` to `stage4`, `pool` and `head`.
+    """A ResNet, a classifier of images, with new or pretrained weights.
 
     Args:
+        depth: The number of layers: 18, 34, 50, 101 or 152.
         classes: The number of outputs: by default the pretrained model's, or 1000. A number that
             differs from the pretrained model's gives a new head.
         pretrained: A Hugging Face name such as `"timm/resnet18.a1_in1k"`, or a folder, that holds
-            a ResNet of this depth from timm or Transformers.
+            a ResNet of this depth from timm or Transformers. None gives random weights.
+
+    Returns:
+        A `Chain` of `stem`, `stage1` to `stage4`, `pool` and `head`. It takes `(N, H, W, 3)` images
+        to `(N, classes)` logits.
 
     Examples:
         >>> fl.outputsize(fl.models.resnet(18, classes=10), (1, 64, 64, 3))

@@ -140,8 +140,14 @@ class LanguageModel(Layer):
         """The logits for tokens that follow the cached ones, and the longer caches.
 
         Args:
-            mask: `(N, room)`, for all the tokens that the caches have room for.
+            tokens: The `(N, T)` new tokens.
+            caches: One for each block, from `cache` or from the last call.
+            mask: `(N, room)`, for all the tokens that the caches have room for. It is false at
+                padding.
             last: Whether to give only the last token's logits, `(N, 1, vocab)`.
+
+        Returns:
+            `(N, T, vocab)` logits, and new caches that also hold `tokens`.
         """
         tokens = indices(tokens, None, self.context)
         slots = caches[0].length + jnp.arange(tokens.shape[1])

@@ -217,11 +217,10 @@ def vit(
     classes: int | None = None,
     pretrained: Source | None = None,
 ) -> ViT:
-    """A vision transformer: `model(images)` takes `(N, H, W, C)` to `(N, tokens, dim)` features.
+    """A vision transformer, with new or pretrained weights.
 
-    The first token stands for the whole image, and the others are its patches, row by row. A
-    classifier gives `(N, classes)` logits instead. DINOv2 takes images of any size, and so does
-    ViT with `model(images, resize=True)`.
+    Call it as `model(images)`, with `(N, size, size, channels)` images. DINOv2 takes images of any
+    size, and so does ViT with `model(images, resize=True)`.
 
     Args:
         size: An image's height and width; by default 224.
@@ -231,10 +230,17 @@ def vit(
         depth: The number of blocks; by default 12.
         heads: The number of attention heads; by default 12.
         hidden: The features inside each block's network; by default `4 * dim`.
-        dropout: The rate everywhere; by default the config's, or none.
-        classes: Makes a classifier, with a new last layer unless the pretrained one has as many.
+        dropout: The rate for features and attention weights; by default the pretrained model's,
+            or 0.
+        classes: Makes a classifier with this many outputs. Its last layer is new, unless the
+            pretrained one has as many. None leaves the model with the head it has, if any.
         pretrained: The Hugging Face name or the folder of a ViT or DINOv2. Its config sets the
-            sizes.
+            sizes, and any that you give must agree. None gives random weights.
+
+    Returns:
+        A model that gives `(N, 1 + patches, dim)` features. The first token stands for the whole
+        image, and the others are its patches, row by row. A classifier gives `(N, classes)` logits
+        instead.
 
     Examples:
         >>> model = fl.models.vit(size=8, patch=4, dim=16, depth=1, heads=2)

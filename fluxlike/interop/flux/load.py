@@ -58,20 +58,25 @@ def load_flux(
     """A copy of a model with the weights of its twin in Flux.jl, to give the same outputs.
 
     For images, `model(from_layout(x, "WHCN"))` is then Flux's answer in test mode. Each array is
-    converted as its layer needs, and keeps the model's type and device. Every array on either side
-    must find its partner, and the settings that the file shows must be the model's. In a layer of
-    your own, attributes meet the struct's fields by name, or in order where a BSON file has no
-    names, and a bare array has its axes reversed.
+    converted as its layer needs. Every array on either side must find its partner, and the
+    settings that the file shows must be the model's. In a layer of your own, attributes meet the
+    struct's fields by name, or in order where a BSON file has no names, and a bare array has its
+    axes reversed.
 
     It needs the `flux` extra, and runs nothing from the file.
 
     Args:
-        model: The twin, with the same nesting. What has a value for each spatial axis, such as a
-            kernel's size, has them in the reverse of Flux's order.
+        model: The fluxlike model to fill, nested as it was in Flux. A setting with a value for
+            each spatial axis, such as a kernel's size, has them in the reverse of Flux's order.
         path: A JLD2 file of `Flux.state(model)`, or a BSON.jl file of that or of the model itself.
-        name: The variable, if several hold arrays. It may go on into one: `"state.layers.2"`.
+        name: The variable to read from the file. It may go on into one, as in `"state.layers.2"`.
+            None takes the only variable that holds arrays.
         flattened: For the path of a layer that reads a flattened image, the image's number of
             channels. It is needed only where a `Chain` does not show that; an error asks for it.
+
+    Returns:
+        A new model with the file's weights. Each array keeps the type and the device that it has
+        in `model`, which is unchanged.
 
     Raises:
         CheckpointError: Lists all that is missing, unused or does not fit. Also if the file is

@@ -43,11 +43,12 @@ def export_onnx(
     agrees with JAX. After any failure, an earlier file at `path` and its data are as they were.
 
     Args:
-        path: The file to write.
-        model: A layer or a function.
-        example: The model's input. A tuple is several arguments. Each array in it becomes an
-            input of the file, and all else is fixed.
-        **keywords: The model's keywords, which are read in the same way.
+        path: The file to write, in a folder that exists.
+        model: A layer or a function. Each array that it returns becomes an output of the file.
+        example: A batch of the model's input. A tuple is several arguments. Each array in it
+            becomes an input of the file, and all else is fixed. A lone array is named `input`.
+        **keywords: The model's keywords, which are read in the same way. An array's input has
+            the keyword's name.
 
     Raises:
         ValueError: The model uses an operation with no translation, or needs a size to be fixed.

@@ -317,14 +317,20 @@ class _Converter:
 def from_torch(module: Any, example: Any = None) -> Any:
     """Convert a standard PyTorch layer, or a tree of `nn.Sequential`s of them, with its weights.
 
-    The model takes and gives our layout, and `model(x)` equals the module's output in `eval()`
-    mode. A `Sequential` becomes a `Chain` with the same indices or names. Recurrent layers and
-    attention give their output alone. For a module with its own `forward`, see `trace_torch`.
+    The model takes and gives our layout: the batch comes first and the channels last, as in
+    `(N, H, W, C)`. For a module with its own `forward`, see `trace_torch`.
 
     Args:
+        module: A standard layer of `torch.nn`, or an `nn.Sequential` of them, which may be nested.
         example: A batch on which each layer is compared with PyTorch's: a tensor in PyTorch's
-            layout, or another array in ours. It also shows the number of axes, which saves steps
-            that would move the channels just in case.
+            layout, or another array in ours. A tuple is several arguments. It also shows the
+            number of axes, which saves steps that would move the channels just in case. With
+            None, nothing is compared.
+
+    Returns:
+        A fluxlike layer, for which `model(x)` equals the module's output in `eval()` mode. A
+        `Sequential` becomes a `Chain` with the same indices or names. Recurrent layers and
+        attention give their output alone, without a state or attention weights.
 
     Raises:
         ValueError: Names the first module that cannot be converted exactly, or that differs.

@@ -112,18 +112,24 @@ def load_torch(
 ) -> T:
     """A copy of a model with the weights of its PyTorch twin, so that both give the same outputs.
 
-    Each array is converted as its layer's type needs, and keeps the model's type and device. The
-    arrays of your own layers are copied as they are. Keys are matched to paths by name, without
-    the `layers`, `layer` and `cell` that containers add. Numbered modules are matched in order,
-    so activations need not take a number. Every key and every array must find its partner.
-    Code of your own between the layers must do what PyTorch's does.
+    Each array is converted as its layer needs. The arrays of your own layers are copied as they
+    are. Keys are matched to paths by name, without the `layers`, `layer` and `cell` that
+    containers add. Numbered modules are matched in order, so activations need not take a number.
+    Every key and every array must find its partner. Code of your own between the layers must do
+    what PyTorch's does.
 
     Args:
+        model: The fluxlike model to fill, with the same layers as the PyTorch module.
         weights: A state dict, or the path of a safetensors file, which needs no PyTorch.
-        rename: A dict from prefixes of keys to new ones, of which the longest applies, or a
-            function from a key to a new one. None drops the key.
+        rename: Changes the keys before they are matched. It is a dict from old prefixes to new
+            ones, of which the longest applies, or a function from a key to a new one. A key that
+            is renamed to None is dropped.
         flattened: For the path of a layer that reads a flattened image, the image's number of
             channels. It is needed only where a `Chain` does not show that; an error asks for it.
+
+    Returns:
+        A new model with PyTorch's weights. Each array keeps the type and the device that it has
+        in `model`, which is unchanged.
 
     Raises:
         CheckpointError: Lists every array that is missing, unused or does not fit.

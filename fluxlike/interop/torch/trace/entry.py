@@ -1,4 +1,4 @@
-"""`trace_torch`."""
+"""`trace_torch`, kept apart from the rest of tracing, which imports PyTorch."""
 
 import sys
 from typing import Any
@@ -11,19 +11,23 @@ from fluxlike.interop.aten.layer import TorchModule
 def trace_torch(module: Any, /, *example: Any, **keywords: Any) -> TorchModule:
     """Any module that `torch.export` can trace, as a layer that runs without PyTorch.
 
-    The layer takes and gives what the module does, in PyTorch's layout. A Transformers output
-    becomes a dict. Batch, length and image size stay free where the module allows. Paths are
-    PyTorch's names, and ties, buffers and frozen flags carry over. `model(x)` is the module in
-    `eval()` mode, and a training pass is the module in `train()` mode.
+    Tracing records the operations that the module runs on an example. `model(x)` is then the module
+    in `eval()` mode, and a training pass is the module in `train()` mode. Batch, length and image
+    size stay free where the module allows.
 
     Both modes are compared with PyTorch on the example, in value, gradient and buffers. That
     runs on the CPU, so keep the example small. The module is left as it was.
 
     Args:
-        module: A `torch.nn.Module`.
-        *example: Its arguments: tensors or other arrays, plain values, and containers of them.
-            Only the arrays can change in later calls.
-        **keywords: Its keywords, which are read in the same way.
+        module: A `torch.nn.Module`, which may have a `forward` of its own.
+        *example: The arguments of one call: tensors or other arrays in PyTorch's layout, plain
+            values, and containers of them. Only the arrays can change in later calls.
+        **keywords: The keywords of that call, which are read in the same way.
+
+    Returns:
+        A layer that takes and gives what the module does, in PyTorch's layout. A Transformers
+        output becomes a dict. Its paths are PyTorch's names, and ties, buffers and frozen flags
+        carry over.
 
     Raises:
         ValueError: The module cannot be traced, uses operators that have no rule, or differs from
