@@ -97,7 +97,16 @@ _one = jax.jit(jnp.ones_like, keep_unused=True)
 
 @public
 def withgradient(f: Callable[..., Any], *args: Any) -> tuple[Any, tuple]:
-    """`f(*args)` and its `gradient`. `f` may return `(loss, extras)`, which comes back whole.
+    """`f(*args)` and its `gradient`, from one run of `f`.
+
+    Args:
+        f: Gives the loss, which is one real number, or `(loss, extras)`. Only the loss is
+            differentiated.
+        *args: The arguments of `f`: models, arrays, numbers, or any structures of those.
+
+    Returns:
+        `(result, grads)`. The result is all that `f` gave, extras too, and `grads` is the tuple
+            that `gradient` gives.
 
     Examples:
         >>> value, (dx,) = fl.withgradient(lambda x: x**2, 3.0)
@@ -133,10 +142,20 @@ def withgradient(f: Callable[..., Any], *args: Any) -> tuple[Any, tuple]:
 
 @public
 def gradient(f: Callable[..., Any], *args: Any) -> tuple:
-    """The gradient of `f(*args)`: one entry for each argument, in that argument's structure.
+    """The gradient of `f(*args)` with respect to each argument.
 
-    Integers give None, and buffers and frozen arrays give zeros. Complex gradients are
-    conjugated, so that subtracting them descends. A model stays in test mode; see `in_training`.
+    A model stays in test mode; see `in_training`.
+
+    Args:
+        f: Gives the loss, which is one real number, or `(loss, extras)`. The extras are dropped;
+            `withgradient` keeps them.
+        *args: The arguments of `f`: models, arrays, numbers, or any structures of those.
+
+    Returns:
+        A tuple with one entry for each argument, in that argument's structure and shapes. So the
+            gradient of a model is a model that holds derivatives. Integers give None, and buffers
+            and frozen arrays give zeros. Complex gradients are conjugated, so that subtracting them
+            descends.
 
     Examples:
         >>> (grads,) = fl.gradient(lambda m: m(jnp.ones(2)).sum(), fl.Dense(2, 1))

@@ -50,12 +50,18 @@ def _warn_once(message: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Mover:
-    """Moves every array in a structure to one device: `mover(x)`, or `x | mover`.
+    """Moves every array in a structure to one device: `mover(tree)`, or `tree | mover`.
 
-    Ties are kept. Strings, scalars and functions stay as they are, and outside a layer a list of
-    plain numbers, a PyTorch tensor, and a pandas or polars table or column are arrays. (polars
-    takes `|` for itself on a column; call the mover.) A `DataLoader` moves its batches as they
-    are used.
+    polars takes `|` for itself on a column, so call the mover on one.
+
+    Args:
+        tree: A model, an array, a `DataLoader`, or any structure of those. Outside a layer, a list
+            of plain numbers, a PyTorch tensor, and a pandas or polars table or column count as
+            arrays.
+
+    Returns:
+        The same structure with JAX arrays on the device. Ties are kept. Strings, scalars and
+            functions stay as they are. A `DataLoader` moves its batches as they are used.
     """
 
     platform: str
@@ -123,14 +129,29 @@ def _size(count: int) -> str:
 
 
 gpu = Mover("gpu")
-"""The mover to the first GPU. With no GPU it warns once, and moves to the CPU."""
+"""The mover to the first GPU: `gpu(x)`, or `x | gpu`. With no GPU it warns once, and moves to the
+CPU. `to_gpu` says what it takes and gives."""
 
 cpu = Mover("cpu")
-"""The mover to the CPU."""
+"""The mover to the CPU: `cpu(x)`, or `x | cpu`. `to_cpu` says what it takes and gives."""
 
 
 def to_gpu(x: Any) -> Any:
-    """The same as `gpu(x)` and `x | gpu`: move every array of a structure to the GPU.
+    """The same as `gpu(x)` and `x | gpu`: move every array of a structure to the first GPU.
+
+    With no GPU it warns once, and moves to the CPU.
+
+    Args:
+        x: A model, an array, a `DataLoader`, or any structure of those. Outside a layer, a list of
+            plain numbers, a PyTorch tensor, and a pandas or polars table or column count as arrays.
+
+    Returns:
+        The same structure with JAX arrays on the GPU; `x` itself is unchanged. Ties are kept.
+            Strings, scalars and functions stay as they are. A `DataLoader` moves its batches as
+            they are used.
+
+    Raises:
+        DeviceError: The GPU has no room for the arrays.
 
     Examples:
         >>> model = fl.to_gpu(fl.Dense(2, 3))  # doctest: +SKIP
@@ -141,6 +162,12 @@ def to_gpu(x: Any) -> Any:
 def to_cpu(x: Any) -> Any:
     """The same as `cpu(x)` and `x | cpu`: move every array of a structure to the CPU.
 
+    Args:
+        x: A model, an array, a `DataLoader`, or any structure of those; see `to_gpu`.
+
+    Returns:
+        The same structure with JAX arrays on the CPU. For NumPy arrays, use `read`.
+
     Examples:
         >>> fl.to_cpu({"x": [1.0, 2.0], "name": "a"})
         {'x': Array([1., 2.], dtype=float32), 'name': 'a'}
@@ -150,7 +177,19 @@ def to_cpu(x: Any) -> Any:
 
 @public
 def gpu_device(index: int = 0, *, force: bool = False) -> Mover:
-    """The mover to one GPU. With none, it falls back to the CPU, or with `force` raises.
+    """The mover to one GPU.
+
+    Args:
+        index: Which of this process's GPUs, counted from 0.
+        force: Whether having no GPU is an error. Otherwise there is one warning, and the mover goes
+            to the CPU.
+
+    Returns:
+        A mover, which is used like `gpu`: `mover(x)` or `x | mover`. Its `.device` is the
+            `jax.Device`.
+
+    Raises:
+        DeviceError: There are GPUs but not this one, or there is none and `force` is set.
 
     Examples:
         >>> model = fl.Dense(2, 3) | fl.gpu_device(1, force=True)  # doctest: +SKIP
@@ -164,7 +203,15 @@ def gpu_device(index: int = 0, *, force: bool = False) -> Mover:
 
 @public
 def cpu_device(index: int = 0) -> Mover:
-    """The mover to one CPU device. There is more than one only if JAX simulates them.
+    """The mover to one CPU device.
+
+    Args:
+        index: Which CPU device, counted from 0. There is more than one only if JAX simulates them,
+            however many cores the machine has.
+
+    Returns:
+        A mover, which is used like `cpu`: `mover(x)` or `x | mover`. Its `.device` is the
+            `jax.Device`.
 
     Examples:
         >>> fl.cpu_device().device.platform
@@ -177,7 +224,16 @@ def cpu_device(index: int = 0) -> Mover:
 
 @public
 def get_device(x: Any) -> jax.Device:
-    """The one device that holds all the arrays of a structure. NumPy arrays are on the CPU.
+    """Where the arrays of a structure are.
+
+    Args:
+        x: A model, an array, or any structure of those. NumPy arrays are on the CPU.
+
+    Returns:
+        The one device that holds them all. Its `.platform` is `"cpu"` or `"gpu"`.
+
+    Raises:
+        DeviceError: There are no arrays, or they are on more than one device.
 
     Examples:
         >>> fl.get_device(fl.Dense(2, 3) | fl.cpu).platform
@@ -199,7 +255,11 @@ def get_device(x: Any) -> jax.Device:
 
 
 def backends() -> dict[str, Backend]:
-    """For `"cpu"` and `"gpu"`, the `.devices`, or the `.reason` that there are none.
+    """What this process can compute on.
+
+    Returns:
+        A dict that gives, for `"cpu"` and `"gpu"`, the `.devices`, or the `.reason` that there are
+            none.
 
     Examples:
         >>> fl.backends()["cpu"].reason is None
@@ -209,7 +269,10 @@ def backends() -> dict[str, Backend]:
 
 
 async def ready() -> dict[str, Backend]:
-    """Start the back ends without blocking the event loop, and give `backends()`.
+    """Start the back ends without blocking the event loop.
+
+    Returns:
+        What `backends` gives.
 
     Examples:
         >>> list(asyncio.run(fl.ready()))
@@ -219,7 +282,10 @@ async def ready() -> dict[str, Backend]:
 
 
 def has_gpu() -> bool:
-    """Whether JAX can use a GPU. `backends()` says why not.
+    """Look for a GPU.
+
+    Returns:
+        Whether JAX can use one. `backends` says why not.
 
     Examples:
         >>> fl.has_gpu() == bool(fl.backends()["gpu"].devices)
@@ -229,7 +295,10 @@ def has_gpu() -> bool:
 
 
 def has_cudnn() -> bool:
-    """Whether there is a GPU on which cuDNN works.
+    """Look for cuDNN, NVIDIA's library of convolutions and other kernels.
+
+    Returns:
+        Whether there is a GPU on which it works.
 
     Examples:
         >>> fl.has_cudnn() <= fl.has_gpu()
@@ -248,7 +317,14 @@ def _blocks_a_loop() -> bool:
 
 @public
 def read(x: T) -> T:
-    """The same structure with read-only NumPy arrays. A random key gives its raw words.
+    """Fetch the arrays of a structure as NumPy's, waiting until they have been computed.
+
+    Args:
+        x: A model, an array, or any structure of those, on any devices.
+
+    Returns:
+        The same structure with read-only NumPy arrays in place of JAX's. A random key gives its raw
+            words, as an array of uint32.
 
     Examples:
         >>> fl.read({"y": jnp.arange(2.0), "name": "a"})
@@ -262,6 +338,12 @@ def read(x: T) -> T:
 
 async def read_async(x: T) -> T:
     """`read`, without blocking the event loop. It can be cancelled.
+
+    Args:
+        x: A model, an array, or any structure of those, on any devices.
+
+    Returns:
+        The same structure with read-only NumPy arrays in place of JAX's.
 
     Examples:
         >>> asyncio.run(fl.read_async(jnp.arange(2.0)))
@@ -278,7 +360,14 @@ async def read_async(x: T) -> T:
 def allowscalar(allowed: bool) -> contextlib.AbstractContextManager[None]:
     """Allow or forbid implicit reads from a GPU, such as `float(x)` and `np.asarray(x)`.
 
-    It applies from now on, or in a `with` until the block ends. `read` and `cpu` always work.
+    Each of those waits for the GPU, so forbidding them finds what slows a loop down.
+
+    Args:
+        allowed: False makes such a read an error from now on. `read` and `cpu` always work.
+
+    Returns:
+        A context manager, which can be ignored. In a `with`, it puts the earlier setting back when
+            the block ends.
 
     Examples:
         >>> with fl.allowscalar(False):
@@ -307,7 +396,10 @@ class Usage(NamedTuple):
 
 
 def memory() -> dict[jax.Device, Usage]:
-    """For each device, the count of live `.arrays` and their `.bytes`.
+    """Measure the arrays that are alive. Memory that JAX has only reserved does not count.
+
+    Returns:
+        A dict that gives, for each device, the count of `.arrays` and their `.bytes`.
 
     Examples:
         >>> x = np.ones(256, np.float32) | fl.cpu

@@ -127,9 +127,16 @@ def _warn_if_out_of_line(model: Any, form: Form, trained: set[int]) -> None:
 def destructure(model: T) -> tuple[jax.Array, Restructure[T]]:
     """The trainable arrays of a model as one vector, and a function that rebuilds the model.
 
-    Ties appear once. Buffers and frozen arrays stay in the function. Both directions are
-    differentiable to any order. The vector has a type that holds every array exactly, and follows
-    the order of `state`.
+    Both directions are differentiable to any order.
+
+    Args:
+        model: A layer, or any structure of layers and arrays.
+
+    Returns:
+        `(flat, rebuild)`. The vector `flat` is `(P,)` for `P` trainable numbers, with tied arrays
+            once. It follows the order of `state`, and has a type that holds every array exactly.
+            `rebuild(vector)` gives the model with another vector's values, and with the buffers and
+            frozen arrays that it has now.
 
     Examples:
         >>> flat, rebuild = fl.destructure(fl.Dense(2, 1, init=fl.ones))
@@ -150,7 +157,14 @@ def destructure(model: T) -> tuple[jax.Array, Restructure[T]]:
 
 @public
 def restructure(model: T, flat: Any) -> T:
-    """A copy of a model with its trainable arrays taken from a vector; see `destructure`.
+    """A copy of a model with its trainable arrays taken from a vector.
+
+    Args:
+        model: A layer, or any structure of layers and arrays.
+        flat: The new values, `(P,)` for `P` trainable numbers, in the order of `destructure`.
+
+    Returns:
+        The new model. Its arrays keep their shapes and types.
 
     Examples:
         >>> fl.restructure(fl.Dense(2, 1), [1, 2, 3]).bias.tolist()

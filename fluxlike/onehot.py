@@ -66,6 +66,10 @@ class OneHotArray:
     `x @ matrix`, which looks rows up, work from the indices; other operations, `reshape` among
     them, give the dense array. To reshape it cheaply, reshape the labels before encoding them.
 
+    Args:
+        indices: The position of each 1: integers from 0 to `count - 1`, in any shape.
+        count: The number of classes, which is the length of the last axis.
+
     Examples:
         >>> y = fl.OneHotArray([2, 0], 3)
         >>> (y @ jnp.array([10.0, 20.0, 30.0])).tolist()
@@ -113,7 +117,11 @@ class OneHotArray:
         return self.size * self.itemsize
 
     def dense(self) -> jax.Array:
-        """The full array, on the same device."""
+        """Write out the zeros and ones.
+
+        Returns:
+            An ordinary float32 array `(*indices.shape, count)`, on the same device.
+        """
         return _dense(self.indices, self.count)
 
     __jax_array__ = dense
@@ -156,6 +164,11 @@ class OneHotArray:
         return totals if name == "sum" else totals / float(math.prod(self.shape[a] for a in axes))
 
     def tolist(self) -> list:
+        """Write out the zeros and ones as Python's floats.
+
+        Returns:
+            Nested lists, one level for each axis.
+        """
         return np.asarray(self).tolist()
 
     def __len__(self) -> int:
@@ -275,10 +288,16 @@ def _encode(xs: Any, labels: LabelSet, default: Any) -> OneHotArray:
 
 @public
 def onehot(x: Any, labels: Labels, default: Any = _NO_DEFAULT) -> OneHotArray:
-    """A one-hot vector for one label. `labels` is a count, a sequence, or a dict of ids.
+    """A one-hot vector for one label.
 
-    Labels are matched by `==`. A dict gives each label's position, from 0 and with no gaps. An
-    unknown `x` is an error, unless `default` names the label to use for it.
+    Args:
+        x: The label. It is matched by `==`.
+        labels: All the labels: a sequence, a count `n` that stands for `range(n)`, or a dict that
+            gives each label's position, from 0 and with no gaps.
+        default: One of the labels, to use for an unknown `x`. Without it, that is an error.
+
+    Returns:
+        A `OneHotArray` of shape `(C,)`, for `C` labels.
 
     Examples:
         >>> fl.onehot("b", ["a", "b", "c"]).tolist()
@@ -292,7 +311,17 @@ def onehot(x: Any, labels: Labels, default: Any = _NO_DEFAULT) -> OneHotArray:
 
 @public
 def onehotbatch(xs: Any, labels: Labels, default: Any = _NO_DEFAULT) -> OneHotArray:
-    """A one-hot array of shape `(*xs.shape, len(labels))`. A string is a sequence of letters.
+    """A one-hot vector for each of many labels.
+
+    Args:
+        xs: An array or nested lists of labels, in any shape. They are matched by `==`. A string is
+            a sequence of letters.
+        labels: All the labels: a sequence, a count `n` that stands for `range(n)`, or a dict that
+            gives each label's position, from 0 and with no gaps.
+        default: One of the labels, to use for unknown items. Without it, those are an error.
+
+    Returns:
+        A `OneHotArray` of shape `(*xs.shape, C)`, for `C` labels.
 
     Examples:
         >>> fl.onehotbatch("abca", "abc")
@@ -307,11 +336,17 @@ def onehotbatch(xs: Any, labels: Labels, default: Any = _NO_DEFAULT) -> OneHotAr
 
 @public
 def onecold(y: Any, labels: Labels | None = None) -> Any:
-    """The label of the largest score along the last axis.
+    """The label of the largest score along the last axis. It undoes `onehotbatch`.
 
-    With no labels, or numeric ones, the result is an array on `y`'s device; it is NumPy's if the
-    labels need more than JAX's 32 bits. Other labels give nested lists. A NaN score is an error;
-    under your own `jit` it gives -1, or NaN for float labels.
+    Args:
+        y: Scores `(..., C)`, such as logits, probabilities or a one-hot array. A NaN score is an
+            error; under your own `jax.jit` it gives -1, or NaN for float labels.
+        labels: The `C` labels, as `onehotbatch` takes them. None gives positions, from 0.
+
+    Returns:
+        A label for each row, `(...)`. With no labels, or numeric ones, that is an array on `y`'s
+            device; it is NumPy's if the labels need more than JAX's 32 bits. Other labels give
+            nested lists, or for one row the label itself.
 
     Examples:
         >>> fl.onecold([[0.2, 0.8], [0.9, 0.1]], ["cat", "dog"])

@@ -21,6 +21,10 @@ def seed(n: int) -> None:
 
     Until it is called, the stream starts from the operating system's entropy.
 
+    Args:
+        n: Any integer from 0 up. The same one gives the same stream. NumPy's and Python's own
+            generators are left alone.
+
     Examples:
         >>> fl.seed(1); a = fl.Dense(2, 2)
         >>> fl.seed(1); b = fl.Dense(2, 2)

@@ -72,11 +72,19 @@ def _unseen_answers(f: Callable[[Any], Any], model: Any, key: Any, training: boo
 
 
 def in_training(f: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
-    """Turn `f(model, *args)` into a pure `(model, *args, key=None) -> (result, model)`.
+    """Make a function run its model in training mode.
 
-    `f` gets a private copy of the model, which may be any structure of layers. Its layers see
-    `training=True`, draw keys with `rng()` and write buffers with `update()`. The returned
-    model carries the new buffers. Under `jit`, a failed check on values makes the loss NaN.
+    `f` gets a private copy of the model. Its layers see `training=True`, draw keys with `rng()` and
+    write buffers with `update()`. Under `jax.jit`, a failed check on values makes the loss NaN.
+
+    Args:
+        f: Called as `f(model, *args, **kwargs)`. The model may be any structure of layers.
+
+    Returns:
+        A function `(model, *args, key=None, **kwargs) -> (result, model)`, which changes nothing in
+            place. The result is `f`'s, and the returned model carries the new buffers. `key` is a
+            JAX random key, such as `jax.random.key(0)`. It is needed if a layer draws, as `Dropout`
+            does, and the same key gives the same draws.
 
     Examples:
         >>> x = jnp.array([[0.0], [2.0]])
@@ -116,7 +124,8 @@ def record(layer: Layer, /, **values: Any) -> None:
 
     Args:
         layer: The layer that the values belong to, usually `self`.
-        values: Arrays, or pytrees of them, each under a name. Gradients flow through them.
+        **values: Arrays, or tuples, lists or dicts of them, each under a name. Gradients flow
+            through them.
 
     Examples:
         >>> class Sparse(fl.Layer):
@@ -140,13 +149,18 @@ def record(layer: Layer, /, **values: Any) -> None:
 def recorded(model: Any, name: str) -> list:
     """The values that layers beneath `model` have recorded under `name` so far in this pass.
 
-    They are in the order of their recording. What a `vmap`, `scan`, `Stack`, `Ensemble` or
-    `Recurrence` recorded at one place is one entry, stacked along a new first axis; inside those,
-    only the current index's values are there yet. So reduce each entry before adding them up.
-
     Args:
         model: The copy that the loss was given, or any part of it.
         name: The keyword that `record` was called with.
+
+    Returns:
+        A list of the values, in the order of their recording. What a `vmap`, `scan`, `Stack`,
+            `Ensemble` or `Recurrence` recorded at one place is one entry, stacked along a new first
+            axis; inside those, only the current index's values are there yet. So reduce each entry
+            before adding them up.
+
+    Raises:
+        TrainingError: The model is not in a pass, as in a plain call.
 
     Examples:
         >>> class Probe(fl.Layer):

@@ -26,10 +26,28 @@ def vmap(
     spmd_axis_name: Any = None,
     **options: Any,
 ) -> Callable[..., Any]:
-    """`jax.vmap`, for a function that runs layers in a pass. Outside a pass it is JAX's own.
+    """Turn a function of one item into a function of a batch of them, with no Python loop.
+
+    It is `jax.vmap`, for a function that runs layers in a pass. Outside a pass it is JAX's own.
 
     Each index draws its own keys, and recorded values come back stacked. A mapped layer's buffers
     stay stacked. An unmapped layer's are averaged over the indices, so its integers must not vary.
+
+    Args:
+        f: The function of one item. It does not see the mapped axis.
+        in_axes: The axis to map over: one for all positional arguments, or a tuple with one for
+            each. None gives an argument whole to every index. Keyword arguments are mapped over
+            their first axis.
+        out_axes: Where the mapped axis goes in the results: one for all, or one for each.
+        axis_name: A name by which `f` can combine values across the indices, as
+            `jax.lax.pmean(x, axis_name)` does.
+        axis_size: The number of indices. None takes it from the mapped arguments.
+        spmd_axis_name: The axis of a mesh of devices that the mapped axis is split over, if any.
+        **options: Other keywords for `jax.vmap`.
+
+    Returns:
+        A function that takes `f`'s arguments and gives its results, each with the mapped axis
+            added.
 
     Examples:
         >>> def masks(dropout):
@@ -92,10 +110,26 @@ def scan(
     unroll: int | bool = 1,
     **options: Any,
 ) -> tuple[Any, Any]:
-    """`jax.lax.scan`, for a function that runs layers in a pass. Outside a pass it is JAX's own.
+    """Run `carry, y = f(carry, x)` for each `x` along the first axis of `xs`, in a compiled loop.
+
+    It is `jax.lax.scan`, for a function that runs layers in a pass. Outside a pass it is JAX's own.
 
     Each step draws its own keys, and recorded values come back stacked. The buffers of a layer in
     `xs` stay stacked, and those of any other are carried from step to step.
+
+    Args:
+        f: One step. The carry that it gives must have the structure, shapes and types of the one
+            that it got.
+        init: The first carry: an array, any structure of arrays, or None.
+        xs: An array `(T, ...)`, or any structure of such arrays. With None, each `x` is None.
+        length: The number of steps `T`. None takes it from `xs`.
+        reverse: Whether to run from the last `x` to the first. The outputs keep the order of `xs`.
+        unroll: How many steps to compile as one turn of the loop; True is all of them. More may run
+            faster, and take longer to compile.
+        **options: Other keywords for `jax.lax.scan`.
+
+    Returns:
+        `(carry, ys)`, the last carry and each step's `y`, stacked as `(T, ...)`.
 
     Examples:
         >>> def thrice(norm):

@@ -24,7 +24,14 @@ T = TypeVar("T")
 
 @public
 def params(model: Any, *globs: str) -> list[jax.Array]:
-    """The trainable arrays of a model, or those under `globs`, ties once.
+    """The trainable arrays of a model: not its buffers, frozen arrays or integers.
+
+    Args:
+        model: A layer, or any structure of layers and arrays.
+        *globs: Patterns for the paths to take, as in `freeze`. With none, all are taken.
+
+    Returns:
+        A list of the arrays, in the order of `state`, with tied ones once.
 
     Examples:
         >>> [p.shape for p in fl.params(fl.Dense(3, 2))]
@@ -40,10 +47,15 @@ def params(model: Any, *globs: str) -> list[jax.Array]:
 
 @public
 def state(model: Any, *, trainable: bool = False) -> dict[str, jax.Array]:
-    """Every array of a model by its path: buffers and frozen ones too, ties once.
+    """Every array of a model by its path, like PyTorch's `state_dict`.
 
     Args:
-        trainable: Whether to give only those that training changes, such as `lora`'s adapters.
+        model: A layer, or any structure of layers and arrays.
+        trainable: Whether to give only the arrays that training changes, such as `lora`'s adapters.
+            Otherwise buffers and frozen arrays are there too.
+
+    Returns:
+        A dict from dotted paths to arrays. A tied array is there once, under its first path.
             `replace` puts them back.
 
     Examples:
@@ -62,9 +74,17 @@ def state(model: Any, *, trainable: bool = False) -> dict[str, jax.Array]:
 
 @public
 def fmap(f: Callable[..., Any], model: T, *others: Any) -> T:
-    """Apply `f` once to each array of any structure, keeping its ties and all that is static.
+    """Apply `f` once to each array of any structure, buffers and frozen arrays too.
 
-    `f` also gets the array at the same path in each of `others`.
+    Args:
+        f: Takes an array of `model`, then the array at the same path in each of `others`, and gives
+            the new array.
+        model: A layer, or any structure of layers and arrays.
+        *others: Structures with the same paths, such as a gradient or another version of the model.
+
+    Returns:
+        A structure like `model`, with the new arrays. Its ties stay, and so does all that is not an
+            array.
 
     Examples:
         >>> a, b = fl.Dense(2, 2, init=fl.ones), fl.Dense(2, 2, init=fl.zeros)
@@ -100,8 +120,14 @@ def _fitted(path: str, value: Any, old: Any) -> jax.Array:
 def replace(model: T, changes: Mapping[str, Any]) -> T:
     """A copy of a model with other values at some paths.
 
-    A new array must have the old one's shape, and takes its type and device. A path may also
-    name a whole layer, a function or a setting. Every use of a tied array or layer changes.
+    Args:
+        model: A layer, or any structure of layers and arrays.
+        changes: A new value for each dotted path, such as `state` gives. A new array must have the
+            old one's shape, and takes its type and device. A path may also name a whole layer, a
+            function or a setting.
+
+    Returns:
+        The new model. Every use of a tied array or layer has changed.
 
     Examples:
         >>> model = fl.Chain(fl.Dense(3, 4), fl.Dense(4, 10))
@@ -137,14 +163,16 @@ def replace(model: T, changes: Mapping[str, Any]) -> T:
 def map_layers(f: Callable[[Any], Any], model: T, *which: type | str) -> T:
     """A copy of a model with `f(layer)` in the place of each layer that matches.
 
-    Inner layers come first, so `f` gets a layer whose children are already replaced. A layer that
-    is used twice is replaced once, and stays shared. In a `Stack` or an `Ensemble`, `f` gets each
-    member's layer.
+    Inner layers come first, so `f` gets a layer whose children are already replaced. In a `Stack`
+    or an `Ensemble`, `f` gets each member's layer.
 
     Args:
-        f: Gives the new layer or function.
+        f: Takes a layer, and gives the new layer or function.
         model: A layer, or any structure of layers.
-        which: Classes, or globs for whole paths. With none, every layer matches.
+        *which: Classes, or globs for whole paths. With none, every layer matches.
+
+    Returns:
+        The new model. A layer that is used twice is replaced once, and stays shared.
 
     Examples:
         >>> model = fl.Chain(fl.Dense(3, 4), fl.Dropout(0.5))
@@ -216,7 +244,14 @@ def _cast(tree: T, dtype: Any) -> T:
 
 
 def f16(model: T) -> T:
-    """Cast to float16. Integers stay; so do the arrays of Batch-, Instance- and GroupNorm.
+    """Cast the floating-point arrays of any structure to float16.
+
+    Args:
+        model: A model, an array, or any structure of those.
+
+    Returns:
+        The same structure with the new arrays. Integers stay as they are, and the arrays of
+            `BatchNorm`, `InstanceNorm` and `GroupNorm` are kept in float32.
 
     Examples:
         >>> fl.f16(fl.Dense(2, 2)).weight.dtype
@@ -226,7 +261,14 @@ def f16(model: T) -> T:
 
 
 def bf16(model: T) -> T:
-    """Cast to bfloat16. Integers stay; so do the arrays of Batch-, Instance- and GroupNorm.
+    """Cast the floating-point arrays of any structure to bfloat16.
+
+    Args:
+        model: A model, an array, or any structure of those.
+
+    Returns:
+        The same structure with the new arrays. Integers stay as they are, and the arrays of
+            `BatchNorm`, `InstanceNorm` and `GroupNorm` are kept in float32.
 
     Examples:
         >>> fl.bf16(fl.BatchNorm(2)).weight.dtype
@@ -238,6 +280,13 @@ def bf16(model: T) -> T:
 def f32(model: T) -> T:
     """Cast the floating-point arrays of any structure to float32.
 
+    Args:
+        model: A model, an array, or any structure of those.
+
+    Returns:
+        The same structure with the new arrays. Integers stay as they are, and complex arrays become
+            complex64.
+
     Examples:
         >>> fl.f32(np.ones(2)).dtype
         dtype('float32')
@@ -247,7 +296,16 @@ def f32(model: T) -> T:
 
 @public
 def f64(model: T) -> T:
-    """Cast the floating-point arrays of any structure to float64, in JAX's 64-bit mode.
+    """Cast the floating-point arrays of any structure to float64.
+
+    It needs JAX's 64-bit mode: `jax.config.update("jax_enable_x64", True)`.
+
+    Args:
+        model: A model, an array, or any structure of those.
+
+    Returns:
+        The same structure with the new arrays. Integers stay as they are, and complex arrays become
+            complex128.
 
     Examples:
         >>> with jax.enable_x64():

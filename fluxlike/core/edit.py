@@ -86,10 +86,18 @@ def _set_frozen(model: T, globs: Sequence[str], frozen: bool) -> T:
 
 @public
 def freeze(model: T, *globs: str) -> T:
-    """A copy in which the arrays under `globs`, or all of them, are not trained.
+    """Keep some or all of a model's arrays from being trained.
 
-    A glob matches whole segments of a path and everything beneath them. `*` stands for one
-    segment and `**` for any number. A frozen `BatchNorm` uses and keeps its running statistics.
+    A frozen `BatchNorm` uses and keeps its running statistics.
+
+    Args:
+        model: A layer, or any structure of layers.
+        *globs: Patterns for the dotted paths that `state` shows. A glob matches whole segments of a
+            path and everything beneath them. `*` stands for one segment and `**` for any number.
+            One that matches nothing is an error. With none, everything is frozen.
+
+    Returns:
+        A copy in which those arrays are frozen, at every use if they are tied.
 
     Examples:
         >>> model = fl.freeze(fl.Chain(fl.Dense(3, 4), fl.Dense(4, 2)), "layers.0", "**.bias")
@@ -101,7 +109,14 @@ def freeze(model: T, *globs: str) -> T:
 
 @public
 def thaw(model: T, *globs: str) -> T:
-    """Undo `freeze` for the arrays under `globs`, or for all of them.
+    """Undo `freeze`.
+
+    Args:
+        model: A layer, or any structure of layers.
+        *globs: Patterns for the paths to thaw, as in `freeze`. With none, everything is thawed.
+
+    Returns:
+        A copy in which those arrays are trained again.
 
     Examples:
         >>> len(fl.params(fl.thaw(fl.freeze(fl.Dense(3, 4)), "bias")))
@@ -112,9 +127,18 @@ def thaw(model: T, *globs: str) -> T:
 
 @public
 def testmode(model: T, *globs: str, on: bool = True) -> T:
-    """A copy whose layers under `globs`, or all of them, stay in test mode during training.
+    """Keep some or all of a model's layers in test mode during training.
 
-    Their parameters are still trained. `on=False` undoes it.
+    There `Dropout` drops nothing, and `BatchNorm` uses and keeps its running statistics. Their
+    parameters are still trained.
+
+    Args:
+        model: A layer, or any structure of layers.
+        *globs: Patterns for the layers' paths, as in `freeze`. With none, every layer is taken.
+        on: False undoes it, so that the layers follow the mode of their pass again.
+
+    Returns:
+        A copy with those layers marked.
 
     Examples:
         >>> y, _ = fl.in_training(lambda m: m(jnp.ones(3)))(fl.testmode(fl.Dropout(0.5)))

@@ -126,7 +126,14 @@ class Layer(metaclass=_Built):
         return scope.pass_.training and not still
 
     def rng(self) -> jax.Array:
-        """A new random key from the pass that this layer is in."""
+        """Draw from the pass that this layer is in, as `Trainer` or `in_training` opens one.
+
+        Returns:
+            A new JAX random key at each call, for one use such as `jax.random.normal(key, shape)`.
+
+        Raises:
+            TrainingError: The layer is in no pass, as in a plain call, or the pass has no key.
+        """
         if (scope := scope_of(self)) is None:
             raise TrainingError(
                 "rng() needs a pass to draw from, and a plain model(x) has none. Run the model "
@@ -140,6 +147,13 @@ class Layer(metaclass=_Built):
 
         A buffer is a constant: no gradient flows from a later read back to the value that was
         written. To hand a value on with its gradient, use `record`, or a `Recurrence`'s state.
+
+        Args:
+            **values: The new value of each attribute, which is one of `buffers` or holds a child.
+                An array must have the old one's shape, and takes its type.
+
+        Raises:
+            TrainingError: `self.training` is false.
         """
         if (scope := scope_of(self)) is None or not self.training:
             raise TrainingError("update() works only in training; put it under `if self.training:`")
@@ -161,6 +175,15 @@ class Layer(metaclass=_Built):
             scope.pass_.cells.write(address, jax.lax.stop_gradient(array).astype(dtype))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The forward pass, which each subclass defines. A plain call runs it in test mode.
+
+        Args:
+            *args: The layer's inputs.
+            **kwargs: Its options for this call, such as `mask=`.
+
+        Returns:
+            The layer's output.
+        """
         raise TypeError(f"{type(self).__name__} cannot be called; define its __call__ method")
 
     def __repr__(self) -> str:
