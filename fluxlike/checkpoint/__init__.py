@@ -133,6 +133,11 @@ def save(path: Path, x: Any) -> None:
 
     The write is atomic: if it fails or is killed, an earlier file stays whole.
 
+    Args:
+        path: The file to write. Missing folders are made.
+        x: Layers, arrays, numbers and strings, in any dicts, lists, tuples and dataclasses. For a
+            trainer, use `Trainer.save`.
+
     Examples:
         >>> fl.save("model.safetensors", fl.Dense(2, 3, fl.relu))
         >>> fl.load("model.safetensors")
@@ -147,9 +152,18 @@ def save(path: Path, x: Any) -> None:
 def load(path: Path, like: Any = None) -> Any:
     """Read what `save` wrote. Nothing that a file names is imported or run.
 
-    fluxlike's own layers and functions are rebuilt by name. For any others, pass a structure of
-    the same form as `like`: every difference from it is listed in a `CheckpointError`. Arrays
-    land on JAX's default device, or where those of `like` are.
+    Args:
+        path: A file from `save`. One from `Trainer.save` gives the model in it.
+        like: A structure of the same form, such as a newly built model, to take the file's values.
+            It is needed for layers, functions and classes of your own. With None, fluxlike's own
+            are rebuilt by name.
+
+    Returns:
+        The saved structure. Its arrays land on JAX's default device, or where those of `like` are.
+
+    Raises:
+        CheckpointError: The file is damaged, is of another kind, or needs `like`. Or it does not
+            fit `like`, and then every difference is listed.
 
     Examples:
         >>> def build():

@@ -116,14 +116,16 @@ class DataLoader(Stream):
     Data on a device is batched there. `gpu(loader)` moves each batch as it is used.
 
     Args:
-        data: An array, a one-hot array, a memory map, anything with `__len__` and `__getitem__`,
-            or a tuple or dict of those. A list is a sequence of items.
+        data: An array `(N, ...)`, a one-hot array, a memory map, anything with `__len__` and
+            `__getitem__`, or a tuple or dict of those with one length. A list is a sequence of
+            items.
+        batchsize: The number of items in a batch, whose arrays are `(batchsize, ...)`.
         shuffle: Whether each epoch has a new order.
         partial: Whether to keep a last batch that is short.
         seed: Fixes the orders and the transform's random numbers. Without it they follow the
             trainer's key in `fit`, and the stream of `fluxlike.seed` elsewhere.
-        transform: `transform(batch, rng)` pads or augments a batch, with a NumPy `Generator`.
-            Items of unequal shape reach it as a list.
+        transform: `transform(batch, rng)` pads or augments a batch, with a NumPy `Generator`, and
+            returns it. Items of unequal shape reach it as a list.
 
     Examples:
         >>> [x.tolist() for x, y in fl.DataLoader((np.arange(5), np.ones(5)), batchsize=2)]
@@ -238,7 +240,18 @@ class _Subset:
 def splitobs(
     data: Any, at: float | Sequence[float], *, shuffle: bool = False, seed: int | None = None
 ) -> tuple:
-    """Split data into parts: one for each fraction or count in `at`, and one for the rest.
+    """Split data along its first axis, such as into a training set and a test set.
+
+    Args:
+        data: An array `(N, ...)`, or anything else that a `DataLoader` takes.
+        at: The size of the first part, or a sequence with the size of each part but the last. A
+            float is a fraction of the items, and an integer is a count.
+        shuffle: Whether to deal the items out at random. Otherwise they keep their order.
+        seed: Fixes the shuffle. None draws from the stream that `fluxlike.seed` sets.
+
+    Returns:
+        A tuple with a part for each size in `at`, and one for the rest. Each has the data's own
+            structure. A data set or a memory map is still read only when it is used.
 
     Examples:
         >>> (x, y), (x_test, y_test) = fl.splitobs((np.arange(10), np.ones(10)), at=0.8)

@@ -27,10 +27,11 @@ def batchseq(
     """Pad sequences to one of a few lengths, so that few shapes are compiled.
 
     Args:
-        sequences: Each is `(T, ...)`, with its own `T`.
+        sequences: `N` arrays or lists. Each is `(T, ...)`, with its own `T`.
         pad: The value of the padding.
-        lengths: The shortest of these that fits is taken. By default they are the powers of two.
-        side: Where the padding goes.
+        lengths: The lengths to choose from. The shortest that holds every sequence is taken. None
+            stands for the powers of two.
+        side: Whether the padding goes before each sequence, `"left"`, or after it, `"right"`.
 
     Returns:
         The NumPy array `(N, length, ...)`, and the mask `(N, length)`, True at real positions.

@@ -16,15 +16,20 @@ T = TypeVar("T")
 
 @public
 def shard(model: T, mesh: Mesh, specs: Mapping[str, PartitionSpec]) -> T:
-    """A model whose arrays are split over a mesh of devices, so that none holds all of it.
+    """Split a model's arrays over several devices, so that none holds all of it.
 
     `Trainer`, `predict`, `evaluate`, `save` and `restore` keep that layout, for the optimiser's
     state too, and split batches over the mesh's axis `"data"`, if it has one.
 
     Args:
-        mesh: Such as `jax.make_mesh((2, 2), ("data", "model"))`.
-        specs: For each glob, the mesh's axes that the arrays' axes are split over. The first glob
-            that matches wins. Other arrays are on every device whole.
+        model: A layer, or any structure of layers and arrays.
+        mesh: A grid of devices with named axes, such as `jax.make_mesh((2, 2), ("data", "model"))`.
+        specs: A `jax.P` for each glob, as in `freeze`. It names, for each axis of an array, the
+            mesh's axis to split it over, or None to leave it whole. The first glob that matches
+            wins. Other arrays are on every device whole.
+
+    Returns:
+        A copy of the model on the mesh. Its arrays keep their shapes and values.
 
     Examples:
         >>> mesh = jax.make_mesh((1, 1), ("data", "model"))

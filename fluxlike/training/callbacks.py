@@ -56,10 +56,18 @@ class _Monitor:
 
 
 class EarlyStopping(_Monitor):
-    """Stops after `patience` entries in which `monitor` has not improved by more than `min_delta`.
+    """A callback that stops `fit` when a metric no longer improves.
 
-    `monitor` defaults to `"val_loss"`, or to `"loss"` without validation. Anything but a loss
-    needs `mode`. It starts afresh with data of another size, or a model assigned between fits.
+    It starts afresh with another loss, data of another size, or a model assigned between fits.
+
+    Args:
+        patience: It stops after this many entries in a row with no improvement. There is an entry
+            each epoch, or each `every` steps of `fit`. 0 acts as 1.
+        monitor: The name in the history to watch. None is `"val_loss"`, or `"loss"` without
+            validation.
+        mode: `"min"` if a low value is good, and `"max"` if a high one is. None is `"min"`, and is
+            allowed only for a name that ends in `loss`.
+        min_delta: A value improves only if it beats the best by more than this.
 
     Examples:
         >>> stop = fl.EarlyStopping(patience=3, monitor="val_accuracy", mode="max")
@@ -77,6 +85,15 @@ class EarlyStopping(_Monitor):
         self._patience = checks.integer("patience", patience, least=0)
 
     def __call__(self, trainer: Trainer, history: History) -> bool:
+        """Judge the newest entry. `fit` calls this.
+
+        Args:
+            trainer: The trainer that is running.
+            history: The entries of this `fit` so far.
+
+        Returns:
+            Whether to stop.
+        """
         name = self._name(history)
         values = trainer.history[name]
         best, after = self._best(values, trainer.since(name, this_model=True), len(values) - 1)
@@ -85,7 +102,14 @@ class EarlyStopping(_Monitor):
 
 
 class SaveBest(_Monitor):
-    """Saves the model, or its average, at each entry that is the best so far; see `EarlyStopping`.
+    """A callback that saves the model, or its average, at each entry that is the best so far.
+
+    Args:
+        path: The file to write, and to overwrite with each better model. `load` reads it.
+        monitor: The name in the history to watch. None is `"val_loss"`, or `"loss"` without
+            validation.
+        mode: `"min"` if a low value is good, and `"max"` if a high one is. None is `"min"`, and is
+            allowed only for a name that ends in `loss`.
 
     Examples:
         >>> keep = fl.SaveBest("best.safetensors", monitor="val_loss")
@@ -98,11 +122,25 @@ class SaveBest(_Monitor):
         self._path = os.fspath(path)
 
     def __call__(self, trainer: Trainer, history: History) -> bool:
+        """Save if the newest entry is the best, or if there is no file yet. `fit` calls this.
+
+        Args:
+            trainer: The trainer that is running.
+            history: The entries of this `fit` so far.
+
+        Returns:
+            False, so training goes on.
+        """
         self._judge(trainer, history, earlier=-1)
         return False
 
     def unfinished(self, trainer: Trainer, history: History) -> None:
-        """A `fit` that ends inside an epoch counts too."""
+        """Judge the last entry of a `fit` that ends inside an epoch too. `fit` calls this.
+
+        Args:
+            trainer: The trainer that is running.
+            history: The entries of this `fit`, the last of which is for that part of an epoch.
+        """
         self._judge(trainer, history, earlier=0)
 
     def _judge(self, trainer: Trainer, history: History, earlier: int) -> None:
@@ -138,8 +176,8 @@ class Checkpoint:
     `trainer.restore(folder)` goes on. List it last, so that it saves what other callbacks add.
 
     Args:
-        folder: It gets files named `step-N.safetensors`.
-        keep: How many of the newest to keep.
+        folder: Where the files go, named `step-N.safetensors`. It is made if it is missing.
+        keep: How many of the newest files to keep. Older ones are deleted.
 
     Examples:
         >>> trainer = fl.Trainer(lambda m, x: m(x).sum(), fl.Dense(1, 1), optax.sgd(0.1))
@@ -152,13 +190,24 @@ class Checkpoint:
         self._folder, self._keep = Path(folder), checks.integer("keep", keep)
 
     def __call__(self, trainer: Trainer, history: History | None = None) -> None:
+        """Save the run now. A failure to write is only a warning. `fit` calls this.
+
+        Args:
+            trainer: The trainer to save.
+            history: Not used, since the file holds the trainer's whole history.
+        """
         steps = trainer.steps
         with survivable(f"a checkpoint in {self._folder}"):
             trainer.save(self._folder / f"step-{steps:09d}.safetensors")
             trainer.once(lambda: self._rotate(steps))
 
     def unfinished(self, trainer: Trainer, history: History) -> None:
-        """A `fit` that ends inside an epoch is saved too."""
+        """Save a `fit` that ends inside an epoch too. `fit` calls this.
+
+        Args:
+            trainer: The trainer to save.
+            history: Not used, since the file holds the trainer's whole history.
+        """
         self(trainer)
 
     def _rotate(self, steps: int) -> None:
@@ -168,7 +217,14 @@ class Checkpoint:
 
     @contextlib.contextmanager
     def during(self, trainer: Trainer) -> Iterator[None]:
-        """Listen for SIGTERM while a `fit` runs. Only the main thread can."""
+        """Listen for SIGTERM while a `fit` runs. Only the main thread can.
+
+        Args:
+            trainer: The trainer to stop and save when the signal comes.
+
+        Returns:
+            A context manager, which `fit` enters before its first step and leaves after its last.
+        """
         if max(numbered(self._folder), default=0) > trainer.steps:
             warn(
                 f"{self._folder} holds a later step than this run's, which restore would prefer. "

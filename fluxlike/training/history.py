@@ -81,7 +81,17 @@ class History(dict[str, list[float]]):
             self.setdefault(name, []).append(value)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """A matplotlib figure with a panel for each metric, saved to `path` if there is one."""
+        """Draw a panel for each metric, with its training and validation curves.
+
+        It needs the `plot` extra.
+
+        Args:
+            path: A file to save the figure in, whose suffix gives the format. With None, the figure
+                is left open for `pyplot.show()` or a notebook.
+
+        Returns:
+            The matplotlib figure.
+        """
         pyplot = optional("matplotlib.pyplot", "plot")
         names = list(dict.fromkeys(name.removeprefix("val_") for name in self if name != "step"))
         if not names:

@@ -117,12 +117,16 @@ def evaluate(
         f: Returns a number, `(number, {name: metric})` or `{name: metric}`. A built-in loss is
             weighed by the items that it counted, and another number by the batch's. A metric may
             also be `(total, count)`, or a `Collect`.
-        data: A series of batches, or a tuple of arrays for one batch.
-        key: For layers that draw in test mode.
-        carry: State for the first batch. `f(model, carry, *batch)` then gives `(result, carry)`.
+        model: A layer, or any structure of layers and arrays.
+        data: A `DataLoader`, any iterable of batches, or a tuple of arrays for one batch. A batch
+            that is a tuple or list is several arguments.
+        key: A JAX random key for layers that draw in test mode. None draws from the stream that
+            `seed` sets.
+        carry: State for the first batch, such as a recurrent layer's. With it,
+            `f(model, carry, *batch)` gives `(result, carry)`.
 
     Returns:
-        What `f` does, in floats.
+        What `f` gives, as Python floats over all the data: a number, a dict, or both.
 
     Examples:
         >>> data = fl.DataLoader((np.eye(2)[[0, 0, 0, 0, 1]], np.zeros(5, int)), batchsize=4)
@@ -243,14 +247,22 @@ def predict(
     key: jax.Array | None = None,
     **keywords: Any,
 ) -> Any:
-    """`model(x)` in test mode, compiled. The result stays on the model's device.
+    """`model(x)` in test mode, compiled once for each shape.
 
     Args:
-        x: One input, a tuple of several, or a `DataLoader` of either.
-        batchsize: How many rows to run at a time; by default all.
-        key: For layers that draw in test mode.
-        keywords: For the model, such as `mask=`. An array with a row for each of the input's is
+        model: A layer or a function.
+        x: One input, a tuple of several, or a `DataLoader` of either. A loader must give every row
+            in order.
+        batchsize: How many rows of the first axis to run at a time, to save memory. None runs all
+            at once, or a loader's own batches.
+        key: A JAX random key for layers that draw in test mode. None draws from the stream that
+            `seed` sets.
+        **keywords: For the model, such as `mask=`. An array with a row for each of the input's is
             split into batches with it.
+
+    Returns:
+        The model's output, with the batches joined along the first axis. It stays on the model's
+            device.
 
     Examples:
         >>> fl.predict(fl.Dense(3, 2), np.ones((10, 3)), batchsize=4).shape

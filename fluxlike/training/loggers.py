@@ -24,6 +24,12 @@ class _Logger:
         self._written: int | None = None  # the step of the last entry that this wrote
 
     def __call__(self, trainer: Trainer, history: History) -> None:
+        """Write the newest entry. A failure to write is only a warning. `fit` calls this.
+
+        Args:
+            trainer: The trainer that is running.
+            history: The entries of this `fit` so far.
+        """
         *_, before, step = 0, *trainer.history_steps[-2:]
         entry = {name: column[-1] for name, column in history.items() if column and name != "step"}
         with survivable(str(self._path)):
@@ -37,10 +43,13 @@ class _Logger:
 
 
 class CSVLogger(_Logger):
-    """Writes a row for each entry: `step`, then the loss and the metrics.
+    """A callback that writes a row for each entry: `step`, then the loss and the metrics.
 
-    A name that a spreadsheet would take for a formula gets a leading `'`. If a new run finds a
-    file there, it keeps a copy with `.old` added to the name.
+    A name that a spreadsheet would take for a formula gets a leading `'`.
+
+    Args:
+        path: The file to write. A resumed run goes on in it. If a new run finds a file there, it
+            keeps a copy with `.old` added to the name.
 
     Examples:
         >>> model = fl.Dense(1, 1, init=fl.ones)
@@ -89,9 +98,13 @@ class CSVLogger(_Logger):
 
 
 class TensorBoard(_Logger):
-    """Writes each entry as scalars, by step, for `tensorboard --logdir folder`.
+    """A callback that writes each entry as scalars, by step.
 
     It needs the `tensorboard` extra.
+
+    Args:
+        folder: Where the event files go, for `tensorboard --logdir folder`. It is made if it is
+            missing.
 
     Examples:
         >>> log = fl.TensorBoard("logs")

@@ -132,7 +132,16 @@ class OptimiserState:
 
 @public
 def setup(optimizer: optax.GradientTransformation, model: Any) -> OptimiserState:
-    """An optax optimiser's state for a model. Buffers and frozen arrays get none.
+    """Start an optimiser for a model, for a training loop of your own; see `update`.
+
+    Args:
+        optimizer: Any optax optimiser, such as `optax.adam(1e-3)`.
+        model: A layer, or any structure of layers and arrays. Buffers and frozen arrays get no
+            state, so call this again after `freeze` or `thaw`.
+
+    Returns:
+        The optimiser together with its state, such as Adam's moments, which is in `.state`. It can
+            be moved and saved.
 
     Examples:
         >>> fl.setup(optax.adam(1e-3), fl.BatchNorm(3))
@@ -166,9 +175,19 @@ def _gradient(grads: dict[str, Any], path: str, like: Any) -> Any:
 
 @public
 def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[OptimiserState, T]:
-    """One step: the new optimiser state and the new model. Only trainable arrays change.
+    """Take one step of an optimiser. Nothing changes in place.
 
-    `extras` go to the optimiser, such as `value=loss` and `value_fn=lambda model: ...`.
+    Args:
+        opt: What `setup` or the previous `update` gave.
+        model: The model that `opt` was set up for, with its current values.
+        grads: The gradient, in the model's structure and shapes. It is one entry of the tuple that
+            `gradient` gives.
+        **extras: What some optimisers need besides, such as `value=loss` and
+            `value_fn=lambda model: ...` for a line search.
+
+    Returns:
+        `(opt, model)`, the new optimiser state and the new model. Only trainable arrays have
+            changed.
 
     Examples:
         >>> model = fl.Dense(1, 1, init=fl.ones)
@@ -216,12 +235,16 @@ _REQUIRED: Any = type("Required", (), {"__name__": "..."})()
 
 @public
 def by_path(values: Mapping[str, Any], default: Any = _REQUIRED) -> Callable[[Any], Any]:
-    """A function from the parameters to a tree of values, for optax's labels and masks.
+    """Choose optax's labels and masks by the paths of the parameters.
 
     Args:
-        values: A value for each glob. The first glob that matches an array wins, and one that
-            matches nothing is an error.
+        values: A value for each glob, as in `freeze`. The first glob that matches an array wins,
+            and one that matches nothing is an error.
         default: The value of the other arrays. Without it, there must be none.
+
+    Returns:
+        A function that takes the parameters, and gives their structure with a value in the place of
+            each array. Pass it as an optimiser's `mask=`, or as the labels of `optax.partition`.
 
     Examples:
         >>> decays = fl.by_path({"**.bias": False}, default=True)

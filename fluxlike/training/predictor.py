@@ -113,12 +113,16 @@ class Predictor:
 
     @public
     def __call__(self, x: Any, *, key: jax.Array | None = None, **keywords: Any) -> Any:
-        """The model's output, with NumPy arrays for JAX's.
+        """Answer one request, and wait for the result.
 
         Args:
-            x: One input, or a tuple of several.
-            key: For layers that draw in test mode.
-            keywords: For the model, such as `mask=`.
+            x: One input, or a tuple of several, in the shapes that the model takes.
+            key: A JAX random key for layers that draw in test mode. None draws from the stream that
+                `seed` sets.
+            **keywords: For the model, such as `mask=`.
+
+        Returns:
+            The model's output, with NumPy arrays for JAX's. They are yours to change.
         """
         if self._device is None or not jax.sharding.get_abstract_mesh().empty:
             output = predict(self._model, x, key=key, **keywords)

@@ -37,8 +37,9 @@ class Collect:
     """A metric over all the data: the rows of each batch are gathered, and `f` is called once.
 
     Args:
-        f: Takes one NumPy array for each of `arrays`, and gives a number.
-        arrays: This batch's rows, along the first axis. They are kept on the host.
+        f: Takes one NumPy array for each of `arrays`, with the rows of all batches, and gives a
+            number.
+        *arrays: This batch's rows, each `(N, ...)`. They are kept on the host.
 
     Examples:
         >>> data = fl.DataLoader(np.array([1.0, 2.0, 9.0]), 2)

@@ -35,21 +35,27 @@ class Trainer:
         loss: `loss(model, *batch)` gives a number, or `(number, {name: metric})`. A metric is a
             number, `(total, count)` or a `Collect`.
         model: A layer, or any structure of layers and arrays.
-        optimizer: Any optax optimiser. It gets the extras `value`, `grad` and `value_fn`.
-        key: Decides dropout and shuffles. By default it comes from the stream of `seed`.
-        compute_dtype: `jnp.bfloat16`, or `jnp.float16` with loss scaling, for the pass. The
-            weights that are trained stay in float32.
-        accumulate: Splits each batch into this many parts, to save memory.
-        on_nonfinite: A step whose loss or gradient is not finite changes nothing. With `"raise"`
-            a later `step`, `sync` or `fit` raises a `TrainingError` that names the cause, and
-            with `"skip"` it is counted in `skipped`.
-        devices: The `jax.Device`s to split each batch over. By default, the model's device.
-        shard_params: Whether to split the parameters and the optimiser's state as well.
+        optimizer: Any optax optimiser, such as `optax.adam(1e-3)`. It gets the extras `value`,
+            `grad` and `value_fn`.
+        key: A JAX random key for dropout and shuffles. None draws from the stream that `seed` sets.
+        compute_dtype: The type to run the model in: `jnp.bfloat16`, or `jnp.float16` with loss
+            scaling. The weights that are trained stay in float32. None uses the model's own types.
+        accumulate: Splits each batch into this many parts, to save memory. Their gradients make one
+            step together.
+        on_nonfinite: A step whose loss or gradient is not finite changes nothing. With `"raise"` a
+            later `step`, `sync` or `fit` raises a `TrainingError` that names the cause, and with
+            `"skip"` it is counted in `skipped`.
+        devices: The devices to split each batch over, such as `jax.devices()`. None trains where
+            the model is.
+        shard_params: Whether to split the parameters and the optimiser's state over `devices` as
+            well. Otherwise each device holds all of them.
         ema: The decay `d` of `average = d * average + (1 - d) * weights`, taken after each good
-            step. Validation and `SaveBest` use that average; see `ema_model`.
-        carry: State that passes from batch to batch with no gradient, and starts from this at
-            each epoch and each validation. `loss(model, carry, *batch)` gives `(result, carry)`.
-        grad_norm: Whether to add the metric `"grad_norm"`, taken before the optimiser.
+            step. Validation and `SaveBest` use that average; see `ema_model`. None keeps none.
+        carry: State that passes from batch to batch with no gradient, and starts from this at each
+            epoch and each validation. With it, `loss(model, carry, *batch)` gives
+            `(result, carry)`.
+        grad_norm: Whether to add the metric `"grad_norm"`, the Euclidean norm of the whole gradient
+            before the optimiser gets it.
 
     Examples:
         >>> x = np.linspace(-1, 1, 32)[:, None]
@@ -235,9 +241,15 @@ class Trainer:
         self._books.stop_asked = True
 
     def since(self, name: str, *, this_model: bool = False) -> int:
-        """The index of the first value in `history[name]` from today's loss and data.
+        """Find where a metric's values become comparable with its newest one.
 
-        With `this_model`, it is also after the last assignment to `model` outside a `fit`.
+        Args:
+            name: A name in `history`, such as `"val_loss"`.
+            this_model: Whether to leave out, too, the values from before the last assignment to
+                `model` outside a `fit`.
+
+        Returns:
+            The index of the first value in `history[name]` from the current loss and data.
         """
         cursor = self._books.cursor
         return max(cursor.since_data.get(name, 0), cursor.since_model.get(name, 0) * this_model)
@@ -245,14 +257,26 @@ class Trainer:
     def once(self, action: Callable[[], Any]) -> bool:
         """Run `action` in one process only, as a callback that writes a file must.
 
-        Every process must call this. All wait, and learn whether the result was true.
+        In a job of several processes all must call this. The first runs it, and the others wait.
+
+        Args:
+            action: A function with no arguments.
+
+        Returns:
+            Whether its result was true, in every process.
         """
         return self._run.placement.lead(action)
 
     @public
     @without_mesh()
     def reset(self, *globs: str) -> None:
-        """Give arrays under `globs`, or all, a new run's moments and average. Schedules go on."""
+        """Give arrays the optimiser's moments and the average of a new run.
+
+        Their values stay, and schedules go on.
+
+        Args:
+            *globs: Patterns for the arrays' paths, as in `freeze`. With none, all are reset.
+        """
         self.sync()
         form = self._engine.step.objective.form
         hit = set(matching(globs or ["**"], [use.path for use in form.uses]))
@@ -261,7 +285,15 @@ class Trainer:
 
     @public
     def step(self, *batch: Any) -> jax.Array:
-        """Train on one batch, and give its loss without waiting: NaN if the step fails."""
+        """Train on one batch, without waiting for the device.
+
+        Args:
+            *batch: The arguments of the loss after the model and any carry, as in `step(x, y)`.
+
+        Returns:
+            The loss before the update, as an array of shape `()`. It is NaN if the step fails.
+                Reading it, as `float` does, waits for the step.
+        """
         if not jax.sharding.get_abstract_mesh().empty:
             with without_mesh():
                 return self._step(batch)
@@ -297,12 +329,18 @@ class Trainer:
         It goes on from where the last `fit` stopped, also after `restore` or Ctrl-C.
 
         Args:
-            data: A `DataLoader`, or any iterable of batches. A tuple or list is several arguments.
+            data: A `DataLoader`, or any iterable of batches. A batch that is a tuple or list is
+                several arguments of the loss.
+            epochs: How many times to reach the end of the data. None is once, or with `steps` as
+                often as those need.
+            steps: The most batches to train on in this call. None sets no limit.
             validation: Batches, or a tuple of arrays, for the loss in test mode after each epoch.
-            callbacks: Each is called as `f(trainer, history)` after a finished epoch; True stops.
+                Its names in the history start with `val_`.
+            callbacks: Each is called as `f(trainer, history)` after a finished epoch. One that
+                returns True stops the training.
             progress: Whether to draw a bar in a terminal or a notebook.
-            every: Validate, make an entry and call back each this many steps of the run, and at
-                the end, instead of each epoch.
+            every: Validate, make an entry and call back each this many steps of the run, and at the
+                end. None does so each epoch.
 
         Returns:
             This call's `History`. If `steps` ends inside an epoch, that part has an entry too.
@@ -333,7 +371,9 @@ class Trainer:
         In a job of several processes all must call it, and the first one writes.
 
         Args:
-            model_only: Write just the model that validation sees, as `fluxlike.save` would.
+            path: The file to write. If that fails, an earlier file there stays whole.
+            model_only: Whether to write just the model that validation sees, as `fluxlike.save`
+                would. `restore` cannot go on from such a file.
         """
         run = self._run
         if not model_only:
@@ -345,9 +385,19 @@ class Trainer:
     @public
     @without_mesh()
     def restore(self, path: str | os.PathLike[str]) -> "Trainer":
-        """Go on from a file that `save` wrote, on any devices. A bad file changes nothing.
+        """Go on from a saved run, on any devices.
 
-        Given a `Checkpoint` callback's folder, it takes the newest file that is whole.
+        Make the trainer as before: the file has the run's state, but not its loss or optimiser.
+
+        Args:
+            path: A file that `save` wrote, or a `Checkpoint` callback's folder, from which the
+                newest file that is whole is taken.
+
+        Returns:
+            This trainer, with the run's model, optimiser state, history and place in the data.
+
+        Raises:
+            CheckpointError: The file is damaged, or does not fit this trainer. Nothing has changed.
         """
         resume.restore(resume.newest(path) if os.path.isdir(path) else path, self._run, self._books)
         return self
@@ -368,7 +418,26 @@ def train(
     every: int | None = None,
     **options: Any,
 ) -> T:
-    """Make a `Trainer` with `options`, `fit` it, and give the trained model, not its average.
+    """Make a `Trainer`, `fit` it, and give the trained model.
+
+    Args:
+        loss: `loss(model, *batch)` gives a number, or `(number, {name: metric})`.
+        model: A layer, or any structure of layers and arrays. It is never changed.
+        data: A `DataLoader`, or any iterable of batches. A batch that is a tuple or list is several
+            arguments of the loss.
+        optimizer: Any optax optimiser, such as `optax.adam(1e-3)`.
+        epochs: How many times to reach the end of the data. None is once, or with `steps` as often
+            as those need.
+        steps: The most batches to train on. None sets no limit.
+        validation: Batches, or a tuple of arrays, for the loss in test mode after each epoch.
+        callbacks: Each is called as `f(trainer, history)` after a finished epoch. One that returns
+            True stops the training.
+        progress: Whether to draw a bar in a terminal or a notebook.
+        every: Validate and call back each this many steps, and at the end. None does so each epoch.
+        **options: For `Trainer`, such as `key=` and `compute_dtype=`.
+
+    Returns:
+        The model after the last step. With `ema=`, that is still not the average.
 
     Examples:
         >>> x = np.linspace(-1, 1, 32)[:, None]
