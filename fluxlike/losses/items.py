@@ -28,6 +28,7 @@ class Items(NamedTuple):
     good: jax.Array | None = None  # whether a traced target passed its checks
 
     def total(self, losses: jax.Array, agg: Agg) -> jax.Array:
+        """The losses joined by `agg`. The pass is told how many items a mean was over."""
         losses = checks.poison(losses, self.good)
         if agg is None:
             return masks.zeroed(losses, self.mask)
@@ -88,6 +89,17 @@ class Items(NamedTuple):
 def times(x: jax.Array, log: jax.Array) -> jax.Array:
     """`x * log`, which is 0 where `x` is 0 and `log` infinite."""
     return x * jnp.where((x == 0) & jnp.isinf(log), 0, log)
+
+
+def xlogy(x: jax.Array, y: jax.Array) -> jax.Array:
+    """`x * log(y)`, which is 0 with a finite gradient where both are 0."""
+    return x * jnp.log(jnp.where((x == 0) & (y == 0), 1, y))
+
+
+def focus(miss: jax.Array, gamma: float) -> jax.Array:
+    """`miss ** gamma`, with its limit at zero, which `eps` can overshoot."""
+    gamma = checks.real("gamma", gamma)
+    return jnp.where(miss <= 0, float(gamma == 0), jnp.where(miss <= 0, 1, miss) ** gamma)
 
 
 def _outside_0_and_1(x: jax.Array) -> jax.Array:
