@@ -65,8 +65,9 @@ from fluxlike.layers.recurrent import (
 from fluxlike.layers.reparam import SpectralNorm, WeightNorm
 from fluxlike.layers.resize import PixelShuffle, Upsample
 from fluxlike.layers.shapes import flatten, from_layout
-from fluxlike.layers.sizing import autosize, outputsize, summary
+from fluxlike.layers.sizing import outputsize, summary
 from fluxlike.layers.stacked import Ensemble, Stack
+from fluxlike.layers.unsized import autosize
 from fluxlike.layers.watch import activations
 
 __all__ = [

@@ -1,7 +1,7 @@
 """What a model does to shapes, found without computing anything."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +9,14 @@ import jax.numpy as jnp
 from fluxlike import checks
 from fluxlike.convert import with_data_as_arrays
 from fluxlike.core.display import header
-from fluxlike.core.edit import append_slots, rewrite, with_arrays
 from fluxlike.core.errors import public
-from fluxlike.core.layer import Layer, Unsized, remake
+from fluxlike.core.layer import Layer
 from fluxlike.core.mode import run_pass, watching
 from fluxlike.core.passes import Scope
-from fluxlike.core.paths import flatten, matches
-from fluxlike.core.tree import join, map_items
-from fluxlike.core.walk import fields, walk
+from fluxlike.core.paths import flatten
+from fluxlike.core.tree import join
 from fluxlike.layers.embedding import Embedding, EmbeddingBag
 
-T = TypeVar("T")
 Shape = Any
 
 
@@ -41,8 +38,8 @@ def _checked(shape: Any) -> tuple[int, ...]:
     return tuple(checks.integer("a size", size, least=0) for size in shape)
 
 
-def _trace(model: Any, shapes: tuple[Shape, ...], dtype: Any, watcher: Any = None) -> Any:
-    """The model's output for abstract inputs, in test mode."""
+def abstract_output(model: Any, shapes: tuple[Shape, ...], dtype: Any, watcher: Any = None) -> Any:
+    """The shapes and types of the model's output in test mode, with no values computed."""
 
     def watched(copy: Any, inputs: tuple) -> Any:
         with watching(copy, watcher):
@@ -67,59 +64,23 @@ def _shapes(output: Any) -> Any:
 
 @public
 def outputsize(model: Callable[..., Any], *shapes: Shape, dtype: Any = None) -> Any:
-    """The shape of a model's output for inputs of `shapes`, which include the batch axis.
+    """The shape of a model's output, found in test mode without computing any values.
 
-    Inputs are float32, or int32 for a model with an embedding, unless `dtype` says otherwise. An
-    example array may stand in for a shape.
+    Args:
+        model: A layer, or a function of arrays.
+        *shapes: The shape of each input, with its batch axis. An example array may stand in for
+            one.
+        dtype: The type of inputs given as shapes. None means float32, or int32 for a model with an
+            embedding.
+
+    Returns:
+        A shape. If the model returns several arrays, a shape in the place of each.
 
     Examples:
         >>> fl.outputsize(fl.Chain(fl.Conv((3, 3), 1, 4), fl.flatten), (1, 8, 8, 1))
         (1, 144)
     """
-    return _shapes(_trace(model, shapes, dtype))
-
-
-@public
-def autosize(shape: Shape, model: T, *, dtype: Any = None) -> T:
-    """Build the layers whose sizes were given as `...`, from an input's `shape`.
-
-    Each `...` becomes the size of the last axis of what reaches that layer. For a model with
-    several inputs, `shape` is a list of shapes.
-
-    Examples:
-        >>> fl.autosize((1, 8, 8, 1), fl.Chain(fl.flatten, fl.Dense(..., 10)))[1]
-        Dense(64, 10)  # 650 parameters
-    """
-    pending = {use.path: use.value for use in walk(model) if isinstance(use.value, Unsized)}
-    built: dict[object, Layer] = {}
-
-    def build(layer: Unsized, inputs: tuple, options: dict[str, Any]) -> Any:
-        if issubclass(layer.kind, Embedding | EmbeddingBag):
-            raise ValueError("an embedding's sizes cannot be told from its input; give them")
-        if layer.token not in built:
-            with jax.core.eval_context():
-                built[layer.token] = layer.build(*inputs)
-        return built[layer.token](*inputs, **options)
-
-    several = isinstance(shape, list) and all(isinstance(item, tuple) for item in shape)
-    arrays, form = flatten(model)
-    builders = _with_builder(form.slots(), build)
-    _trace(with_arrays(builders, arrays), tuple(shape) if several else (shape,), dtype)
-    for path, layer in pending.items():
-        if layer.token not in built:
-            raise ValueError(f"{path}: {header(layer)} is never called, so its size is unknown")
-    outer = [path for path in pending if not any(matches(p, path) for p in pending if p != path)]
-    slotted = {name: append_slots(layer, arrays) for name, layer in built.items()}
-    swaps = {path: slotted[pending[path].token] for path in outer}
-    return with_arrays(rewrite(form.slots(), lambda *_: {}, swaps), arrays)
-
-
-def _with_builder(node: Any, builder: Callable[..., Any]) -> Any:
-    """A structure in which every unsized layer calls `builder` to run."""
-    if not isinstance(node, Layer):
-        return map_items(lambda _, item: _with_builder(item, builder), node)
-    attributes = _with_builder(fields(node), builder)
-    return remake(node, attributes | ({"builder": builder} if isinstance(node, Unsized) else {}))
+    return _shapes(abstract_output(model, shapes, dtype))
 
 
 class _Table(str):
@@ -129,7 +90,19 @@ class _Table(str):
         return str(self)
 
 
+def _aligned(rows: list[list[str]]) -> list[str]:
+    """The table's lines, with three columns of text to the left and two of numbers to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>>", widths, strict=True)
+        ).rstrip()
+        for row in rows
+    ]
+
+
 def _memory(count: int) -> str:
+    """A number of bytes, in the largest unit up to GiB that it fills."""
     power = min(max(count.bit_length() - 1, 0) // 10, 3)
     return f"{count / 1024**power:.1f} {'KMG'[power - 1]}iB" if power else f"{count} B"
 
@@ -138,7 +111,15 @@ def _memory(count: int) -> str:
 def summary(model: Layer, *shapes: Shape, dtype: Any = None) -> str:
     """A table of the layers that run, with output shapes, parameters and their memory.
 
-    Inputs are as in `outputsize`.
+    Args:
+        model: The layer to describe. It is run in test mode, without computing any values.
+        *shapes: The shape of each input, with its batch axis. An example array may stand in for
+            one.
+        dtype: The type of inputs given as shapes. None means float32, or int32 for a model with an
+            embedding.
+
+    Returns:
+        The table as a string, which shows as a table at a prompt too.
 
     Examples:
         >>> print(fl.summary(fl.Chain(fl.Dense(4, 3), fl.relu), (8, 4)))
@@ -159,7 +140,7 @@ def summary(model: Layer, *shapes: Shape, dtype: Any = None) -> str:
             started.setdefault(".".join(segments[:end]))
         seen[path] = header(layer), str(_shapes(output))
 
-    result = str(_shapes(_trace(model, shapes, dtype, watch)))
+    result = str(_shapes(abstract_output(model, shapes, dtype, watch)))
     arrays, form = flatten(model)
     held = list(zip(form.first_uses, arrays, strict=True))
 
@@ -178,13 +159,7 @@ def summary(model: Layer, *shapes: Shape, dtype: Any = None) -> str:
         if path or owned:
             rows.append([path, *seen[path], *sizes(owned)])
     rows.append(["Total", "", result, *sizes(held)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>>", widths, strict=True)
-        ).rstrip()
-        for row in rows
-    ]
+    lines = _aligned(rows)
     buffers = sum(x.size for use, x in held if use.buffer)
     trainable = sum(arrays[index].size for index in form.trainable(arrays))
     frozen = sum(x.size for x in arrays) - trainable - buffers
