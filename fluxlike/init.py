@@ -116,6 +116,15 @@ def _fans(shape: Shape) -> tuple[int, int]:
 def glorot_uniform(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any:
     """Uniform within `±gain * sqrt(6 / (fan_in + fan_out))`. The default for weights.
 
+    For a weight of shape `(*kernel, in, out)`, `fan_in` is `prod(kernel) * in` and `fan_out` is
+    `prod(kernel) * out`. PyTorch calls this `xavier_uniform_`.
+
+    Args:
+        gain: Multiplies every value.
+
+    Returns:
+        An array of the shape asked for.
+
     Examples:
         >>> fl.Dense(2, 3, init=fl.glorot_uniform(gain=2)).weight.shape
         (2, 3)
@@ -125,7 +134,13 @@ def glorot_uniform(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any
 
 @Initialiser
 def glorot_normal(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any:
-    """Normal with deviation `gain * sqrt(2 / (fan_in + fan_out))`.
+    """Normal with deviation `gain * sqrt(2 / (fan_in + fan_out))`, with `glorot_uniform`'s fans.
+
+    Args:
+        gain: Multiplies every value.
+
+    Returns:
+        An array of the shape asked for.
 
     Examples:
         >>> fl.glorot_normal(jax.random.key(0), (2, 3)).shape
@@ -136,7 +151,13 @@ def glorot_normal(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any:
 
 @Initialiser
 def kaiming_uniform(draws: _HostDraws, shape: Shape, *, gain: float = math.sqrt(2)) -> Any:
-    """Uniform within `±gain * sqrt(3 / fan_in)`, with `gain=sqrt(2)`.
+    """Uniform within `±gain * sqrt(3 / fan_in)`, where `fan_in` counts one output's inputs.
+
+    Args:
+        gain: Multiplies every value. The default, `sqrt(2)`, suits `relu`.
+
+    Returns:
+        An array of the shape asked for.
 
     Examples:
         >>> bool(abs(fl.param((6, 3), fl.kaiming_uniform)).max() <= 1)
@@ -147,7 +168,13 @@ def kaiming_uniform(draws: _HostDraws, shape: Shape, *, gain: float = math.sqrt(
 
 @Initialiser
 def kaiming_normal(draws: _HostDraws, shape: Shape, *, gain: float = math.sqrt(2)) -> Any:
-    """Normal with deviation `gain / sqrt(fan_in)`, with `gain=sqrt(2)`.
+    """Normal with deviation `gain / sqrt(fan_in)`, where `fan_in` counts one output's inputs.
+
+    Args:
+        gain: Multiplies every value. The default, `sqrt(2)`, suits `relu`.
+
+    Returns:
+        An array of the shape asked for.
 
     Examples:
         >>> round(float(fl.param((200, 500), fl.kaiming_normal).std()), 2)
@@ -159,6 +186,12 @@ def kaiming_normal(draws: _HostDraws, shape: Shape, *, gain: float = math.sqrt(2
 @Initialiser
 def lecun_normal(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any:
     """Normal with deviation `gain / sqrt(fan_in)`, kept between -2 and 2.
+
+    Args:
+        gain: Multiplies the deviation. The bounds stay where they are.
+
+    Returns:
+        An array of the shape asked for.
 
     Examples:
         >>> round(float(fl.param((100, 500), fl.lecun_normal).std()), 2)
@@ -178,7 +211,16 @@ def truncated_normal(
     lo: float = -2,
     hi: float = 2,
 ) -> Any:
-    """Normal with `mean=0` and `std=1`, kept between the values `lo=-2` and `hi=2`.
+    """Normal, kept between two values.
+
+    Args:
+        mean: The mean of the normal distribution before it is cut.
+        std: Its standard deviation before it is cut.
+        lo: The least value. It is a value, not a number of deviations.
+        hi: The greatest value.
+
+    Returns:
+        An array of the shape asked for.
 
     Examples:
         >>> bool(fl.param((50,), fl.truncated_normal(lo=0)).min() >= 0)
@@ -198,13 +240,26 @@ def truncated_normal(
 
 @Initialiser
 def normal(draws: _HostDraws, shape: Shape, *, std: float = 1.0) -> Any:
-    """Normal with deviation `std`. The default for embeddings."""
+    """Normal with mean zero. The default for embeddings.
+
+    Args:
+        std: The standard deviation.
+
+    Returns:
+        An array of the shape asked for.
+    """
     return draws.normal(shape) * std
 
 
 @Initialiser
 def orthogonal(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any:
     """Orthonormal rows or columns times `gain`, with all axes but the last as rows.
+
+    Args:
+        gain: Multiplies every value.
+
+    Returns:
+        An array of the shape asked for, which must have at least two axes.
 
     Examples:
         >>> w = fl.param((3, 3), fl.orthogonal)
@@ -221,7 +276,14 @@ def orthogonal(draws: _HostDraws, shape: Shape, *, gain: float = 1.0) -> Any:
 
 @Initialiser
 def sparse_init(draws: _HostDraws, shape: Shape, *, sparsity: float, std: float = 0.01) -> Any:
-    """Normal with `std=0.01`, with a fraction `sparsity` of each input's weights set to zero.
+    """Normal, with some of each input's weights set to zero.
+
+    Args:
+        sparsity: The fraction of each row that is zero, rounded up to a whole number of weights.
+        std: The standard deviation of the others.
+
+    Returns:
+        A matrix of the shape asked for, `(in, out)`.
 
     Examples:
         >>> (fl.param((2, 4), fl.sparse_init(sparsity=0.5)) == 0).sum(axis=1).tolist()
@@ -239,9 +301,14 @@ def identity_init(
 ) -> Any:
     """Weights that pass the input on, times `gain`: a diagonal, at a kernel's centre.
 
-    `shift` rolls the result: along the outputs, or with a tuple along each axis of our layout.
-    (In Flux one number rolls a kernel's first spatial axis, and a matrix's pair is outputs first.)
-    Vectors are zero.
+    Args:
+        gain: The value on the diagonal.
+        shift: Rolls the result: along the outputs, or with a tuple along each axis of
+            `(*kernel, in, out)`. (In Flux one number rolls a kernel's first spatial axis, and a
+            matrix's pair is outputs first.)
+
+    Returns:
+        An array of the shape asked for. A vector is all zeros.
 
     Examples:
         >>> fl.param((2, 3), fl.identity_init).tolist()
@@ -258,6 +325,9 @@ def identity_init(
 def ones(draws: _HostDraws, shape: Shape) -> Any:
     """All ones.
 
+    Returns:
+        An array of the shape asked for.
+
     Examples:
         >>> fl.param((2,), fl.ones).tolist()
         [1.0, 1.0]
@@ -268,6 +338,9 @@ def ones(draws: _HostDraws, shape: Shape) -> Any:
 @Initialiser
 def zeros(draws: _HostDraws, shape: Shape) -> Any:
     """All zeros. The default for biases.
+
+    Returns:
+        An array of the shape asked for.
 
     Examples:
         >>> fl.param((2,), fl.zeros).tolist()
@@ -288,10 +361,14 @@ def param(
 
     Args:
         shape: The array's shape.
-        init: A `(key, shape, dtype)` function, or the array itself. A JAX array is used as it
-            is, so another layer's weight makes a tie.
-        key: Makes the call pure. Without it, values come from the stream that `seed` sets.
+        init: A `(key, shape, dtype)` function, or the array itself. A JAX array is used as it is,
+            so another layer's weight makes a tie.
+        key: A JAX random key for the values. None draws from the stream that `seed` sets.
         dtype: The type that an initialiser is asked for.
+
+    Returns:
+        A plain JAX array. It becomes a parameter when a layer's `__init__` assigns it to an
+            attribute.
 
     Examples:
         >>> fl.param((2, 3), jax.nn.initializers.he_normal()).shape

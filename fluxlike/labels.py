@@ -59,8 +59,9 @@ class LabelSet:
         self.numeric = all(isinstance(item, numbers.Real) for item in self.items)
         self._positions: dict[Any, int] | None
         try:
+            # Backwards, so that a repeated label keeps its first position and is caught below.
             self._positions = {item: i for i, item in reversed(list(enumerate(self.items)))}
-        except TypeError:
+        except TypeError:  # labels that cannot be hashed are searched one by one
             self._positions = None
         for position, item in enumerate(self.items):
             if self.find(item) != position:
@@ -74,10 +75,11 @@ class LabelSet:
 
     def find_all(self, xs: Any) -> Any:
         """Nested lists of positions. A list or tuple that is no label is an axis."""
-        position = self.find(xs := _as_python(xs))
-        return (
-            [*map(self.find_all, xs)] if position < 0 and isinstance(xs, list | tuple) else position
-        )
+        xs = _as_python(xs)
+        position = self.find(xs)
+        if position < 0 and isinstance(xs, list | tuple):
+            return [self.find_all(x) for x in xs]
+        return position
 
     def search(self, xs: Any) -> Any:
         """Positions for an array of numbers, found where the array is and in its own type."""

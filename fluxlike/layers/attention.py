@@ -51,29 +51,31 @@ def _bias(bias: Any, q: jax.Array, k: jax.Array) -> jax.Array | None:
 class MultiHeadAttention(Layer):
     """`softmax(q @ k.T / sqrt(dim / heads)) @ v` for each head, between four projections.
 
-    `mha(q, k=q, v=k, mask=None, causal=False)` takes `(N, T, dim)` or `(T, dim)`. In a mask, True
-    means attend; it is `(N, keys)`, or has rank 4 and broadcasts to `(N, heads, queries, keys)`.
-    A query with no keys attends to nothing. With `causal` or `rotary`, the queries are the last
-    positions of the keys. `bias=` in a call is added to the scores before the softmax, as ALiBi
-    and T5 need; it broadcasts to `(N, heads, queries, keys)`. Without one, a fused kernel is
-    used whenever one applies. `positions=`, `(N, keys)`, replaces 0, 1, 2, ... for `rotary` and
-    `window`.
+    The projections are the `Dense` layers `q_proj`, `k_proj`, `v_proj` and `out_proj`.
 
     Args:
+        dim: The width of the queries and of the output.
+        heads: The number of query heads. It must divide `dim`, unless `head_dim` is given.
+        kv_heads: Fewer heads for keys and values, each shared by a group of query heads. It must
+            divide `heads`. None gives each query head its own.
         head_dim: The features of one head, if they are not `dim / heads`.
         kdim: The width of the keys, if it is not `dim`.
         vdim: The width of the values, if it is not `dim`.
-        bias: Whether the four projections have biases.
-        out_bias: Whether the last one has, if that differs.
-        kv_heads: Fewer heads for keys and values, each shared by a group of query heads.
+        bias: Whether the four projections learn biases, which start at zero.
+        out_bias: Whether `out_proj` does, if that differs. None follows `bias`.
         dropout: The probability of dropping an attention weight in training.
-        rotary: Whether to rotate queries and keys by their position, with `rotary_base`.
-        rotary_scale: Slows that rotation, for longer texts: one factor, or one for each pair of a
-            head's features.
-        window: A query attends only to keys that are fewer than this many positions away.
+        rotary: Whether to rotate queries and keys by their position (RoPE). In a head of `D`
+            features, feature `i` is paired with feature `i + D / 2`.
+        rotary_base: Sets the speeds of that rotation: pair `i` turns by
+            `rotary_base ** (-2 * i / D)` radians a position.
+        rotary_scale: Divides those speeds, for longer texts: one factor, or one for each pair.
+        window: A query attends only to keys that are fewer than this many positions away. None sets
+            no limit.
         qk_norm: The `eps` of an `RMSNorm` on each head's queries and one on its keys, which come
-            before the rotation. By default there are none.
+            before the rotation. With None there are no such norms.
         scale: Multiplies `q @ k.T`, in place of one over the root of a head's features.
+        init: An initialiser, such as `kaiming_normal`, for the weight of each projection.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> mha = fl.MultiHeadAttention(16, heads=4)
@@ -159,6 +161,27 @@ class MultiHeadAttention(Layer):
         bias: Any = None,
         positions: Any = None,
     ) -> jax.Array:
+        """Let each query gather from the values, by how well it matches their keys.
+
+        A query whose keys are all masked attends to nothing. With `causal` or `rotary`, the queries
+        are taken to be the last positions of the keys.
+
+        Args:
+            q: The queries, `(N, queries, dim)`, or `(queries, dim)` for one sequence.
+            k: The keys, `(N, keys, kdim)`. None uses `q`, which is self-attention.
+            v: The values, `(N, keys, vdim)`. None uses `k`.
+            mask: Booleans that are True where a key may be attended to. They are `(N, keys)`, or
+                have four axes and broadcast to `(N, heads, queries, keys)`.
+            causal: Whether to hide from each query the keys that come after it.
+            bias: Numbers added to the scores before the softmax, as ALiBi and T5 need. They
+                broadcast to `(N, heads, queries, keys)`. Without them, a fused kernel is used
+                whenever one applies.
+            positions: Each key's position, `(N, keys)` or `(keys,)`, for `rotary` and `window`.
+                None counts 0, 1, 2, ...
+
+        Returns:
+            An array with the shape of `q`.
+        """
         q, k, v = self._inputs(q, k, v, mask)
         (queries, keys, values), mask = self._heads(q, k, v, mask)
         queries, keys, mask = self._placed(queries, keys, mask, positions)
@@ -175,7 +198,23 @@ class MultiHeadAttention(Layer):
         bias: Any = None,
         positions: Any = None,
     ) -> jax.Array:
-        """The attention weights, `(N, heads, queries, keys)`, without dropout."""
+        """The attention weights that a call would use, without dropout.
+
+        Args:
+            q: The queries, `(N, queries, dim)`, or `(queries, dim)` for one sequence.
+            k: The keys, `(N, keys, kdim)`. None uses `q`, which is self-attention.
+            mask: Booleans that are True where a key may be attended to. They are `(N, keys)`, or
+                have four axes and broadcast to `(N, heads, queries, keys)`.
+            causal: Whether to hide from each query the keys that come after it.
+            bias: Numbers added to the scores before the softmax. They broadcast to the result's
+                shape.
+            positions: Each key's position, `(N, keys)` or `(keys,)`, for `rotary` and `window`.
+                None counts 0, 1, 2, ...
+
+        Returns:
+            The weights after the softmax, `(N, heads, queries, keys)`. For one sequence there is no
+                `N`.
+        """
         q, k, _ = self._inputs(q, k, None, mask)
         (queries, keys), mask = self._heads(q, k, None, mask)
         queries, keys, mask = self._placed(queries, keys, mask, positions)
@@ -183,7 +222,16 @@ class MultiHeadAttention(Layer):
         return weights if q.ndim == 3 else weights[0]
 
     def cache(self, batch: int, length: int) -> KVCache:
-        """An empty cache for `decode`, with room for `length` positions."""
+        """An empty cache for `decode`.
+
+        Args:
+            batch: The number of sequences.
+            length: The number of positions to make room for. A cache does not grow.
+
+        Returns:
+            A named tuple of `keys` and `values`, each `(batch, length, kv_heads, head_dim)`, and
+                the `length` filled so far, which is 0.
+        """
         batch, length = checks.integers(batch=batch, length=length)
         each = self._head_dim or self._width() // self.heads
         empty = jnp.zeros((batch, length, self.kv_heads, each), self._input_type())
@@ -192,10 +240,21 @@ class MultiHeadAttention(Layer):
     def decode(
         self, x: Any, cache: KVCache, *, mask: Any = None, bias: Any = None, positions: Any = None
     ) -> tuple[jax.Array, KVCache]:
-        """Causal self-attention for the next positions `x`, `(N, T, dim)`, and the longer cache.
+        """Causal self-attention for the next positions, which also see those in a cache.
 
-        A mask and `positions` are `(N, room)`, and a bias broadcasts to `(N, heads, T, room)`,
-        over all the positions that the cache has room for.
+        Below, `room` is the number of positions that the cache has room for, filled or not.
+
+        Args:
+            x: The next `T` positions, `(N, T, dim)`.
+            cache: What `cache` or the last `decode` returned. It is not changed.
+            mask: Booleans, `(N, room)`, that are True where a position may be attended to.
+            bias: Numbers added to the scores before the softmax. They broadcast to
+                `(N, heads, T, room)`.
+            positions: The position of each place in the cache, `(N, room)`, for `rotary` and
+                `window`. None counts 0, 1, 2, ...
+
+        Returns:
+            The output, `(N, T, dim)`, and a new cache that holds these positions too.
         """
         x = self._inputs(x, None, None, None)[0]
         (batch, room), count = cache.keys.shape[:2], x.shape[-2]
@@ -321,11 +380,13 @@ class MultiHeadAttention(Layer):
         return self._rotated(q, of_queries), self._rotated(k, of_keys), mask
 
     def _project(self, inputs: list[jax.Array]) -> list[jax.Array]:
+        """Queries, keys and any values, each through its own projection."""
         layers: tuple[Any, ...] = self.q_proj, self.k_proj, self.v_proj
         q = inputs[0]
         plain = all(type(x) is Dense and x.activation is identity for x in layers)
         alike = plain and len({(len(x.weight), x.bias is None) for x in layers}) == 1
-        if not (self.training and alike and [x is q for x in inputs] == [True] * 3):
+        one_input = len(inputs) == 3 and all(x is q for x in inputs)
+        if not (self.training and alike and one_input):
             return [layer(x) for layer, x in zip(layers, inputs, strict=False)]
         # A training batch repays joining the weights, for one product each way instead of three.
         checks.features(q, self.q_proj.weight.shape[:1])

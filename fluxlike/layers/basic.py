@@ -41,7 +41,14 @@ def input_of(weight: jax.Array, x: Any) -> Any:
 class Dense(Layer):
     """`activation(x @ weight + bias)`, from `(..., in_features)` to `(..., out_features)`.
 
-    `weight` is `(in_features, out_features)`. A one-hot input is looked up.
+    Args:
+        in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
+        out_features: The size of the output's last axis.
+        activation: A function applied to the result.
+        bias: Whether to learn a bias, which starts at zero.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape
+            `(in_features, out_features)`. That is the transpose of PyTorch's and Flux's weight.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> fl.Dense(3, 2, fl.relu)(jnp.ones((5, 3))).shape
@@ -64,12 +71,28 @@ class Dense(Layer):
         self.activation = checks.function("activation", activation)
 
     def __call__(self, x: Any) -> jax.Array:
+        """Apply the layer to the last axis.
+
+        Args:
+            x: `(..., in_features)`. For a one-hot array, rows of the weight are looked up.
+
+        Returns:
+            An array of shape `(..., out_features)`.
+        """
         x = input_of(self.weight, x)
         return activate(self.activation, plus_bias(matmul(x, self.weight), self.bias))
 
 
 class Scale(Layer):
-    """`activation(x * weight + bias)`, elementwise over the last axes, which have `shape`.
+    """`activation(x * weight + bias)`, elementwise over the last axes.
+
+    Args:
+        *shape: The sizes of those axes, which the weight and the bias have too. A size of 1 shares
+            one value along its axis.
+        activation: A function applied to the result.
+        bias: Whether to learn a bias, which starts at zero.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape `shape`.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> fl.Scale(2)(jnp.array([[1.0, 2.0]])).tolist()
@@ -91,6 +114,14 @@ class Scale(Layer):
         self.activation = checks.function("activation", activation)
 
     def __call__(self, x: Any) -> jax.Array:
+        """Scale and shift each value.
+
+        Args:
+            x: `(..., *shape)`.
+
+        Returns:
+            An array of the same shape.
+        """
         x = as_float(x, self.weight.dtype)
         last = x.shape[-self.weight.ndim :]
         if x.ndim < self.weight.ndim or any(
@@ -104,8 +135,15 @@ class Scale(Layer):
 class Bilinear(Layer):
     """`activation(x @ weight[o] @ y + bias[o])` for each output `o`.
 
-    `weight` is `(out_features, in1, in2)`. Call it with `x` and `y`, a tuple of both, or `x` alone
-    for `y = x`.
+    Args:
+        in1: The size of the first input's last axis.
+        in2: The size of the second input's last axis.
+        out_features: The size of the output's last axis.
+        activation: A function applied to the result.
+        bias: Whether to learn a bias, which starts at zero.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape
+            `(out_features, in1, in2)`.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> fl.Bilinear(3, 4, 2)(jnp.ones((5, 3)), jnp.ones((5, 4))).shape
@@ -129,6 +167,16 @@ class Bilinear(Layer):
         self.activation = checks.function("activation", activation)
 
     def __call__(self, x: Any, y: Any = None) -> jax.Array:
+        """Combine two inputs.
+
+        Args:
+            x: `(..., in1)`, or a tuple of both inputs.
+            y: `(..., in2)`, with the same leading axes as `x`. None uses `x` twice, unless it is a
+                tuple.
+
+        Returns:
+            An array of shape `(..., out_features)`.
+        """
         if y is None:
             x, y = x if isinstance(x, tuple) else (x, x)
         x, y = as_float(x, self.weight.dtype), as_float(y, self.weight.dtype)
@@ -143,7 +191,12 @@ class Bilinear(Layer):
 
 
 class PReLU(Layer):
-    """`x` where it is positive, and `weight * x` elsewhere, with one weight or one a channel.
+    """`x` where it is positive, and `weight * x` elsewhere: a `leakyrelu` that learns its slope.
+
+    Args:
+        channels: The size of the input's last axis, for one weight a channel. With 1, all share
+            one.
+        slope: The value at which each weight starts.
 
     Examples:
         >>> fl.PReLU()(jnp.array([-4.0, 4.0])).tolist()
@@ -155,6 +208,14 @@ class PReLU(Layer):
         self.weight: Any = np.full(count, checks.real("slope", slope, -math.inf), np.float32)
 
     def __call__(self, x: Any) -> jax.Array:
+        """Scale the negative values.
+
+        Args:
+            x: `(..., channels)`, or any shape if there is one weight.
+
+        Returns:
+            An array of the same shape.
+        """
         x = as_float(x, self.weight.dtype)
         if self.weight.size > 1:
             checks.features(x, self.weight.shape)

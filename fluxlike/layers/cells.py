@@ -1,8 +1,4 @@
-"""Recurrent cells: `cell(x, state=None) -> (y, state)` for one step.
-
-`x` is `(N, in_features)`, unbatched or one-hot. A state array is `(N, out_features)`, or
-`(out_features,)` to share it across the batch; None means zeros.
-"""
+"""Recurrent cells: `cell(x, state=None) -> (y, state)` for one step."""
 
 from typing import Any, ClassVar
 
@@ -74,6 +70,17 @@ class Cell(Layer):
         return state if self._states > 1 else state[0]
 
     def __call__(self, x: Any, state: Any = None) -> tuple[jax.Array, Any]:
+        """Take one step.
+
+        Args:
+            x: `(N, in_features)`, or `(in_features,)` for one sample. It may be one-hot.
+            state: What the last step returned: an array `h`, or an LSTM's pair `(h, c)`. Each array
+                is `(N, out_features)`, or `(out_features,)` to share it across the batch. None
+                means zeros.
+
+        Returns:
+            The output, which is the new `h`, and the new state.
+        """
         pre, side = self._project(x)
         old = self._state_in(state, pre.shape[:-1])
         gates, extra = self._gates()
@@ -87,6 +94,16 @@ def _elman(pre: jax.Array, _: None, state: State, activation: Activation) -> Sta
 
 class RNNCell(Cell):
     """`h = activation(x @ weight_input + h @ weight_hidden + bias)`.
+
+    Args:
+        in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
+        out_features: The size of the output, and of the state `h`.
+        activation: The function that gives the new state from that sum.
+        bias: Whether to learn a bias, which starts at zero.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, for
+            `weight_input`, of shape `(in_features, out_features)`.
+        init_hidden: The same for `weight_hidden`, of shape `(out_features, out_features)`.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> y, h = fl.RNNCell(3, 4)(jnp.ones((5, 3)))
@@ -125,6 +142,15 @@ class LSTMCell(Cell):
 
     `c = sigmoid(f) * c + sigmoid(i) * tanh(g)`, and `h = sigmoid(o) * tanh(c)`.
 
+    Args:
+        in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
+        out_features: The size of the output, and of `h` and `c`.
+        bias: Whether to learn a bias, which starts at zero.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, for
+            `weight_input`, of shape `(in_features, 4 * out_features)`.
+        init_hidden: The same for `weight_hidden`, of shape `(out_features, 4 * out_features)`.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
+
     Examples:
         >>> y, (h, c) = fl.LSTMCell(3, 4)(jnp.ones((5, 3)))
         >>> c.shape
@@ -147,8 +173,18 @@ def _gru(pre: jax.Array, candidate: jax.Array, state: State, _: None) -> State:
 class GRUCell(Cell):
     """A gated recurrent unit, with gates in the order r, z, n.
 
-    `n = tanh(x @ Wn + bn + r * (h @ Un))`, and `h = (1 - z) * n + z * h`. With `hidden_bias`, a
-    second bias `bias_hidden` is added to `h @ Un`, as in PyTorch.
+    `n = tanh(x @ Wn + bn + r * (h @ Un))`, and `h = (1 - z) * n + z * h`.
+
+    Args:
+        in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
+        out_features: The size of the output, and of the state `h`.
+        bias: Whether to learn a bias, which starts at zero.
+        hidden_bias: Whether to learn a second bias, `bias_hidden`, that is added to `h @ Un`, as in
+            PyTorch.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, for
+            `weight_input`, of shape `(in_features, 3 * out_features)`.
+        init_hidden: The same for `weight_hidden`, of shape `(out_features, 3 * out_features)`.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> fl.GRUCell(3, 4)(jnp.ones(3))[0].shape
@@ -192,6 +228,16 @@ class GRUv3Cell(Cell):
     """A `GRUCell` that resets before its product: `n = tanh(x @ Wn + bn + (r * h) @ Un)`.
 
     `Un` is `weight_candidate`, and `weight_hidden` holds r and z only.
+
+    Args:
+        in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
+        out_features: The size of the output, and of the state `h`.
+        bias: Whether to learn a bias, which starts at zero.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, for
+            `weight_input`, of shape `(in_features, 3 * out_features)`.
+        init_hidden: An initialiser for `weight_hidden` and `weight_candidate`. Their shapes differ,
+            so it cannot be an array.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> fl.GRUv3Cell(3, 4).weight_hidden.shape

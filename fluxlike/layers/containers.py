@@ -18,6 +18,7 @@ from fluxlike.layers.keywords import Caller, Function, run
 from fluxlike.parts import sliced
 from fluxlike.transforms import checkpointed
 
+# Functions of two arguments, which as a connection are folded over any number of outputs.
 _FOLDED = (jnp.add, jnp.multiply, jnp.maximum, jnp.minimum, operator.add, operator.mul)
 
 
@@ -67,9 +68,9 @@ class _Series(Layer):
 class Chain(_Series):
     """Calls layers and functions in order. Index it, slice it, iterate over it, or name its layers.
 
-    `chain(x, **keywords)` hands each keyword to the layers that name it, as every container does.
-    A layer with `**kwargs` gets those that a layer inside it names. A keyword that none takes is
-    an error, except `mask`.
+    Args:
+        *layers: Layers or plain functions. Each gets the output of the one before.
+        **named: The same by name, instead of by position. They run in the order written.
 
     Examples:
         >>> model = fl.Chain(encoder=fl.Dense(4, 2, fl.relu), decoder=fl.Dense(2, 4))
@@ -83,6 +84,20 @@ class Chain(_Series):
         self.layers = _members(layers, named)
 
     def __call__(self, x: Any, *more: Any, mask: Any = None, **keywords: Any) -> Any:
+        """Run the layers in order.
+
+        Args:
+            x: The first layer's input.
+            *more: Further inputs, for the first layer only.
+            mask: Booleans over the input's leading axes, such as `(N, T)`, that are True where an
+                item counts. It is handed to the layers that take `mask`.
+            **keywords: Each is handed to the layers that name it. A layer with `**kwargs` gets
+                those that a layer inside it names. A keyword that none takes is an error; `mask` is
+                not.
+
+        Returns:
+            The last layer's output.
+        """
         call, inputs = Caller(self, mask, keywords), (x, *more)
         for path, layer in self._items():
             x = call(path, layer, *inputs)
@@ -100,6 +115,10 @@ def _connect(call: Caller, connection: Function, *outputs: Any) -> Any:
 class SkipConnection(Layer):
     """`connection(layer(x), x)`. With `jnp.add` it is a residual block.
 
+    Args:
+        layer: The layer or function that the input also goes around.
+        connection: A function or layer of two arguments: the layer's output, and then the input.
+
     Examples:
         >>> fl.SkipConnection(lambda x: 2 * x, jnp.add)(jnp.ones(2)).tolist()
         [3.0, 3.0]
@@ -110,6 +129,17 @@ class SkipConnection(Layer):
         self.connection = checks.function("connection", connection)
 
     def __call__(self, x: Any, *, mask: Any = None, **keywords: Any) -> Any:
+        """Run the layer, and join its output with its input.
+
+        Args:
+            x: The input of both `layer` and `connection`.
+            mask: Booleans over the input's leading axes, such as `(N, T)`, that are True where an
+                item counts. It is handed to the layers that take `mask`.
+            **keywords: Each is handed to the layers that take it, as in `Chain`.
+
+        Returns:
+            `connection(layer(x), x)`.
+        """
         call = Caller(self, mask, keywords)
         y = call("layer", self.layer, x)
         return _connect(call, self.connection, y, _like(x, y, mask))
@@ -126,10 +156,14 @@ def _like(x: Any, y: Any, mask: Any) -> Any:
     return x.astype(y.dtype) if both_float else x
 
 
+def _unpacked(inputs: tuple) -> tuple:
+    """A single tuple counts as several inputs."""
+    return inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple) else inputs
+
+
 def _one_each(inputs: tuple, count: int) -> tuple:
-    """One input for each of `count` layers. A single tuple counts as several inputs."""
-    if len(inputs) == 1 and isinstance(inputs[0], tuple):
-        inputs = inputs[0]
+    """One input for each of `count` layers."""
+    inputs = _unpacked(inputs)
     if len(inputs) not in (1, count):
         raise ShapeError(f"expected 1 input, or {count}, one for each layer; got {len(inputs)}")
     return inputs * count if len(inputs) == 1 else inputs
@@ -138,8 +172,12 @@ def _one_each(inputs: tuple, count: int) -> tuple:
 class Parallel(_Series):
     """`connection(*outputs)` of layers that all get one input, or one input each.
 
-    A single layer is applied to each of several inputs. `jnp.add`, `multiply`, `maximum` and
-    `minimum` connect any number of outputs.
+    Args:
+        connection: A function or layer that gets each output as one argument. `jnp.add`,
+            `multiply`, `maximum` and `minimum` connect any number of outputs.
+        *layers: The branches, which are layers or plain functions. A single one is applied to each
+            of several inputs.
+        **named: The same by name, instead of by position.
 
     Examples:
         >>> fl.Parallel(jnp.add, fl.Dense(3, 2), fl.Dense(4, 2))(jnp.ones(3), jnp.ones(4)).shape
@@ -151,9 +189,21 @@ class Parallel(_Series):
         self.layers = _some(_members(layers, named))
 
     def __call__(self, *inputs: Any, mask: Any = None, **keywords: Any) -> Any:
+        """Run every branch, and connect their outputs.
+
+        Args:
+            *inputs: One input for all the layers, or one for each. A single tuple counts as several
+                inputs.
+            mask: Booleans over the input's leading axes, such as `(N, T)`, that are True where an
+                item counts. It is handed to the layers that take `mask`.
+            **keywords: Each is handed to the layers that take it, as in `Chain`.
+
+        Returns:
+            What `connection` returns.
+        """
         call, items = Caller(self, mask, keywords), self._items()
         if len(items) == 1:
-            items *= len(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple) else inputs)
+            items *= len(_unpacked(inputs))
         pairs = zip(items, _one_each(inputs, len(items)), strict=True)
         return _connect(call, self.connection, *(call(path, f, x) for (path, f), x in pairs))
 
@@ -167,6 +217,10 @@ def _some(layers: Any) -> Any:
 class Maxout(_Series):
     """The elementwise maximum of several layers' outputs for one input.
 
+    Args:
+        *layers: Layers or plain functions whose outputs have one shape.
+        **named: The same by name, instead of by position.
+
     Examples:
         >>> fl.Maxout(fl.Dense(3, 2), fl.Dense(3, 2))(jnp.ones((5, 3))).shape
         (5, 2)
@@ -176,6 +230,17 @@ class Maxout(_Series):
         self.layers = _some(_members(layers, named))
 
     def __call__(self, x: Any, *, mask: Any = None, **keywords: Any) -> jax.Array:
+        """Run every layer, and keep the largest value at each place.
+
+        Args:
+            x: The input that every layer gets.
+            mask: Booleans over the input's leading axes, such as `(N, T)`, that are True where an
+                item counts. It is handed to the layers that take `mask`.
+            **keywords: Each is handed to the layers that take it, as in `Chain`.
+
+        Returns:
+            An array with the shape of one layer's output.
+        """
         call = Caller(self, mask, keywords)
         outputs = [call(path, layer, x) for path, layer in self._items()]
         if len(shapes := {y.shape for y in outputs}) > 1:
@@ -186,7 +251,10 @@ class Maxout(_Series):
 class PairwiseFusion(_Series):
     """Each layer after the first gets `connection(previous output, its own input)`.
 
-    It takes one input for all, or one for each layer, and returns every layer's output.
+    Args:
+        connection: A function or layer of those two arguments.
+        *layers: Layers or plain functions, in the order in which they run.
+        **named: The same by name, instead of by position.
 
     Examples:
         >>> [float(y) for y in fl.PairwiseFusion(jnp.add, jnp.square, jnp.square)(2.0, 1.0)]
@@ -198,6 +266,18 @@ class PairwiseFusion(_Series):
         self.layers = _some(_members(layers, named))
 
     def __call__(self, *inputs: Any, mask: Any = None, **keywords: Any) -> tuple:
+        """Run the layers in order, joining an input in before each but the first.
+
+        Args:
+            *inputs: One input for all the layers, or one for each. A single tuple counts as several
+                inputs.
+            mask: Booleans over the input's leading axes, such as `(N, T)`, that are True where an
+                item counts. It is handed to the layers that take `mask`.
+            **keywords: Each is handed to the layers that take it, as in `Chain`.
+
+        Returns:
+            A tuple with every layer's output.
+        """
         call = Caller(self, mask, keywords)
         outputs: list[Any] = []
         for (path, layer), x in zip(self._items(), _one_each(inputs, len(self)), strict=True):
@@ -210,8 +290,11 @@ class PairwiseFusion(_Series):
 class Remat(Layer):
     """Computes a layer again for its gradient, instead of storing what is inside it.
 
-    Results, random masks, buffers and recorded values are those of the layer alone. It hands on
-    all of its keywords.
+    This trades time for memory, and is what PyTorch calls activation checkpointing. Results, random
+    masks, buffers and recorded values are those of the layer alone.
+
+    Args:
+        layer: The layer or function to compute again.
 
     Examples:
         >>> fl.Remat(fl.Dense(3, 2))(jnp.ones(3)).shape
@@ -222,4 +305,14 @@ class Remat(Layer):
         self.layer = checks.function("layer", layer)
 
     def __call__(self, *inputs: Any, mask: Any = None, **options: Any) -> Any:
+        """Call the wrapped layer.
+
+        Args:
+            *inputs: The layer's inputs.
+            mask: Handed to the layer if it takes `mask`.
+            **options: All are handed to the layer.
+
+        Returns:
+            The layer's output.
+        """
         return checkpointed(lambda: run(self, "layer", self.layer, *inputs, mask=mask, **options))

@@ -59,6 +59,7 @@ class _Convolution(Layer):
         self.activation = checks.function("activation", activation)
 
     def _span(self) -> list[int]:
+        """How far the dilated kernel reaches along each axis."""
         return [(k - 1) * d + 1 for k, d in zip(self.weight.shape[:-2], self.dilation, strict=True)]
 
     def _correlate(self, x: jax.Array) -> jax.Array:
@@ -70,6 +71,17 @@ class _Convolution(Layer):
         return correlate(x, weight.astype(x.dtype), geometry)
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        """Convolve a batch.
+
+        Args:
+            x: `(N, *spatial, in_channels)`. Channels come last; `from_layout` converts other
+                orders.
+            mask: Booleans over the leading axes, such as `(N, T)`. Where it is False, the input is
+                read as zeros.
+
+        Returns:
+            An array of shape `(N, *new_spatial, out_channels)`.
+        """
         x = as_float(x, self.weight.dtype, mask)
         x = masks.zeroed(x, masks.leading(mask, x.shape))
         return activate(self.activation, plus_bias(self._correlate(x), self.bias))
@@ -78,14 +90,25 @@ class _Convolution(Layer):
 class Conv(_Convolution):
     """A true convolution: the kernel is flipped, as in Flux. For PyTorch's, see `CrossCor`.
 
-    `weight` is `(*kernel, in_channels / groups, out_channels)`. Masked positions of the input are
-    read as zeros.
+    A spatial axis of size `n` with padding `(low, high)` becomes
+    `(n + low + high - (kernel - 1) * dilation - 1) // stride + 1`.
 
     Args:
-        kernel: One size for each spatial axis, which sets the rank.
-        stride: One integer, or one for each axis. So is `dilation`.
-        pad: An integer, an integer or `(low, high)` pair for each axis, or `"same"`: a total of
-            `(kernel - 1) * dilation`, with the larger half at the low end.
+        kernel: One size for each spatial axis: `(3,)` for sequences, `(3, 3)` for images.
+        in_channels: The size of the input's last axis, or `...` for `autosize` to fill in.
+        out_channels: The size of the output's last axis.
+        activation: A function applied to the result.
+        stride: The step between windows: one integer, or one for each axis.
+        pad: The zeros added around the input: an integer, an integer or `(low, high)` pair for each
+            axis, or `"same"`. That is a total of `(kernel - 1) * dilation`, with the larger half at
+            the low end.
+        dilation: The step between the kernel's taps: one integer, or one for each axis.
+        groups: Splits the channels into this many groups, each convolved alone. It must divide both
+            channel counts.
+        bias: Whether to learn a bias, which starts at zero.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape
+            `(*kernel, in_channels / groups, out_channels)`.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> fl.Conv((3, 3), 1, 8, fl.relu, pad="same", stride=2)(jnp.ones((5, 28, 28, 1))).shape
@@ -95,6 +118,23 @@ class Conv(_Convolution):
 
 class CrossCor(_Convolution):
     """`Conv` without the flip of the kernel: what PyTorch and Keras call a convolution.
+
+    Args:
+        kernel: One size for each spatial axis: `(3,)` for sequences, `(3, 3)` for images.
+        in_channels: The size of the input's last axis, or `...` for `autosize` to fill in.
+        out_channels: The size of the output's last axis.
+        activation: A function applied to the result.
+        stride: The step between windows: one integer, or one for each axis.
+        pad: The zeros added around the input: an integer, an integer or `(low, high)` pair for each
+            axis, or `"same"`. That is a total of `(kernel - 1) * dilation`, with the larger half at
+            the low end.
+        dilation: The step between the kernel's taps: one integer, or one for each axis.
+        groups: Splits the channels into this many groups, each convolved alone. It must divide both
+            channel counts.
+        bias: Whether to learn a bias, which starts at zero.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape
+            `(*kernel, in_channels / groups, out_channels)`.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> layer = fl.CrossCor((2,), 1, 1, init=[[[1.0]], [[0.0]]])
@@ -106,7 +146,22 @@ class CrossCor(_Convolution):
 
 
 class DepthwiseConv(Conv):
-    """A `Conv` with one group for each input channel; `out_channels` is a multiple of those.
+    """A `Conv` with one group for each input channel, so that channels are not mixed.
+
+    Args:
+        kernel: One size for each spatial axis: `(3,)` for sequences, `(3, 3)` for images.
+        in_channels: The size of the input's last axis, or `...` for `autosize` to fill in.
+        out_channels: The size of the output's last axis, a multiple of `in_channels`.
+        activation: A function applied to the result.
+        stride: The step between windows: one integer, or one for each axis.
+        pad: The zeros added around the input: an integer, an integer or `(low, high)` pair for each
+            axis, or `"same"`. That is a total of `(kernel - 1) * dilation`, with the larger half at
+            the low end.
+        dilation: The step between the kernel's taps: one integer, or one for each axis.
+        bias: Whether to learn a bias, which starts at zero.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape
+            `(*kernel, 1, out_channels)`.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> fl.DepthwiseConv((3, 3), 4, 8).weight.shape
@@ -145,10 +200,28 @@ class DepthwiseConv(Conv):
 class ConvTranspose(_Convolution):
     """The adjoint of a `Conv` with the same weight and padding, which makes its input larger.
 
-    `weight` is `(*kernel, out_channels / groups, in_channels)`. An axis of size `n` becomes
-    `(n - 1) * stride + (kernel - 1) * dilation + 1 - low - high + outpad`, where `outpad` extends
-    the high end. As in Flux, `pad="same"` totals `(kernel - stride) * dilation`. With a stride that
-    is less than `Conv`'s `"same"`, so those two are not adjoint; give both the same numbers.
+    A spatial axis of size `n` with padding `(low, high)` becomes
+    `(n - 1) * stride + (kernel - 1) * dilation + 1 - low - high + outpad`.
+
+    Args:
+        kernel: One size for each spatial axis: `(3,)` for sequences, `(3, 3)` for images.
+        in_channels: The size of the input's last axis, or `...` for `autosize` to fill in.
+        out_channels: The size of the output's last axis.
+        activation: A function applied to the result.
+        stride: The step in the output between neighbours of the input: one integer, or one for each
+            axis.
+        pad: What is cut from the ends of the output: an integer, an integer or `(low, high)` pair
+            for each axis, or `"same"`. As in Flux, that totals `(kernel - stride) * dilation`. With
+            a stride it is less than `Conv`'s `"same"`, so those two are not adjoint; give both the
+            same numbers.
+        outpad: Extends the output at its high end: one integer, or one for each axis.
+        dilation: The step between the kernel's taps: one integer, or one for each axis.
+        groups: Splits the channels into this many groups, each convolved alone. It must divide both
+            channel counts.
+        bias: Whether to learn a bias, which starts at zero.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape
+            `(*kernel, out_channels / groups, in_channels)`.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> fl.ConvTranspose((4, 4), 8, 1, stride=2, pad=1)(jnp.ones((5, 7, 7, 8))).shape

@@ -15,20 +15,31 @@ from fluxlike.kernels import dropping
 from fluxlike.wrong_mode import training_or_warn
 
 _SELU_FLOOR = -1.7580993408473766  # the limit of selu at minus infinity
+_MOST_AXES = 64  # NumPy's limit; the input's own rank is not known until the call
 
 
 class _Dropout(Layer):
     def __init__(self, p: float, *, axis: int | Sequence[int] | None = None) -> None:
         self.p = checks.real("the probability p", p, 0, 1)
-        axes = [axis] if not isinstance(axis, Sequence | None) else axis
+        axes = axis if isinstance(axis, Sequence | None) else [axis]
         self.axis = (
-            None if axes is None else tuple(checks.integer("axis", a, least=-64) for a in axes)
+            None
+            if axes is None
+            else tuple(checks.integer("axis", a, least=-_MOST_AXES) for a in axes)
         )
 
     def _drop(self, x: jax.Array, kept: jax.Array) -> jax.Array:
         raise NotImplementedError
 
     def __call__(self, x: Any) -> jax.Array:
+        """Drop values in training, with new random choices at each call.
+
+        Args:
+            x: An array of any shape that has the layer's `axis`.
+
+        Returns:
+            An array of the same shape. In test mode its values are those of `x`.
+        """
         x = as_float(x)
         axes = range(x.ndim) if self.axis is None else np.atleast_1d(self.axis).tolist()
         if not all(-x.ndim <= axis < x.ndim for axis in axes):
@@ -43,8 +54,10 @@ class _Dropout(Layer):
 class Dropout(_Dropout):
     """In training, zeroes each value with probability `p`, and divides the rest by `1 - p`.
 
-    `axis` lists the axes along which the choice varies; it is shared along the others. So
-    `axis=(0, -1)` drops whole channels of each sample.
+    Args:
+        p: The probability of dropping a value.
+        axis: The axis or axes along which the choice varies; it is shared along the others. So
+            `(0, -1)` drops whole channels of each sample. None chooses for each value alone.
 
     Examples:
         >>> y, _ = fl.in_training(lambda m: m(jnp.ones(99)))(fl.Dropout(0.5), key=jax.random.key(0))
@@ -58,6 +71,11 @@ class Dropout(_Dropout):
 
 class AlphaDropout(_Dropout):
     """Dropout for `selu` networks, which keeps zero mean and unit variance.
+
+    Args:
+        p: The probability of dropping a value.
+        axis: The axis or axes along which the choice varies; it is shared along the others. So
+            `(0, -1)` drops whole channels of each sample. None chooses for each value alone.
 
     Examples:
         >>> fl.AlphaDropout(0.5)(jnp.ones(2)).tolist()

@@ -41,10 +41,15 @@ def _is_ragged(x: Any) -> bool:
 
 
 class Embedding(Layer):
-    """Looks up rows of `weight`, `(vocab, dim)`, for integer or one-hot input of any shape.
+    """A table of learnt vectors, `weight`, whose rows are looked up by index.
 
-    The row `padding_idx` starts at zero and gets no gradient. A masked position gives zeros,
-    whatever its index.
+    Args:
+        vocab: The number of rows in the table. Indices run from 0 to `vocab - 1`.
+        dim: The size of each row.
+        padding_idx: A row that gets no gradient. It starts at zero, unless `init` is an array.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape
+            `(vocab, dim)`.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> fl.Embedding(10, 4)([[1, 2, 3]]).shape
@@ -69,6 +74,16 @@ class Embedding(Layer):
                 self.weight = self.weight.at[padding_idx].set(0)
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        """Look up a row for each index.
+
+        Args:
+            x: Integer indices of any shape `(...)`, or a one-hot array, `(..., vocab)`.
+            mask: Booleans over the leading axes of the indices. Where it is False the result is
+                zeros, whatever the index.
+
+        Returns:
+            An array of shape `(..., dim)`.
+        """
         indices, mask = _indices(x, len(self.weight), mask)
         rows = _rows(self.weight, indices, mask)
         if self.padding_idx is None:
@@ -81,8 +96,14 @@ class Embedding(Layer):
 class EmbeddingBag(Layer):
     """Looks up each bag of indices and reduces it: `(..., bag)` gives `(..., dim)`.
 
-    For bags of unequal size, pass a list of lists, or pad them and pass a mask. An empty bag
-    gives zeros.
+    Args:
+        vocab: The number of rows in the table. Indices run from 0 to `vocab - 1`.
+        dim: The size of each row.
+        reduction: Joins a bag's rows, as `jnp.mean`, `jnp.sum` or `jnp.max` do. It is called with
+            `axis=`, and for bags of unequal size it must take `where=` too.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape
+            `(vocab, dim)`.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> fl.EmbeddingBag(10, 4)([[1, 2, 3], [4]]).shape
@@ -102,6 +123,16 @@ class EmbeddingBag(Layer):
         self.reduction = checks.function("reduction", reduction)
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        """Give one vector for each bag.
+
+        Args:
+            x: Integer indices, `(..., bag)`, or a one-hot array of them. Bags of unequal size are a
+                list of lists, or are padded and come with a mask.
+            mask: Booleans, `(..., bag)`, that are True where an index counts.
+
+        Returns:
+            An array of shape `(..., dim)`. An empty bag gives zeros.
+        """
         if mask is None and _is_ragged(x := from_foreign(x)):
             lengths = np.array([len(bag) for bag in x])
             width = max(lengths.max(), 1)

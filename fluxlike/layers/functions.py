@@ -37,6 +37,12 @@ def _activation(
 def identity(x: Any) -> Any:
     """`x`, unchanged.
 
+    Args:
+        x: Any value.
+
+    Returns:
+        The same object.
+
     Examples:
         >>> fl.identity(2.0)
         2.0
@@ -47,6 +53,12 @@ def identity(x: Any) -> Any:
 @_activation
 def sigmoid(x: jax.Array) -> jax.Array:
     """`1 / (1 + exp(-x))`.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        Values between 0 and 1, in the same shape.
 
     Examples:
         >>> round(float(fl.sigmoid(0.0)), 3)
@@ -59,6 +71,12 @@ def sigmoid(x: jax.Array) -> jax.Array:
 def tanh(x: jax.Array) -> jax.Array:
     """The hyperbolic tangent.
 
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        Values between -1 and 1, in the same shape.
+
     Examples:
         >>> round(float(fl.tanh(1.0)), 3)
         0.762
@@ -69,6 +87,12 @@ def tanh(x: jax.Array) -> jax.Array:
 @_activation
 def relu(x: jax.Array) -> jax.Array:
     """`max(0, x)`, with gradient 0 at 0.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array of the same shape.
 
     Examples:
         >>> round(float(fl.relu(-1.0)), 3)
@@ -81,6 +105,12 @@ def relu(x: jax.Array) -> jax.Array:
 def relu6(x: jax.Array) -> jax.Array:
     """`min(max(0, x), 6)`.
 
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array of the same shape.
+
     Examples:
         >>> round(float(fl.relu6(7.0)), 3)
         6.0
@@ -91,6 +121,13 @@ def relu6(x: jax.Array) -> jax.Array:
 @_activation
 def leakyrelu(x: jax.Array, slope: float = 0.01) -> jax.Array:
     """`x` where it is positive, and `slope * x` elsewhere.
+
+    Args:
+        x: An array of any shape.
+        slope: The gradient where `x` is negative.
+
+    Returns:
+        An array of the same shape.
 
     Examples:
         >>> round(float(fl.leakyrelu(-1.0)), 3)
@@ -103,6 +140,13 @@ def leakyrelu(x: jax.Array, slope: float = 0.01) -> jax.Array:
 def elu(x: jax.Array, alpha: float = 1.0) -> jax.Array:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
 
+    Args:
+        x: An array of any shape.
+        alpha: The result tends to `-alpha` as `x` falls.
+
+    Returns:
+        An array of the same shape.
+
     Examples:
         >>> round(float(fl.elu(-1.0)), 3)
         -0.632
@@ -114,6 +158,13 @@ def elu(x: jax.Array, alpha: float = 1.0) -> jax.Array:
 def celu(x: jax.Array, alpha: float = 1.0) -> jax.Array:
     """`x` where it is positive, and `alpha * (exp(x / alpha) - 1)` elsewhere.
 
+    Args:
+        x: An array of any shape.
+        alpha: The result tends to `-alpha` as `x` falls.
+
+    Returns:
+        An array of the same shape.
+
     Examples:
         >>> round(float(fl.celu(-1.0)), 3)
         -0.632
@@ -124,6 +175,12 @@ def celu(x: jax.Array, alpha: float = 1.0) -> jax.Array:
 @_activation
 def selu(x: jax.Array) -> jax.Array:
     """`1.0507 * elu(x, 1.6733)`, which keeps zero mean and unit variance.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array of the same shape.
 
     Examples:
         >>> round(float(fl.selu(1.0)), 3)
@@ -141,6 +198,12 @@ _lean_gelu_erf = lean(lambda x: x / 2 * (1 + jax.lax.erf(x * math.sqrt(0.5))))
 def gelu(x: jax.Array) -> jax.Array:
     """`x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))`; see also `gelu_erf`.
 
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array of the same shape.
+
     Examples:
         >>> round(float(fl.gelu(1.0)), 3)
         0.841
@@ -151,6 +214,12 @@ def gelu(x: jax.Array) -> jax.Array:
 @_activation
 def gelu_erf(x: jax.Array) -> jax.Array:
     """The exact GELU, `x / 2 * (1 + erf(x / sqrt(2)))`, which is PyTorch's default.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array of the same shape.
 
     Examples:
         >>> round(float(fl.gelu_erf(-1.0)), 3)
@@ -163,6 +232,12 @@ def gelu_erf(x: jax.Array) -> jax.Array:
 def swish(x: jax.Array) -> jax.Array:
     """`x * sigmoid(x)`, also known as SiLU.
 
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array of the same shape.
+
     Examples:
         >>> round(float(fl.swish(1.0)), 3)
         0.731
@@ -173,6 +248,12 @@ def swish(x: jax.Array) -> jax.Array:
 @_activation
 def mish(x: jax.Array) -> jax.Array:
     """`x * tanh(softplus(x))`.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array of the same shape.
 
     Examples:
         >>> round(float(fl.mish(1.0)), 3)
@@ -185,6 +266,12 @@ def mish(x: jax.Array) -> jax.Array:
 def softplus(x: jax.Array) -> jax.Array:
     """`log(1 + exp(x))`.
 
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array of the same shape.
+
     Examples:
         >>> round(float(fl.softplus(0.0)), 3)
         0.693
@@ -195,6 +282,12 @@ def softplus(x: jax.Array) -> jax.Array:
 @_activation
 def softsign(x: jax.Array) -> jax.Array:
     """`x / (1 + abs(x))`.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        Values between -1 and 1, in the same shape.
 
     Examples:
         >>> round(float(fl.softsign(1.0)), 3)
@@ -207,6 +300,12 @@ def softsign(x: jax.Array) -> jax.Array:
 def logsigmoid(x: jax.Array) -> jax.Array:
     """`log(sigmoid(x))`.
 
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array of the same shape.
+
     Examples:
         >>> round(float(fl.logsigmoid(0.0)), 3)
         -0.693
@@ -217,6 +316,12 @@ def logsigmoid(x: jax.Array) -> jax.Array:
 @_activation
 def hardsigmoid(x: jax.Array) -> jax.Array:
     """`clip((x + 3) / 6, 0, 1)`.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        Values between 0 and 1, in the same shape.
 
     Examples:
         >>> round(float(fl.hardsigmoid(0.0)), 3)
@@ -229,6 +334,12 @@ def hardsigmoid(x: jax.Array) -> jax.Array:
 def hardtanh(x: jax.Array) -> jax.Array:
     """`clip(x, -1, 1)`.
 
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        Values between -1 and 1, in the same shape.
+
     Examples:
         >>> round(float(fl.hardtanh(2.0)), 3)
         1.0
@@ -239,6 +350,12 @@ def hardtanh(x: jax.Array) -> jax.Array:
 @_activation
 def hardswish(x: jax.Array) -> jax.Array:
     """`x * hardsigmoid(x)`.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array of the same shape.
 
     Examples:
         >>> round(float(fl.hardswish(1.0)), 3)
@@ -251,6 +368,12 @@ def hardswish(x: jax.Array) -> jax.Array:
 def lisht(x: jax.Array) -> jax.Array:
     """`x * tanh(x)`.
 
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array of the same shape.
+
     Examples:
         >>> round(float(fl.lisht(1.0)), 3)
         0.762
@@ -261,6 +384,12 @@ def lisht(x: jax.Array) -> jax.Array:
 @_activation
 def logcosh(x: jax.Array) -> jax.Array:
     """`log(cosh(x))`, without overflow.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array of the same shape.
 
     Examples:
         >>> round(float(fl.logcosh(1.0)), 3)
@@ -273,6 +402,12 @@ def logcosh(x: jax.Array) -> jax.Array:
 def tanhshrink(x: jax.Array) -> jax.Array:
     """`x - tanh(x)`.
 
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array of the same shape.
+
     Examples:
         >>> round(float(fl.tanhshrink(1.0)), 3)
         0.238
@@ -283,6 +418,13 @@ def tanhshrink(x: jax.Array) -> jax.Array:
 @_activation
 def softshrink(x: jax.Array, threshold: float = 0.5) -> jax.Array:
     """`x` moved toward zero by `threshold`, and zero within it.
+
+    Args:
+        x: An array of any shape.
+        threshold: How far each value moves. It cannot be negative.
+
+    Returns:
+        An array of the same shape.
 
     Examples:
         >>> round(float(fl.softshrink(2.0)), 3)
@@ -297,6 +439,13 @@ def softshrink(x: jax.Array, threshold: float = 0.5) -> jax.Array:
 def trelu(x: jax.Array, threshold: float = 1.0) -> jax.Array:
     """`x` where it exceeds `threshold`, and zero elsewhere.
 
+    Args:
+        x: An array of any shape.
+        threshold: The largest value that becomes zero.
+
+    Returns:
+        An array of the same shape.
+
     Examples:
         >>> round(float(fl.trelu(0.5)), 3)
         0.0
@@ -307,6 +456,13 @@ def trelu(x: jax.Array, threshold: float = 1.0) -> jax.Array:
 @_activation
 def softmax(x: jax.Array, axis: int = -1) -> jax.Array:
     """`exp(x) / sum(exp(x))` along an axis.
+
+    Args:
+        x: Scores, or logits, of any shape.
+        axis: The axis of the classes.
+
+    Returns:
+        Probabilities in the same shape, which sum to 1 along `axis`.
 
     Examples:
         >>> fl.softmax([0.0, 0.0]).tolist()
@@ -319,6 +475,13 @@ def softmax(x: jax.Array, axis: int = -1) -> jax.Array:
 def logsoftmax(x: jax.Array, axis: int = -1) -> jax.Array:
     """`log(softmax(x))` along an axis.
 
+    Args:
+        x: Scores, or logits, of any shape.
+        axis: The axis of the classes.
+
+    Returns:
+        Logarithms of probabilities, in the same shape.
+
     Examples:
         >>> round(float(fl.logsoftmax([0.0, 0.0])[0]), 3)
         -0.693
@@ -328,7 +491,14 @@ def logsoftmax(x: jax.Array, axis: int = -1) -> jax.Array:
 
 @_activation
 def logsumexp(x: jax.Array, axis: int | None = -1) -> jax.Array:
-    """`log(sum(exp(x)))` along an axis, which is dropped, without overflow.
+    """`log(sum(exp(x)))` along an axis, without overflow.
+
+    Args:
+        x: An array of any shape.
+        axis: The axis to sum over. None sums over all.
+
+    Returns:
+        An array without that axis.
 
     Examples:
         >>> round(float(fl.logsumexp([0.0, 0.0])), 3)
@@ -340,6 +510,13 @@ def logsumexp(x: jax.Array, axis: int | None = -1) -> jax.Array:
 @_activation
 def glu(x: jax.Array, axis: int = -1) -> jax.Array:
     """`a * sigmoid(b)`, where `a` and `b` are the two halves of an axis.
+
+    Args:
+        x: An array of any shape.
+        axis: The axis to split, whose size must be even.
+
+    Returns:
+        An array in which that axis is half as long.
 
     Examples:
         >>> fl.glu([4.0, 0.0]).tolist()

@@ -14,6 +14,7 @@ from fluxlike.flat import Restructure
 from fluxlike.provenance import note_output
 
 Function = Callable[..., Any]
+_BY_NAME = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
 
 
 def _members(node: Any) -> Iterator[Function]:
@@ -35,9 +36,6 @@ def takes(f: Function, name: str) -> bool:
     if name in parameters and parameters[name].kind in _BY_NAME:
         return True
     return inspect.Parameter.VAR_KEYWORD in kinds and any(takes(x, name) for x in _members(f))
-
-
-_BY_NAME = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
 
 
 def run(

@@ -42,6 +42,14 @@ def _warn_of_one_value(count: Any, shape: tuple[int, ...]) -> None:
 def normalise(x: Any, *, axis: int | Sequence[int] = -1, eps: float = 1e-5) -> jax.Array:
     """`(x - mean) / sqrt(variance + eps)` along an axis, with the biased variance.
 
+    Args:
+        x: An array of any shape.
+        axis: The axis or axes over which the mean and the variance are taken.
+        eps: Added to the variance, so that nothing is divided by zero.
+
+    Returns:
+        An array of the same shape.
+
     Examples:
         >>> fl.normalise([1.0, 3.0], eps=0).tolist()
         [-1.0, 1.0]
@@ -131,6 +139,16 @@ class _RunningNorm(_Norm):
         self.momentum = checks.real("momentum", momentum, 0, 1)
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        """Standardise a batch, and in training update any running statistics.
+
+        Args:
+            x: `(N, *spatial, channels)`. A `BatchNorm` also takes `(N, channels)`.
+            mask: Booleans over the leading axes, such as `(N, T)`. Positions where it is False are
+                left out of the statistics, and give zeros.
+
+        Returns:
+            An array of the same shape.
+        """
         x, mask = _positions(self._input(x, mask), mask)
         if x.ndim < (least := 2 if self._over_batch else 3):
             raise ShapeError(
@@ -188,8 +206,18 @@ class _RunningNorm(_Norm):
 class BatchNorm(_RunningNorm):
     """Standardises each channel over the batch and the spatial axes, then scales and shifts it.
 
-    Training uses the batch's statistics, without masked positions, and moves the running ones by
-    `momentum` toward them. Test mode uses the running ones, if `track_stats` keeps any.
+    Training uses the batch's statistics, and moves the buffers `running_mean` and `running_var`
+    toward them. Test mode uses those buffers.
+
+    Args:
+        channels: The size of the input's last axis, or `...` for `autosize` to fill in.
+        activation: A function applied to the result.
+        affine: Whether to learn a scale and a shift for each channel, which start at one and zero.
+        track_stats: Whether to keep a running mean and variance for test mode. Without them, test
+            mode too uses the input's own statistics.
+        momentum: The share of the way that each training call moves the running statistics toward
+            its own, as in PyTorch.
+        eps: Added to the variance, so that nothing is divided by zero.
 
     Examples:
         >>> y, _ = fl.in_training(lambda m: m([[10.0], [12.0]]))(fl.BatchNorm(1, eps=0))
@@ -213,7 +241,17 @@ class BatchNorm(_RunningNorm):
 
 
 class InstanceNorm(_RunningNorm):
-    """Standardises each channel of each sample over the spatial axes. Options are `BatchNorm`'s.
+    """Standardises each channel of each sample over the spatial axes.
+
+    Args:
+        channels: The size of the input's last axis, or `...` for `autosize` to fill in.
+        activation: A function applied to the result.
+        affine: Whether to learn a scale and a shift for each channel, which start at one and zero.
+        track_stats: Whether to keep a running mean and variance for test mode. Without them, test
+            mode too uses the input's own statistics.
+        momentum: The share of the way that each training call moves the running statistics toward
+            its own, as in PyTorch.
+        eps: Added to the variance, so that nothing is divided by zero.
 
     Examples:
         >>> fl.InstanceNorm(1, eps=0)([[[10.0], [12.0]]]).tolist()
@@ -238,6 +276,13 @@ class InstanceNorm(_RunningNorm):
 class GroupNorm(_Norm):
     """Standardises each sample over the spatial axes and each of `groups` groups of channels.
 
+    Args:
+        channels: The size of the input's last axis, or `...` for `autosize` to fill in.
+        groups: The number of groups of neighbouring channels. It must divide `channels`.
+        activation: A function applied to the result.
+        affine: Whether to learn a scale and a shift for each channel, which start at one and zero.
+        eps: Added to the variance, so that nothing is divided by zero.
+
     Examples:
         >>> fl.GroupNorm(4, 2, eps=0)([[0.0, 2.0, 5.0, 1.0]]).tolist()
         [[-1.0, 1.0, 1.0, -1.0]]
@@ -260,6 +305,16 @@ class GroupNorm(_Norm):
         super().__init__((count,), activation, affine, eps)
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        """Standardise each sample, in the same way in training and in test mode.
+
+        Args:
+            x: `(N, *spatial, channels)`, or `(N, channels)`.
+            mask: Booleans over the leading axes, such as `(N, T)`. Positions where it is False are
+                left out of the statistics, and give zeros.
+
+        Returns:
+            An array of the same shape.
+        """
         x, mask = _positions(self._input(x, mask), mask)
         if x.ndim < 2:
             raise ShapeError(f"expected (N, *spatial, C), got shape {x.shape}; add a batch axis")
@@ -287,9 +342,14 @@ def _last_axes(x: jax.Array, count: int, mask: Any) -> tuple[jax.Array, tuple[in
 
 
 class LayerNorm(_Norm):
-    """Standardises over the last axis, or over the last axes if `size` is a tuple.
+    """Standardises over the last axis or axes, then scales and shifts each value.
 
-    If those include axes that a mask covers, masked positions are left out of the statistics.
+    Args:
+        size: The size of the last axis, or a tuple with the sizes of the last axes.
+        activation: A function applied to the result.
+        affine: Whether to learn a scale and a shift of shape `size`, which start at one and zero.
+        bias: Whether `affine` includes the shift.
+        eps: Added to the variance, so that nothing is divided by zero.
 
     Examples:
         >>> fl.LayerNorm(2, eps=0)([[1.0, 3.0]]).tolist()
@@ -308,6 +368,17 @@ class LayerNorm(_Norm):
         super().__init__(_shape(size), activation, affine, eps, bias)
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        """Standardise the last axes, in the same way in training and in test mode.
+
+        Args:
+            x: `(..., *size)`.
+            mask: Booleans over the leading axes, such as `(N, T)`. If `size` has several axes and
+                the mask reaches into them, positions where it is False are left out of the
+                statistics, and give zeros.
+
+        Returns:
+            An array of the same shape.
+        """
         x, axes, mask = _last_axes(self._input(x, mask), len(self.shape), mask)
         _warn_of_one_value(math.prod(self.shape), x.shape)
         wide = at_least_f32(x)
@@ -316,7 +387,13 @@ class LayerNorm(_Norm):
 
 
 class RMSNorm(_Norm):
-    """`x / sqrt(mean(x**2) + eps) * weight` over the last axis, or axes if `size` is a tuple.
+    """`x / sqrt(mean(x**2) + eps) * weight` over the last axis or axes.
+
+    Args:
+        size: The size of the last axis, or a tuple with the sizes of the last axes.
+        activation: A function applied to the result.
+        affine: Whether to learn `weight`, of shape `size`, which starts at one.
+        eps: Added to the mean square, so that nothing is divided by zero.
 
     Examples:
         >>> fl.RMSNorm(2, eps=0)([[2.0, -2.0]]).tolist()
@@ -334,6 +411,17 @@ class RMSNorm(_Norm):
         super().__init__(_shape(size), activation, affine, eps, bias=False)
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        """Rescale the last axes, in the same way in training and in test mode.
+
+        Args:
+            x: `(..., *size)`.
+            mask: Booleans over the leading axes, such as `(N, T)`. If `size` has several axes and
+                the mask reaches into them, positions where it is False are left out of the
+                statistics, and give zeros.
+
+        Returns:
+            An array of the same shape.
+        """
         x, axes, mask = _last_axes(self._input(x, mask), len(self.shape), mask)
         wide = at_least_f32(x)
         power = average(squared(wide), axes, mask)

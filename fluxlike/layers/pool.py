@@ -31,6 +31,17 @@ class _Pool(Layer):
             )
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        """Pool each channel's windows.
+
+        Args:
+            x: `(N, *spatial, channels)`.
+            mask: Booleans over the leading axes, such as `(N, T)`, that are True where a position
+                counts.
+
+        Returns:
+            An array of shape `(N, *new_spatial, channels)`, in which an axis of size `n` has become
+                `(n + low + high - window) // stride + 1`.
+        """
         x = as_float(x, mask=mask)
         check_image(x, len(self.window))
         check_fit(x, self.window, self.pad)
@@ -39,10 +50,17 @@ class _Pool(Layer):
 
 
 class MaxPool(_Pool):
-    """The maximum of each window. `stride` defaults to the window, and `pad` is as in `Conv`.
+    """The maximum of each window.
 
     Padding is ignored, as are masked positions; a window that has only those gives zero. A tie's
     gradient goes to its first element.
+
+    Args:
+        window: One size for each spatial axis: `(2,)` for sequences, `(2, 2)` for images.
+        stride: The step between windows: one integer, or one for each axis. None steps by the
+            window, so that none overlap.
+        pad: The padding around the input: an integer, an integer or `(low, high)` pair for each
+            axis, or `"same"`, a total of `window - 1`. Each end's must be less than the window.
 
     Examples:
         >>> fl.MaxPool((2, 2))(jnp.ones((5, 8, 8, 3))).shape
@@ -55,7 +73,12 @@ class MaxPool(_Pool):
 class MeanPool(_Pool):
     """The mean of each window, in which padding and masked positions count as zeros.
 
-    Options are as in `MaxPool`.
+    Args:
+        window: One size for each spatial axis: `(2,)` for sequences, `(2, 2)` for images.
+        stride: The step between windows: one integer, or one for each axis. None steps by the
+            window, so that none overlap.
+        pad: The padding around the input: an integer, an integer or `(low, high)` pair for each
+            axis, or `"same"`, a total of `window - 1`. Each end's must be less than the window.
 
     Examples:
         >>> fl.MeanPool((2,))([[[1.0], [3.0]]]).tolist()
@@ -84,6 +107,16 @@ class _AdaptivePool(Layer):
         self.size = checks.sizes("the output size", size)
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        """Pool each channel to the layer's `size`.
+
+        Args:
+            x: `(N, *spatial, channels)`.
+            mask: Booleans over the leading axes, such as `(N, T)`, that are True where a position
+                counts.
+
+        Returns:
+            An array of shape `(N, *size, channels)`.
+        """
         x = as_float(x, mask=mask)
         window, mask = _adapted(x, self.size), masks.windowed(mask, x.shape)
         if mask is None:
@@ -97,6 +130,9 @@ class AdaptiveMaxPool(_AdaptivePool):
     The stride is `n // size`, and the window `n - (size - 1) * stride`. With a mask, `n` is each
     row's own length.
 
+    Args:
+        size: The output's size on each spatial axis, at most the input's.
+
     Examples:
         >>> fl.AdaptiveMaxPool((2, 2))(jnp.ones((5, 9, 7, 3))).shape
         (5, 2, 2, 3)
@@ -107,6 +143,9 @@ class AdaptiveMaxPool(_AdaptivePool):
 
 class AdaptiveMeanPool(_AdaptivePool):
     """A `MeanPool` that gives an output of `size`, with the windows of `AdaptiveMaxPool`.
+
+    Args:
+        size: The output's size on each spatial axis, at most the input's.
 
     Examples:
         >>> fl.AdaptiveMeanPool((3,))(jnp.ones((5, 10, 2))).shape
@@ -124,6 +163,16 @@ class _GlobalPool(Layer):
         pass
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        """Pool each channel to one value.
+
+        Args:
+            x: `(N, *spatial, channels)`.
+            mask: Booleans over the leading axes, such as `(N, T)`, that are True where a position
+                counts.
+
+        Returns:
+            An array of shape `(N, 1, ..., 1, channels)`. `flatten` makes that `(N, channels)`.
+        """
         x = as_float(x, mask=mask)
         if x.ndim < 3:
             raise ShapeError(f"expected shape (N, *spatial, C) with a spatial axis, got {x.shape}")

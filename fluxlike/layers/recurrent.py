@@ -96,11 +96,12 @@ def _batch_axes(cell: Callable[..., Any], x: Any, state: Any) -> list[int]:
 
 
 class Recurrence(Layer):
-    """Runs a cell, `cell(x, state=None) -> (y, state)`, over `(N, T, features)` or `(T, features)`.
+    """Runs a cell along the time axis of `(N, T, features)`, handing its state from step to step.
 
-    `layer(x, state=None, mask=None)` gives every step's `y`, and with `return_state` the last
-    state too. A step that the `(N, T)` mask drops carries the state over and outputs zero. The
-    cell may use dropout and update buffers, and gets each step's `(N,)` mask if it takes `mask`.
+    Args:
+        cell: A layer or function, `cell(x, state=None) -> (y, state)`, for one step. It may use
+            dropout and update buffers, and gets each step's `(N,)` mask if it takes `mask`.
+        return_state: Whether a call returns `(outputs, last_state)`, and not the outputs alone.
 
     Examples:
         >>> fl.Recurrence(fl.GRUCell(3, 4))(jnp.ones((5, 7, 3))).shape
@@ -112,6 +113,20 @@ class Recurrence(Layer):
         self.return_state = checks.flag("return_state", return_state)
 
     def __call__(self, x: Any, state: Any = None, *, mask: Any = None, **keywords: Any) -> Any:
+        """Run over whole sequences. The layer keeps no state from one call to the next.
+
+        Args:
+            x: `(N, T, features)`, or `(T, features)` for one sequence. It may be one-hot.
+            state: The cell's state before the first step. With None, a built-in cell starts from
+                zeros.
+            mask: Booleans, `(N, T)`, that are True at real steps. Any other step carries the state
+                over and outputs zero.
+            **keywords: Handed to the cell at every step.
+
+        Returns:
+            Every step's output, `(N, T, out_features)`. With `return_state`, a pair of that and the
+                last state.
+        """
         call = Caller(self, None, keywords)
         x, mask, time = _sequence(x, mask)
         x, mask = jax.tree.map(lambda a: jnp.moveaxis(a, time, 0), (_cleared(mask, x), mask))
@@ -183,7 +198,21 @@ def _run_built_in(cell: Cell, x: Any, state: Any, mask: Any) -> tuple[jax.Array,
 
 
 class RNN(Recurrence):
-    """A `Recurrence` of an `RNNCell`.
+    """A plain recurrent layer, from `(N, T, in_features)` to `(N, T, out_features)`.
+
+    It is a `Recurrence` of an `RNNCell`, whose step is `h = activation(x @ weight_input + h @
+    weight_hidden + bias)`.
+
+    Args:
+        in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
+        out_features: The size of the output, and of the state `h`.
+        activation: The function that gives the new state from that sum.
+        return_state: Whether a call returns `(outputs, last_state)`, and not the outputs alone.
+        bias: Whether to learn a bias, which starts at zero.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, for
+            `weight_input`, of shape `(in_features, out_features)`.
+        init_hidden: The same for `weight_hidden`, of shape `(out_features, out_features)`.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> fl.RNN(3, 4)(jnp.ones((5, 7, 3))).shape
@@ -235,7 +264,20 @@ class _Gated(Recurrence):
 
 
 class LSTM(_Gated):
-    """A `Recurrence` of an `LSTMCell`.
+    """A long short-term memory layer, from `(N, T, in_features)` to `(N, T, out_features)`.
+
+    It is a `Recurrence` of an `LSTMCell`, which has the formula. Its state is `(h, c)`, each
+    `(N, out_features)`. For several layers use a `Chain`, and for both directions `Bidirectional`.
+
+    Args:
+        in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
+        out_features: The size of the output, and of `h` and `c`.
+        return_state: Whether a call returns `(outputs, last_state)`, and not the outputs alone.
+        bias: Whether to learn a bias, which starts at zero.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, for
+            `weight_input`, of shape `(in_features, 4 * out_features)`.
+        init_hidden: The same for `weight_hidden`, of shape `(out_features, 4 * out_features)`.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> y, (h, c) = fl.LSTM(3, 4, return_state=True)(jnp.ones((5, 7, 3)))
@@ -247,7 +289,22 @@ class LSTM(_Gated):
 
 
 class GRU(Recurrence):
-    """A `Recurrence` of a `GRUCell`.
+    """A gated recurrent layer, from `(N, T, in_features)` to `(N, T, out_features)`.
+
+    It is a `Recurrence` of a `GRUCell`, which has the formula. Its state `h` is
+    `(N, out_features)`. For several layers use a `Chain`, and for both directions `Bidirectional`.
+
+    Args:
+        in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
+        out_features: The size of the output, and of the state `h`.
+        return_state: Whether a call returns `(outputs, last_state)`, and not the outputs alone.
+        bias: Whether to learn a bias, which starts at zero.
+        hidden_bias: Whether to learn a second bias, inside the product with the reset gate, as in
+            PyTorch.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, for
+            `weight_input`, of shape `(in_features, 3 * out_features)`.
+        init_hidden: The same for `weight_hidden`, of shape `(out_features, 3 * out_features)`.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> fl.GRU(3, 4)(fl.onehotbatch([[0, 2, 1]], 3)).shape
@@ -279,7 +336,20 @@ class GRU(Recurrence):
 
 
 class GRUv3(_Gated):
-    """A `Recurrence` of a `GRUv3Cell`.
+    """A `GRU` that applies its reset gate to the state before multiplying that by a weight.
+
+    It is a `Recurrence` of a `GRUv3Cell`, which has the formula.
+
+    Args:
+        in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
+        out_features: The size of the output, and of the state `h`.
+        return_state: Whether a call returns `(outputs, last_state)`, and not the outputs alone.
+        bias: Whether to learn a bias, which starts at zero.
+        init: An initialiser, such as `kaiming_normal`, or an array to start from, for
+            `weight_input`, of shape `(in_features, 3 * out_features)`.
+        init_hidden: An initialiser for `weight_hidden` and `weight_candidate`. Their shapes differ,
+            so it cannot be an array.
+        key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
     Examples:
         >>> fl.GRUv3(3, 4)(jnp.ones((7, 3))).shape
@@ -292,7 +362,10 @@ class GRUv3(_Gated):
 class Bidirectional(Layer):
     """Runs one recurrent layer forward in time and another backward, and concatenates them.
 
-    `state` is a pair, one for each layer. If both return their state, so does this layer.
+    Args:
+        forward: A recurrent layer, such as an `LSTM`, that reads from the first step to the last.
+        backward: One that reads from the last step to the first. Either both have `return_state`,
+            or neither has.
 
     Examples:
         >>> fl.Bidirectional(fl.GRU(3, 4), fl.GRU(3, 2))(jnp.ones((5, 7, 3))).shape
@@ -308,6 +381,20 @@ class Bidirectional(Layer):
             raise ValueError("set return_state on both layers, or on neither")
 
     def __call__(self, x: Any, state: Any = None, *, mask: Any = None, **keywords: Any) -> Any:
+        """Run over whole sequences in both directions.
+
+        Args:
+            x: `(N, T, features)`, or `(T, features)` for one sequence. It may be one-hot.
+            state: A pair of first states, `(forward, backward)`. None lets each layer start its
+                own.
+            mask: Booleans, `(N, T)`, that are True at real steps.
+            **keywords: Each is handed to the layers that take it.
+
+        Returns:
+            Both outputs in the input's order of time, joined on the last axis with the forward one
+                first. If the layers return their states,
+                `(outputs, (forward_state, backward_state))`.
+        """
         x, mask, time = _sequence(x, mask)
         call = Caller(self, mask, keywords)
         if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):

@@ -16,6 +16,8 @@ from fluxlike.kernels.reduce import squared
 from fluxlike.layers.keywords import run
 from fluxlike.values import replace
 
+_FIRST_STEPS = 15  # of power iteration, so that a new `SpectralNorm` is close before any training
+
 
 def _norm(x: jax.Array, axes: Any = None) -> jax.Array:
     """The Euclidean norm, kept away from zero so that it can divide and be differentiated."""
@@ -42,22 +44,41 @@ class _Reparametrised(Layer):
         raise NotImplementedError
 
     def unwrap(self) -> Any:
-        """The plain layer, with the weight that this wrapper gives it."""
+        """Take the wrapper off, as for inference.
+
+        Returns:
+            The plain layer, with the weight that this wrapper gives it.
+        """
         stored, frozen = self._stored()
         layer = thaw(self.layer, self.which) if frozen else self.layer
         return replace(layer, {self.which: self._weight(stored)})
 
     def __call__(self, *inputs: Any, mask: Any = None, **options: Any) -> Any:
+        """Compute the weight, and call the wrapped layer with it.
+
+        Args:
+            *inputs: The layer's inputs.
+            mask: Handed to the layer if it takes `mask`.
+            **options: All are handed to the layer.
+
+        Returns:
+            The layer's output.
+        """
         return run(self, "layer", self.unwrap(), *inputs, mask=mask, **options)
 
 
 class WeightNorm(_Reparametrised):
     """Trains the length and direction of a layer's weight apart: `gain * v / norm(v)`.
 
-    `which` is the weight's path in the layer. There is one gain for each index of `axis`, by
-    default the weight's last: a `Dense`'s or a `Conv`'s outputs, as in PyTorch, but a
-    `ConvTranspose`'s inputs. (Flux's `WeightNorm(Conv)` takes the norm along the outputs instead,
-    with a gain for each other index.) At first it computes what the layer did.
+    At first it computes what the layer did.
+
+    Args:
+        layer: The layer to wrap.
+        which: The weight's path in the layer, such as `"cell.weight_hidden"` in a `GRU`.
+        axis: The weight's axis that has one gain for each index. The last is a `Dense`'s or a
+            `Conv`'s outputs, as in PyTorch, but a `ConvTranspose`'s inputs. (Flux's
+            `WeightNorm(Conv)` takes the norm along the outputs instead, with a gain for each other
+            index.)
 
     Examples:
         >>> fl.WeightNorm(fl.Dense(3, 2)).gain.shape
@@ -76,11 +97,19 @@ class WeightNorm(_Reparametrised):
 
 
 class SpectralNorm(_Reparametrised):
-    """Divides a layer's weight by its largest singular value, with `axis` against all others.
+    """Divides a layer's weight by its largest singular value.
 
-    The singular vector is a buffer, improved by `iterations` power steps in each training call.
-    Test mode uses it as it is, so a weight that `replace` puts in is not divided by its own value
-    until training has caught up. To do that at once, wrap the new layer in a new `SpectralNorm`.
+    The singular vector is a buffer, which each training call improves. Test mode uses it as it is,
+    so a weight that `replace` puts in is not divided by its own value until training has caught up.
+    To do that at once, wrap the new layer in a new `SpectralNorm`.
+
+    Args:
+        layer: The layer to wrap.
+        which: The weight's path in the layer, such as `"cell.weight_hidden"` in a `GRU`.
+        axis: The weight is read as a matrix, with this axis as its columns and all others as rows.
+        iterations: The steps of power iteration in each training call.
+        key: A JAX random key for the first singular vector. None draws from the stream that `seed`
+            sets.
 
     Examples:
         >>> layer = fl.SpectralNorm(fl.Dense(2, 2, init=[[4.0, 0.0], [0.0, 1.0]]))
@@ -103,7 +132,7 @@ class SpectralNorm(_Reparametrised):
         super().__init__(layer, which, axis)
         self.iterations = checks.integer("iterations", iterations)
         matrix = self._matrix(self._stored()[0])
-        self.vector = _power_steps(matrix, param(matrix.shape[1], normal, key=key), 15)
+        self.vector = _power_steps(matrix, param(matrix.shape[1], normal, key=key), _FIRST_STEPS)
 
     def _matrix(self, weight: jax.Array) -> jax.Array:
         return jnp.moveaxis(weight, self.axis, -1).reshape(-1, weight.shape[self.axis])

@@ -28,8 +28,8 @@ class Upsample(Layer):
         mode: `"nearest"`, or `"linear"`, `"bilinear"` or `"trilinear"` for 1, 2 or 3 axes.
         scale: One factor, or one for each axis.
         size: The output's size on each axis, instead of `scale`.
-        align_corners: Whether linear modes keep the corner values, as Flux does. PyTorch's
-            default is False.
+        align_corners: Whether linear modes keep the corner values, as Flux does. PyTorch's default
+            is False.
 
     Examples:
         >>> fl.Upsample("linear", size=(3,))([[[0.0], [2.0]]]).ravel().tolist()
@@ -64,6 +64,17 @@ class Upsample(Layer):
             raise ValueError(f"{mode} is for {_RANKS[mode]} spatial axes, got {given}")
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
+        """Resize a batch.
+
+        Args:
+            x: `(N, *spatial, channels)`.
+            mask: Booleans over the leading axes, such as `(N, T)`. Padding is resized with the
+                rest, so a padded row gives a warning, unless the mode is `"nearest"` with a whole
+                `scale`.
+
+        Returns:
+            An array of shape `(N, *new_spatial, channels)`.
+        """
         x = as_float(masks.tamed(x, mask))
         given = self.size or self.scale
         rank = len(given) if isinstance(given, tuple) else _RANKS[self.mode] or max(x.ndim - 2, 1)
@@ -145,6 +156,9 @@ class PixelShuffle(Layer):
 
     Among the channels the first spatial offset varies fastest, which is the reverse of PyTorch.
 
+    Args:
+        factor: How many times longer each spatial axis becomes.
+
     Examples:
         >>> fl.PixelShuffle(2)(jnp.ones((5, 3, 3, 8))).shape
         (5, 6, 6, 2)
@@ -154,6 +168,16 @@ class PixelShuffle(Layer):
         self.factor = checks.integer("factor", factor)
 
     def __call__(self, x: Any) -> jax.Array:
+        """Rearrange a batch.
+
+        Args:
+            x: `(N, *spatial, channels)`. With `d` spatial axes, `factor ** d` must divide the
+                channels.
+
+        Returns:
+            An array with each spatial axis `factor` times as long, and `channels / factor ** d`
+                channels.
+        """
         x = as_float(x)
         rank = max(x.ndim - 2, 1)
         check_image(x, rank)

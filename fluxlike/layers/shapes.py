@@ -19,7 +19,13 @@ _ORDER = "NTLDHWCF"
 @named
 @public
 def flatten(x: Any) -> jax.Array:
-    """Merge all axes but the first: `(N, ...)` becomes `(N, features)`.
+    """Merge all axes but the first.
+
+    Args:
+        x: `(N, ...)`.
+
+    Returns:
+        An array of shape `(N, features)`, in which the last axis of `x` varies fastest.
 
     Examples:
         >>> fl.flatten(jnp.ones((2, 3, 4))).shape
@@ -35,8 +41,14 @@ def flatten(x: Any) -> jax.Array:
 def from_layout(x: Any, layout: str) -> Any:
     """Reorder data from another library's layout to ours: batch first, features last.
 
-    `layout` has a letter for each axis: `N` for the batch, `C` or `F` for channels or features,
-    `T` or `L` for time, and `D`, `H`, `W` for space. A missing batch or channel axis is added.
+    Args:
+        x: An array with one axis for each letter of `layout`.
+        layout: A letter for each axis: `N` for the batch, `C` or `F` for channels or features, `T`
+            or `L` for time, and `D`, `H`, `W` for space. PyTorch's images are `"NCHW"`.
+
+    Returns:
+        The array with its axes in the order batch, time, `D`, `H`, `W`, channels. A missing batch
+            or channel axis is added, with size 1. A NumPy array stays one.
 
     Examples:
         >>> fl.from_layout(np.ones((8, 3, 32, 24)), "NCHW").shape

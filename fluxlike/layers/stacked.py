@@ -101,7 +101,8 @@ class Stack(_Members):
     with `by_path`, not by rank. Dropout draws other masks than in a `Chain`.
 
     Args:
-        layers: They share no arrays, and from the second on each gives the shape that it takes.
+        *layers: Layers that differ only in their arrays' values, and share no arrays. From the
+            second on, each gives the shape that it takes.
         remat: Whether to compute each member again for the gradient, to save memory.
 
     Examples:
@@ -115,6 +116,18 @@ class Stack(_Members):
         self.remat = checks.flag("remat", remat)
 
     def __call__(self, x: Any, *more: Any, mask: Any = None, **keywords: Any) -> Any:
+        """Run the members in order.
+
+        Args:
+            x: The first member's input.
+            *more: Further inputs, for the first member only.
+            mask: Booleans over the input's leading axes, such as `(N, T)`, that are True where an
+                item counts. It is handed to the layers that take `mask`.
+            **keywords: Each is handed to the layers that take it, as in `Chain`.
+
+        Returns:
+            The last member's output.
+        """
         call = Caller(self, mask, keywords)
 
         def first(inputs: tuple, now: tuple) -> tuple[tuple, None]:
@@ -153,6 +166,9 @@ class Ensemble(_Members):
     It copies its members as `Stack` does, and `ensemble[i]` gives one back. In training each has
     its own dropout masks and its own statistics.
 
+    Args:
+        *layers: Models that differ only in their arrays' values, and share no arrays.
+
     Examples:
         >>> ensemble = fl.Ensemble(*[fl.Dense(4, 2) for _ in range(3)])
         >>> ensemble(jnp.ones((5, 4))).shape, ensemble[0](jnp.ones((5, 4))).shape
@@ -163,6 +179,18 @@ class Ensemble(_Members):
         super().__init__(layers)
 
     def __call__(self, *inputs: Any, mask: Any = None, **keywords: Any) -> Any:
+        """Run all the members at once.
+
+        Args:
+            *inputs: The inputs that every member gets.
+            mask: Booleans over the input's leading axes, such as `(N, T)`, that are True where an
+                item counts. It is handed to the layers that take `mask`.
+            **keywords: Each is handed to the layers that take it, as in `Chain`.
+
+        Returns:
+            The members' outputs, stacked along a new second axis: `(N, ...)` becomes
+                `(N, members, ...)`. Scalars become `(members,)`.
+        """
         call = Caller(self, mask, keywords)
         each = vmap(lambda model: call("layers", model, *inputs), axis_size=self.count)
         return jax.tree.map(lambda y: jnp.moveaxis(y, 0, min(1, y.ndim - 1)), each(self.layers))

@@ -27,12 +27,18 @@ def activations(
     In a pass the model stays in its mode, and gradients flow through the outputs.
 
     Args:
-        chain: A `Chain`, or with `at` any layer. It gets `x`, the mask and the other keywords.
-        at: Globs for whole paths of layers, or of a container's functions.
+        chain: A `Chain`, or with `at` any layer.
+        x: The model's input.
+        mask: Booleans over the input's leading axes, such as `(N, T)`, that are True where an item
+            counts. It is handed to the layers that take `mask`.
+        at: Globs for whole paths of layers, or of a container's functions. None takes the chain's
+            own layers.
+        **keywords: Handed to the model, as in a call of it.
 
     Returns:
         A tuple, or with `at` a dict by path. There, a layer that ran several times has a list, and
-        the members of a `Stack` or an `Ensemble` have one output, stacked along a new first axis.
+            the members of a `Stack` or an `Ensemble` have one output, stacked along a new first
+            axis.
 
     Examples:
         >>> model = fl.Chain(fl.Dense(4, 3), fl.Chain(fl.Dense(3, 2), fl.relu))
