@@ -3,24 +3,65 @@ site_description: Flux.jl's way of writing neural networks, in Python, on JAX
 theme:
   name: material
   font: false
+  features: [content.code.copy, navigation.footer, navigation.indexes]
 nav:
-  - Tutorial: index.md
-  - Writing a layer: layers.md
-  - Composing: composing.md
-  - Training: training.md
-  - A real project: project.md
-  - Devices and scaling: devices.md
-  - Plain calls and serving: serving.md
-  - Saving: saving.md
-  - Pretrained models: models.md
-  - Importing: importing.md
-  - Tracing a PyTorch module: tracing.md
-  - Exporting: exporting.md
-  - Coming from Flux: from-flux.md
-  - Coming from PyTorch: from-pytorch.md
-  - Performance: performance.md
-  - Architecture: architecture.md
-  - Reference: reference.md
+  - Start: index.md
+  - Guide:
+      - guide/first-model.md
+      - guide/values.md
+      - guide/ties.md
+      - guide/modes.md
+      - guide/devices.md
+      - guide/training.md
+      - guide/surprises.md
+      - guide/debugging.md
+      - from-pytorch.md
+      - from-flux.md
+  - Building:
+      - layers.md
+      - editing.md
+      - composing.md
+      - masks.md
+  - Training:
+      - data.md
+      - training.md
+      - project.md
+      - precision.md
+      - devices.md
+      - saving.md
+  - In and out:
+      - models.md
+      - importing.md
+      - tracing.md
+      - serving.md
+      - exporting.md
+  - Examples:
+      - examples/index.md
+      - examples/pinn.md
+      - examples/unet.md
+      - examples/graph.md
+  - Reference:
+      - reference/index.md
+      - reference/structure.md
+      - reference/basic.md
+      - reference/containers.md
+      - reference/convolution.md
+      - reference/normalisation.md
+      - reference/sequences.md
+      - reference/activations.md
+      - reference/initialisers.md
+      - reference/losses.md
+      - reference/data.md
+      - reference/gradients.md
+      - reference/training.md
+      - reference/devices.md
+      - reference/files.md
+      - reference/models.md
+      - reference/errors.md
+  - Inside:
+      - performance.md
+      - architecture.md
+      - file-format.md
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -32,7 +73,7 @@ plugins:
       handlers:
         python:
           options:
-            heading_level: 3
+            heading_level: 2
             inherited_members: [__init__, unwrap]
             merge_init_into_class: true
             separate_signature: true

@@ -2,36 +2,54 @@
 
 import ast
 import asyncio
+import contextlib
 import doctest
 import importlib
 import inspect
+import io
 import pkgutil
 import re
 
 import jax
 import numpy as np
 import optax
+import pytest
 
 import fluxlike as fl
 from tests.helpers import ROOT
 
-# These need PyTorch, onnx or downloads.
-HEAVY_PAGES = ["docs/importing.md", "docs/tracing.md", "docs/models.md", "docs/exporting.md"]
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
+# These need PyTorch, onnx or downloads, or train for long.
+HEAVY_PAGES = [
+    *(f"docs/{name}.md" for name in ("importing", "tracing", "models", "exporting")),
+    *(f"docs/examples/{name}.md" for name in ("pinn", "unet", "graph")),
+]
 MODULES = [found.name for found in pkgutil.walk_packages(fl.__path__, "fluxlike.")]
 HEAVY_MODULES = [name for name in MODULES if name.startswith("fluxlike.interop")]
 
 
 def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+    """Each block of code, with the output that is shown right after it, or "" if none is."""
+    pattern = r"^```python\n(.*?)^```\n(?:\n```output\n(.*?)^```)?"
+    return re.findall(pattern, (ROOT / page).read_text(), re.M | re.S)
+
+
+def words_and_decimals(text):
+    """A page may wrap its lines, and a trained model's figures vary with the machine."""
+    parts = re.split(r"(-?\d+\.\d+)", text)
+    return [part.split() for part in parts[::2]], [float(part) for part in parts[1::2]]
 
 
 def run_page(page):
-    """Run a page's blocks in order, with JAX's usual settings."""
+    """Run a page's blocks in order, with JAX's usual settings, and check what they print."""
     names = {"__name__": "page"}
-    with jax.numpy_rank_promotion("allow"):
-        for index, block in enumerate(blocks(page)):
-            exec(compile(block, f"{page}, block {index + 1}", "exec"), names)
+    for index, (code, shown) in enumerate(blocks(page)):
+        with jax.numpy_rank_promotion("allow"), contextlib.redirect_stdout(io.StringIO()) as out:
+            exec(compile(code, f"{page}, block {index + 1}", "exec"), names)
+        if shown:
+            words, decimals = words_and_decimals(shown)
+            expected = words, pytest.approx(decimals, abs=0.03)
+            assert words_and_decimals(out.getvalue()) == expected, out.getvalue()
 
 
 def examples(module_name):

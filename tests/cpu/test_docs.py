@@ -17,6 +17,14 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch):
     documents.run_page(page)
 
 
+@pytest.mark.parametrize("shown", ["loss 0.60", "lost 0.50", "loss 0.50 0.50"])
+def test_a_page_that_shows_another_output_fails(shown, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"```python\nprint('loss 0.50')\n```\n\n```output\n{shown}\n```\n")
+    with pytest.raises(AssertionError, match=r"loss 0\.50"):
+        documents.run_page(page)
+
+
 @pytest.mark.parametrize(
     "module",
     [m for m in documents.MODULES if m not in documents.HEAVY_MODULES and documents.examples(m)],
@@ -27,7 +35,7 @@ def test_docstring_examples_give_what_they_show(module, tmp_path, monkeypatch):
 
 
 def test_every_public_name_is_in_the_reference_with_an_example():
-    reference = (ROOT / "docs/reference.md").read_text()
+    reference = "".join(page.read_text() for page in ROOT.glob("docs/reference/*.md"))
     assert [name for name in fl.__all__ if f".{name}\n" not in reference] == []
     plain = {name for name in fl.__all__ if ">>>" not in inspect.getdoc(getattr(fl, name))}
     assert plain == {
