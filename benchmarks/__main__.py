@@ -75,10 +75,10 @@ GROUPS = {
         {
             "resnet": STEP
             | {"fluxlike fit, data on the host": OURS + "fit_from_the_host"}
-            | {"fluxlike step, trace_torch": OURS + "traced_step"}
             | COMPILED
             | EAGER
         },
+        {"resnet": {"fluxlike step, trace_torch": OURS + "traced_step"}},
     ],
 }
 
@@ -145,4 +145,5 @@ def main():
     sys.exit("\n".join(measure.disagreements(results)) or None)
 
 
-main()
+if __name__ == "__main__":
+    main()
