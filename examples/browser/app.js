@@ -50,7 +50,7 @@ function refresher(classifier) {
         show(pixels, strokes.length ? await classifier.logits(pixels) : null);
       }
     } catch (error) {
-      showFailure(`The model stopped working: ${error.message ?? error}. Reload the page.`);
+      showFailure("The model stopped working.", error);
     } finally {
       digit.ariaBusy = "false";
     }
@@ -83,6 +83,9 @@ function acceptInput(refresh) {
     extend(event);
   });
   pad.addEventListener("pointermove", extend);
+  // Even with `touch-action: none`, Chromium takes a fast stroke for a fling, and spends the next
+  // tap on stopping it.
+  pad.addEventListener("touchstart", (event) => event.preventDefault(), { passive: false });
   for (const name of ["pointerup", "pointercancel"]) {
     pad.addEventListener(name, (event) => drawing.delete(event.pointerId));
   }
@@ -95,11 +98,11 @@ function acceptInput(refresh) {
   clear.disabled = false;
 }
 
-try {
-  const classifier = await loadClassifier();
-  acceptInput(refresher(classifier));
-  status.textContent = `Running on ${classifier.backend}. ${classifier.note}`.trim();
-  document.body.dataset.state = "ready";
-} catch (error) {
-  showFailure(`${error.message} (Run build.py again, and serve the folder that it writes.)`);
-}
+loadClassifier().then(
+  (classifier) => {
+    acceptInput(refresher(classifier));
+    status.textContent = `Running on ${classifier.backend}. ${classifier.note}`.trim();
+    document.body.dataset.state = "ready";
+  },
+  (error) => showFailure(error.message, error.cause),
+);

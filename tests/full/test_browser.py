@@ -6,6 +6,7 @@ import os
 import runpy
 import shutil
 import threading
+import time
 import warnings
 
 import jax
@@ -28,6 +29,43 @@ if (window.GPUComputePassEncoder) {
     const pass = GPUComputePassEncoder.prototype, dispatch = pass.dispatchWorkgroups;
     pass.dispatchWorkgroups = function (...sizes) { dispatches++; dispatch.apply(this, sizes); };
 }"""
+# The page's time limits run out only when a test calls `elapse`, however slow the machine is.
+CLOCK = """{
+    const set = setTimeout, clear = clearTimeout;
+    window.limits = new Set();
+    window.setTimeout = (action, left, ...args) => {
+        if (!(left >= 1000)) return set(action, left, ...args);
+        const limit = {left, action: () => action(...args)};
+        limits.add(limit);
+        return limit;
+    };
+    window.clearTimeout = timer => limits.delete(timer) || clear(timer);
+    window.elapse = seconds => [...limits].forEach(limit => {
+        limit.left -= 1000 * seconds;
+        if (limit.left <= 0 && limits.delete(limit)) limit.action();
+    });
+}"""
+STALL = "() => { window.stalled = true; return new Promise(() => {}); }"
+TRICKLE_MODEL = """{
+    const get = fetch;
+    window.fetch = async (url, options) => {
+        const response = await get(url, options);
+        if (!String(url).endsWith(".onnx")) return response;
+        const bytes = new Uint8Array(await response.arrayBuffer()), third = bytes.length / 3;
+        return new Response(new ReadableStream({start(stream) {
+            window.send = part => {
+                stream.enqueue(bytes.slice(part * third, part < 2 ? (part + 1) * third : Infinity));
+                if (part === 2) stream.close();
+            };
+        }}));
+    };
+}"""
+HAS_INK = "pad.getContext('2d').getImageData(0, 0, 640, 640).data.some(Boolean)"
+PHONE = {"viewport": {"width": 320, "height": 568}, "is_mobile": True, "has_touch": True}
+NO_MODEL = "The model could not be downloaded."
+NO_RUNTIME = "The ONNX runtime could not be loaded."
+NO_SCRIPTS = "The page's scripts could not be loaded."
+NO_START = "The model could not be started."
 PATIENCE = 60_000  # milliseconds
 
 
@@ -91,8 +129,10 @@ def browser():
 
 @contextlib.contextmanager
 def watched(browser, address):
-    """A blank page, which must throw nothing and ask no other server for anything."""
-    page, errors, requests = browser.new_page(), [], []
+    """A small phone's blank page, which must throw nothing and ask no other server for anything."""
+    page, errors, requests = browser.new_page(**PHONE), [], []
+    page.set_default_timeout(PATIENCE)
+    page.add_init_script(CLOCK)
     page.on("pageerror", lambda error: errors.append(error))
     page.on("request", lambda request: requests.append(request.url))
     yield page
@@ -123,8 +163,37 @@ def ready(loaded):
 
 def visit(page, address, script=NO_WEBGPU):
     """Open the page, wait until it is ready or has failed, and give its status line."""
+    begin(page, address, script)
+    return settled(page)
+
+
+def begin(page, address, script=NO_WEBGPU):
     page.add_init_script(script)
-    page.goto(address)
+    page.goto(address, wait_until="commit")
+
+
+def elapse(page, seconds):
+    """Let time pass, once the page waits for one thing only."""
+    page.wait_for_function("limits.size === 1")
+    page.evaluate(f"elapse({seconds})")
+
+
+def assert_offers_a_retry(page, words, cause):
+    expect(page.locator("#status")).to_have_text(words, timeout=PATIENCE)
+    assert cause in page.inner_text("#cause")
+    assert_on_screen(page, "#status", "#cause", "#retry")
+    assert page.is_hidden("#pad")
+
+
+def assert_on_screen(page, *selectors):
+    assert page.evaluate("[scrollY, innerWidth]") == [0, page.viewport_size["width"]]
+    for selector in selectors:
+        expect(page.locator(selector)).to_be_in_viewport(ratio=0.99)
+
+
+def retry(page):
+    with page.expect_navigation():
+        page.tap("#retry")
     return settled(page)
 
 
@@ -162,10 +231,6 @@ def pixels_of(page, drawings):
     return np.array(page.evaluate(script, drawings), np.float32).reshape(-1, 8, 8, 1)
 
 
-def has_ink(page):
-    return page.evaluate("pad.getContext('2d').getImageData(0, 0, 640, 640).data.some(Boolean)")
-
-
 def assert_gives_pythons_logits(page, model):
     images = runpy.run_path(str(ROOT / "examples" / "digits.py"))["load"]()[1][0][:20]
     script = """async images => {
@@ -201,7 +266,7 @@ def test_drawn_digits_are_read_as_python_reads_them(ready, model):
         assert_close(fl.softmax(model(pixels))[0], shown, 0.02)
         ready.click("#clear")
         assert answer(ready) == "\N{EN DASH}"
-        assert not has_ink(ready)
+        assert not ready.evaluate(HAS_INK)
 
 
 def test_size_place_and_lean_do_not_matter(ready, model):
@@ -227,6 +292,7 @@ def test_the_screen_shows_the_drawing(ready):
 
 
 def test_input_waits_for_the_back_end(page, address):
+    page.set_viewport_size({"width": 1280, "height": 720})  # the wide layout, for once
     held = []
     page.route("**/*.wasm", lambda route: held.append(route))
     page.add_init_script(NO_WEBGPU)
@@ -235,7 +301,7 @@ def test_input_waits_for_the_back_end(page, address):
     draw(page, DIGITS[7])
     assert page.inner_text("#status").startswith("Loading")
     assert page.is_disabled("#clear")
-    assert not has_ink(page)
+    assert not page.evaluate(HAS_INK)
     held[0].continue_()
     assert settled(page).startswith("Running on")
     draw(page, DIGITS[7])
@@ -248,31 +314,153 @@ def test_a_broken_webgpu_falls_back_and_says_so(page, address):
         requestDevice: async () => { throw new Error("no device"); },
     })}})"""
     status = visit(page, address, broken)
-    assert status.startswith("Running on WebAssembly. WebGPU failed to start")
+    assert status == "Running on WebAssembly. WebGPU failed to start."
     draw(page, DIGITS[0])
     assert answer(page) == "0"
 
 
 @pytest.mark.parametrize(
-    ("file", "response", "words"),
+    "step", ["GPU.prototype.requestAdapter", "GPUAdapter.prototype.requestDevice"]
+)
+def test_a_stalled_webgpu_falls_back_after_ten_seconds(page, address, step):
+    begin(page, address, f"{step} = {STALL}")
+    page.wait_for_function("window.stalled || document.body?.dataset.state === 'ready'")
+    if "no WebGPU" in page.inner_text("#status"):
+        pytest.skip("this Chromium has no WebGPU adapter, even in software")
+    page.evaluate("elapse(9)")
+    assert page.inner_text("#status").startswith("Loading")
+    page.evaluate("elapse(1)")
+    assert settled(page) == "Running on WebAssembly. WebGPU took too long."
+    page.evaluate("elapse(60)")  # what is left of the attempt must do no harm
+    draw(page, DIGITS[7])
+    assert answer(page) == "7"
+    assert_on_screen(page, "#digit", "#pad", "#clear")
+
+
+@pytest.mark.parametrize(
+    ("file", "response", "words", "cause"),
     [
-        ("digits.onnx", {"status": 404}, "could not be downloaded: the server answered 404"),
-        ("digits.onnx", {"body": "not a model"}, "The model could not be started"),
-        ("*.wasm", {"status": 404}, "The model could not be started"),
-        ("ort.*.mjs", {"status": 404}, "onnxruntime-web could not be loaded"),
-        ("pixels.js", {"status": 404}, "scripts could not be loaded"),
+        ("digits.onnx", {"status": 404}, NO_MODEL, "404 for /digits.onnx"),
+        ("digits.onnx", {"body": "not a model"}, NO_START, "protobuf"),
+        ("*.wasm", {"status": 404}, NO_RUNTIME, "404 for /onnxruntime/"),
+        ("ort.*.mjs", {"status": 404}, NO_RUNTIME, "min.mjs"),
+        ("ort-*.mjs", {"status": 404}, NO_RUNTIME, "asyncify.mjs"),
+        ("pixels.js", {"status": 404}, NO_SCRIPTS, "app.js"),
     ],
 )
-def test_a_failed_load_is_told_in_words(page, address, file, response, words):
+def test_a_failed_load_is_told_in_words(page, address, file, response, words, cause):
     page.route(f"**/{file}", lambda route: route.fulfill(**response))
-    assert words in visit(page, address)
-    assert page.is_visible("#status")
+    assert visit(page, address) == words
+    assert_offers_a_retry(page, words, cause)
+
+
+@pytest.mark.parametrize(
+    ("file", "words"),
+    [
+        ("digits.onnx", NO_MODEL),
+        ("*.wasm", NO_RUNTIME),
+        ("ort.*.mjs", NO_RUNTIME),
+        ("ort-*.mjs", NO_RUNTIME),
+        ("pixels.js", NO_SCRIPTS),
+    ],
+)
+def test_a_stalled_load_is_told_in_words(page, address, file, words):
+    held = []
+    page.route(f"**/{file}", lambda route: held.append(route))
+    with page.expect_request(f"**/{file}"):
+        begin(page, address)
+    elapse(page, 20)
+    assert_offers_a_retry(page, words, "stalled for 20 seconds")
+    held[0].abort()
+
+
+def test_a_slow_download_is_not_a_stall(page, address):
+    begin(page, address, f"{NO_WEBGPU}; {TRICKLE_MODEL}")
+    page.wait_for_function("!!window.send")
+    for part in range(3):
+        elapse(page, 19)
+        page.evaluate(f"send({part})")
+    assert settled(page).startswith("Running on")
+
+
+def test_a_download_that_stops_midway_is_a_stall(page, address):
+    begin(page, address, TRICKLE_MODEL)
+    page.wait_for_function("!!window.send")
+    page.evaluate("send(0)")
+    elapse(page, 20)
+    assert_offers_a_retry(page, NO_MODEL, "stalled")
+
+
+def test_a_runtime_that_never_starts_is_told_in_words(page, address):
+    compilers = "WebAssembly.instantiate = WebAssembly.instantiateStreaming"
+    begin(page, address, f"{NO_WEBGPU}; {compilers} = {STALL}")
+    page.wait_for_function("window.stalled")
+    elapse(page, 20)
+    assert_offers_a_retry(page, NO_START, "stalled")
+
+
+def test_a_run_that_stalls_is_told_in_words(page, address):
+    visit(page, address)
+    page.evaluate(f"""async () => {{
+        const ort = await import("./onnxruntime/ort.webgpu.min.mjs");
+        ort.InferenceSession.prototype.run = {STALL};
+    }}""")
     draw(page, DIGITS[1])
-    assert not has_ink(page)
+    elapse(page, 20)
+    assert_offers_a_retry(page, "The model stopped working.", "stalled")
+
+
+def test_a_retry_recovers_from_a_missing_runtime(page, address):
+    page.route("**/ort.*.mjs", lambda route: route.fulfill(status=404), times=1)
+    visit(page, address)
+    assert retry(page).startswith("Running on")
+    assert page.is_hidden("#retry")
+    draw(page, DIGITS[7])
+    assert answer(page) == "7"
+
+
+def test_a_retry_does_not_reuse_a_damaged_model(page, address, folder):
+    file = folder / "digits.onnx"  # not routed, since that turns the browser's cache off
+    sound = file.read_bytes()
+    try:
+        file.write_bytes(sound[:100])
+        os.utime(file, (1e9, 1e9))  # browsers keep an old file for longer
+        assert visit(page, address) == NO_START
+    finally:
+        file.write_bytes(sound)
+    assert retry(page).startswith("Running on")
 
 
 def test_opening_the_file_directly_says_to_serve_it(page, folder):
-    assert "--serve" in visit(page, (folder / "index.html").as_uri())
+    visit(page, (folder / "index.html").as_uri())
+    assert "--serve" in page.inner_text("#cause")
+    assert page.is_hidden("#retry")
+
+
+def test_a_quick_tap_on_clear_after_a_stroke_is_not_lost(ready):
+    pad, clear = (ready.locator(name).bounding_box() for name in ("#pad", "#clear"))
+    driver, start = ready.context.new_cdp_session(ready), time.time()
+
+    def touch(kind, milliseconds, *points):
+        """Events carry their own times, so the stroke is fast even on a slow machine."""
+        event = {"type": kind, "touchPoints": points, "timestamp": start + milliseconds / 1000}
+        driver.send("Input.dispatchTouchEvent", event)
+
+    for step in range(7):
+        point = {"x": pad["x"] + 30 + 35 * step, "y": pad["y"] + 100}
+        touch("touchMove" if step else "touchStart", 10 * step, point)
+    touch("touchEnd", 65)
+    assert ready.evaluate(HAS_INK)
+    touch("touchStart", 100, {"x": clear["x"] + 20, "y": clear["y"] + 20})
+    touch("touchEnd", 130)
+    ready.wait_for_function(f"!{HAS_INK}")
+    assert answer(ready) == "\N{EN DASH}"
+
+
+def test_a_small_phone_shows_the_answer_without_scrolling(ready):
+    draw(ready, DIGITS[3])
+    assert answer(ready) == "3"
+    assert_on_screen(ready, "#status", "#digit", "#seen", "#pad", "#clear")
 
 
 def test_other_kinds_of_model_run_on_the_web(ready, folder):
