@@ -123,9 +123,8 @@ def withgradient(f: Callable[..., Any], *args: Any) -> tuple[Any, tuple]:
             result = f(*values)
             arrays, form = flatten(result, tie=False)  # extras may hold strings and functions
         forms.append(form)
-        nested = (
-            isinstance(result, tuple) and result and isinstance(result[0], tuple)
-        )  # in_training
+        # Through `in_training`, a loss with extras comes as ((loss, extras), model).
+        nested = isinstance(result, tuple) and result and isinstance(result[0], tuple)
         return loss_and_extras(result[0] if nested else result)[0], (arrays, effects)
 
     inputs = [argument.inputs for argument in arguments]

@@ -280,6 +280,7 @@ def _encode(xs: Any, labels: LabelSet, default: Any) -> OneHotArray:
         fallback = labels.find(default)
         if fallback < 0:
             raise ValueError(f"the default {default!r} must itself be one of the labels")
+        # An unknown label is -1. Arithmetic leaves the indices NumPy's or JAX's, as they came.
         indices = indices + (indices < 0) * (fallback + 1)
     else:
         checks.require(lambda found: found >= 0, indices, lambda _, at: labels.unknown(xs, at))

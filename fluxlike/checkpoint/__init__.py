@@ -54,8 +54,8 @@ def _with_values(node: Any, values: dict[tuple, Any], keys: tuple = ()) -> Any:
     return map_items(lambda key, item: _with_values(item, values, (*keys, key)), node)
 
 
-class Checkpoint:
-    """A verified file, from which the whole structure or one entry of a dict can be built."""
+class VerifiedFile:
+    """A saved file, from which the whole structure or one entry of a dict can be built."""
 
     def __init__(self, path: Path) -> None:
         self.path = os.fspath(path)
@@ -99,12 +99,8 @@ class Checkpoint:
             }
             flags = {join(*keys): marks(x.node) for keys, x in saved.items() if x.role == "layer"}
             values = {keys: decode(x.node) for keys, x in saved.items() if x.role == "value"}
-            return with_arrays(
-                rewrite(
-                    _with_values(form.slots(), values), lambda path, _: flags.get(path, {}), {}
-                ),
-                found,
-            )
+            slotted = _with_values(form.slots(), values)
+            return with_arrays(rewrite(slotted, lambda path, _: flags.get(path, {}), {}), found)
 
 
 def write(path: Path, x: Any, kind: str) -> None:
@@ -174,7 +170,7 @@ def load(path: Path, like: Any = None) -> Any:
     """
     if isinstance(like, type):
         raise TypeError(f"like must be a built model, not its class: like={like.__name__}(...)")
-    checkpoint = Checkpoint(path)
-    if checkpoint.kind == "trainer":  # what one wants from a trainer's file is its model
-        return checkpoint.build(like, "model")
-    return checkpoint.build(like)
+    saved = VerifiedFile(path)
+    if saved.kind == "trainer":  # what one wants from a trainer's file is its model
+        return saved.build(like, "model")
+    return saved.build(like)

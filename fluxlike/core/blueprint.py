@@ -133,9 +133,9 @@ def flatten_layer(layer: Any) -> tuple[tuple, Blueprint]:
             else child
             for path, child in zip(blueprint.paths, children, strict=True)
         )
-    return children, blueprint if scope.pass_.is_open else dataclasses.replace(
-        blueprint, scope=None
-    )
+    if scope.pass_.is_open:
+        return children, blueprint
+    return children, dataclasses.replace(blueprint, scope=None)
 
 
 def install(layer: Any, blueprint: Blueprint, children: Sequence[Any]) -> Any:

@@ -1,97 +1,28 @@
 """Bringing a user's data to the devices, one epoch at a time."""
 
-import collections
 import contextlib
 import functools
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from typing import Any
 
 import jax
 import numpy as np
 
-from fluxlike.convert import host_or_jax, is_foreign, is_numbers, unhidden, with_data_as_arrays
 from fluxlike.core.arrays import committed_devices, is_key, narrow
-from fluxlike.core.errors import warn
-from fluxlike.core.tree import is_array, map_items
+from fluxlike.core.tree import is_array
+from fluxlike.data.batches import Batch, Span, arguments, is_arrays
 from fluxlike.data.loader import DataLoader, Epoch, parts_of
 from fluxlike.data.placement import Placement
 from fluxlike.data.prefetch import prefetched
+from fluxlike.data.reader import Reader
 from fluxlike.device import move
 from fluxlike.onehot import OneHotArray
 
 _UPLOAD_BYTES = 1 << 30
 _SAMPLE_ROWS = 16
-
-
-def _leaf(value: Any, copy: bool) -> Any:
-    if isinstance(value, jax.Array | OneHotArray | int | float | None):
-        return value
-    if isinstance(value, np.ndarray | np.generic) or is_foreign(value):
-        array = host_or_jax(unhidden(value, "a part of the batch"), "a part of the batch")
-        # JAX reads host memory later, by which time the caller may have reused it.
-        return array.copy() if copy and (array is value or not array.flags.owndata) else array
-    if is_numbers(value) and isinstance(array := with_data_as_arrays(value), np.ndarray):
-        return _leaf(array, False)
-    if isinstance(value, Mapping) and type(value) is not dict:
-        value = dict(value)
-    if not jax.tree_util.is_tree_node(type(value)):
-        raise TypeError(
-            f"a batch must hold only arrays of numbers, got {value!r:.60}. Turn other items into "
-            "numbers in a DataLoader's transform"
-        )
-    return map_items(lambda _, item: _leaf(item, copy), value)
-
-
-def arguments(batch: Any, *, copy: bool = True) -> tuple:
-    """A batch as the arguments of a loss: a tuple or list is several, and anything else is one."""
-    items = batch if isinstance(batch, tuple | list) else (batch,)
-    return tuple(item if isinstance(item, jax.Array) else _leaf(item, copy) for item in items)
-
-
-class Batch(NamedTuple):
-    """One step's arguments."""
-
-    arguments: tuple
-    rows: np.ndarray | None = None  # which items of the data they are
-
-
-class Span(NamedTuple):
-    """Several steps' batches, still inside data that is on the device."""
-
-    data: tuple
-    order: jax.Array
-    start: int
-    count: int  # type: ignore[assignment]
-    size: int
-    rows: np.ndarray
-
-    def batch(self, index: int) -> Batch:
-        start = index * self.size
-        picked = _gather(self.data, self.order, np.int32(self.start + start), self.size)
-        return Batch(picked, self.rows[start : start + self.size])
-
-
-def gather(data: tuple, order: jax.Array, start: Any, size: int) -> tuple:
-    rows = jax.lax.dynamic_slice_in_dim(order, start, size, allow_negative_indices=False)
-    return jax.tree.map(
-        lambda x: x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), data
-    )
-
-
-_gather = jax.jit(gather, static_argnums=3)
-
-
-def is_arrays(data: Any) -> bool:
-    """Whether data is bare arrays, and not a series of batches."""
-    if isinstance(data, tuple) and all(isinstance(item, tuple | dict) for item in data):
-        return False  # a tuple of batches
-    return all(
-        hasattr(part, "shape") or (is_numbers(part) and part is not data)
-        for part in parts_of(data).values()
-    )
 
 
 def _is_plain_loader(data: Any) -> bool:
@@ -101,52 +32,6 @@ def _is_plain_loader(data: Any) -> bool:
         and type(data).__iter__ is DataLoader.__iter__
         and type(data).__len__ is DataLoader.__len__
     )
-
-
-class Reader:
-    """A place in an iterable, kept from one `fit` to the next: it may not give that order again."""
-
-    def __init__(self) -> None:
-        self.source: Any = None
-        self._iterator: Iterator[Any] = iter(())
-        self._position = 0
-        self._unread: collections.deque[Batch] = collections.deque()
-        self._recent: collections.deque[Batch] = collections.deque()
-
-    def batches(self, data: Any, start: int) -> Iterator[Batch]:
-        one_shot = isinstance(data, Iterator)
-        in_step = 0 < start == self._position and not isinstance(data, list | tuple)
-        if data is not self.source or not (one_shot or in_step):
-            if start and "Random" in type(getattr(data, "sampler", None)).__name__:
-                warn(
-                    "this loader shuffles anew, so the rest of the epoch repeats some items and "
-                    "misses others. A fluxlike.DataLoader resumes exactly"
-                )
-            self.source = data
-            self._iterator = itertools.islice(data, 0 if one_shot else start, None)
-            self._unread.clear()
-        self._position = start
-        self._recent.clear()
-        # The user's own iterator runs on the user's thread, ahead of the device all the same.
-        fresh = (Batch(arguments(batch)) for batch in self._iterator)
-        while (batch := self._unread.popleft() if self._unread else next(fresh, None)) is not None:
-            self._recent.append(batch)
-            self._position += 1
-            yield batch
-
-    def confirm(self, waiting: int) -> None:
-        """Forget all batches but the last few, which may yet fail."""
-        while len(self._recent) > waiting:
-            self._recent.popleft()
-
-    def give_back(self, position: int, *, failed: bool) -> None:
-        """Go back to the first batch that was not trained on. An iterator loses one that failed."""
-        untrained = list(self._recent)[max(len(self._recent) - (self._position - position), 0) :]
-        self._recent.clear()
-        self._position = position
-        if failed and not isinstance(self.source, Iterator):
-            self.source = None  # it is read again, by when the user may have mended it
-        self._unread.extendleft(reversed(untrained[failed:]))
 
 
 class Feed:

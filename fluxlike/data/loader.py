@@ -99,11 +99,9 @@ def _rows_on_device(part: Any, rows: np.ndarray) -> Any:
 def _take(part: Any, rows: np.ndarray) -> Any:
     if isinstance(part, np.ndarray):
         return np.asarray(part[rows])
-    return (
-        _rows_on_device(part, rows)
-        if isinstance(part, _ARRAYS)
-        else _collate([_read(part, i) for i in rows.tolist()])
-    )
+    if isinstance(part, _ARRAYS):
+        return _rows_on_device(part, rows)
+    return _collate([_read(part, i) for i in rows.tolist()])
 
 
 def _seed(seed: int | None) -> list[int]:
@@ -148,11 +146,9 @@ class DataLoader(Stream):
         has_lists = any(isinstance(part, list) for part in parts_of(data).values())
         self._given = (data, self.data) if has_lists else (None, None)
         self.batchsize = checks.integer("batchsize", batchsize)
-        _length(self.data)
-        self._shuffle, self._partial = (
-            checks.flag("shuffle", shuffle),
-            checks.flag("partial", partial),
-        )
+        _length(self.data)  # refuses parts that are empty or of unequal length
+        self._shuffle = checks.flag("shuffle", shuffle)
+        self._partial = checks.flag("partial", partial)
         self._transform = None if transform is None else checks.function("transform", transform)
         self._seeded = seed is not None
         self._entropy = _seed(seed) if shuffle or transform else []

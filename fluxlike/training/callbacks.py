@@ -23,12 +23,12 @@ Mode = Literal["min", "max"] | None
 
 
 class _Monitor:
-    _scan: tuple = (None, 0, 0, math.inf, 0)  # how far one history has been looked through
+    # The last search, for the next to go on from: its values, start and stop, and its two results.
+    _scan: tuple = (None, 0, 0, math.inf, 0)
 
     def __init__(self, monitor: str | None, mode: Mode, min_delta: float = 0.0) -> None:
-        if mode not in ("min", "max") and not (
-            mode is None and (monitor or "loss").endswith("loss")
-        ):
+        is_implied = mode is None and (monitor or "loss").endswith("loss")
+        if mode not in ("min", "max") and not is_implied:
             raise ValueError(
                 f'say whether a good {monitor or "loss"} is low or high: mode="min" or mode="max"'
             )
@@ -131,7 +131,7 @@ class SaveBest(_Monitor):
         Returns:
             False, so training goes on.
         """
-        self._judge(trainer, history, earlier=-1)
+        self._judge(trainer, history, in_history=True)
         return False
 
     def unfinished(self, trainer: Trainer, history: History) -> None:
@@ -141,15 +141,15 @@ class SaveBest(_Monitor):
             trainer: The trainer that is running.
             history: The entries of this `fit`, the last of which is for that part of an epoch.
         """
-        self._judge(trainer, history, earlier=0)
+        self._judge(trainer, history, in_history=False)
 
-    def _judge(self, trainer: Trainer, history: History, earlier: int) -> None:
+    def _judge(self, trainer: Trainer, history: History, *, in_history: bool) -> None:
+        """The entry for a part of an epoch is not in the run's history, so the notes keep it."""
         name = self._name(history)
         values, start = trainer.history.get(name, []), trainer.since(name)
-        best, note = (
-            self._best(values, start, len(values) + earlier)[0],
-            f"best {name} in {self._path}",
-        )
+        earlier = len(values) - 1 if in_history else len(values)
+        best, _ = self._best(values, start, earlier)
+        note = f"best {name} in {self._path}"
         noted_start, noted = trainer.notes.get(note, (None, math.inf))
         cost = self._sign * float(history[name][-1])
         is_best = cost < min(best, noted if noted_start == start else math.inf)

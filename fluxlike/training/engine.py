@@ -15,7 +15,7 @@ import numpy as np
 
 from fluxlike.core.arrays import different_devices, is_key
 from fluxlike.core.errors import TrainingError
-from fluxlike.data.feed import Batch, Span, gather
+from fluxlike.data.batches import Batch, Span, gather
 from fluxlike.data.placement import Placement
 from fluxlike.training import tuning
 from fluxlike.training.diagnose import diagnose
@@ -112,6 +112,7 @@ class Engine:
             out_shardings=(packed,),
         )
         self.layout, self.steps = layout, 0
+        # One item: the state's buffers, and after a dispatch its losses and its report too.
         self._latest: collections.deque[tuple] = collections.deque(maxlen=1)
         self._sent: collections.deque[_Sent] = collections.deque()
         self._polled = time.monotonic()
@@ -154,6 +155,7 @@ class Engine:
     def set_carry(self, carry: tuple) -> None:
         """Call it after `sync`."""
         carry = jax.tree.map(self.placement.put, carry, self.layout.carry)
+        # An assignment that Ctrl-C cannot split from its call; see `run`.
         self._latest.extend(itertools.starmap(self._with_carry, [(self._latest[0][0], carry)]))
 
     @contextlib.contextmanager

@@ -20,7 +20,8 @@ from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.layer import Layer, scope_of
 from fluxlike.core.passes import under_transform
 from fluxlike.core.paths import Form, flatten
-from fluxlike.data.feed import Batch, Feed, arguments, is_arrays
+from fluxlike.data.batches import Batch, arguments, is_arrays
+from fluxlike.data.feed import Feed
 from fluxlike.data.loader import DataLoader
 from fluxlike.data.placement import Placement, without_mesh
 from fluxlike.layers import Chain
@@ -146,7 +147,7 @@ def evaluate(
     return (loss, metrics) if metrics else loss
 
 
-class _Predictor:
+class _ProgramCache:
     """The programs of one built model, and of its trained versions. They go when it does."""
 
     def __init__(self, model: Layer) -> None:
@@ -154,17 +155,17 @@ class _Predictor:
         self.outside, self.compilations = Outside(model), programs.Compilations()
 
 
-_PREDICTORS: dict[int, _Predictor] = {}
+_CACHES: dict[int, _ProgramCache] = {}  # by the id of the model's blueprint
 
 
-def _predictor(model: Layer) -> _Predictor:
+def _cache_of(model: Layer) -> _ProgramCache:
     blueprint = flatten_layer(model)[1]
-    if id(blueprint) not in _PREDICTORS:
-        weakref.finalize(blueprint, _PREDICTORS.pop, id(blueprint), None)
-    elif not _PREDICTORS[id(blueprint)].outside.changed():
-        return _PREDICTORS[id(blueprint)]
-    _PREDICTORS[id(blueprint)] = _Predictor(model)
-    return _PREDICTORS[id(blueprint)]
+    if id(blueprint) not in _CACHES:
+        weakref.finalize(blueprint, _CACHES.pop, id(blueprint), None)
+    elif not _CACHES[id(blueprint)].outside.changed():
+        return _CACHES[id(blueprint)]
+    _CACHES[id(blueprint)] = _ProgramCache(model)
+    return _CACHES[id(blueprint)]
 
 
 def run_compiled(
@@ -175,17 +176,17 @@ def run_compiled(
     There is a warning if the shapes of the `noted` arrays keep changing. `options` are the
     compiler's.
     """
-    (children, blueprint), predictor = flatten_layer(model), _predictor(model)
+    (children, blueprint), cache = flatten_layer(model), _cache_of(model)
 
     def call(children: tuple, *args: Any) -> Any:
         return f(unflatten_layer(type(model), blueprint, children), *args)
 
-    if (kind := (f, programs.signature((children, args)))) not in predictor.programs:
-        predictor.programs[kind] = programs.compiled(call, children, *args, options=options)
-        predictor.outside = Outside(model)  # tracing may itself have counted or logged something
+    if (kind := (f, programs.signature((children, args)))) not in cache.programs:
+        cache.programs[kind] = programs.compiled(call, children, *args, options=options)
+        cache.outside = Outside(model)  # tracing may itself have counted or logged something
         if noted:
-            predictor.compilations.note(noted)
-    return predictor.programs[kind](children, *args)
+            cache.compilations.note(noted)
+    return cache.programs[kind](children, *args)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -30,7 +30,7 @@ class _Logger:
             trainer: The trainer that is running.
             history: The entries of this `fit` so far.
         """
-        *_, before, step = 0, *trainer.history_steps[-2:]
+        *_, before, step = 0, *trainer.history_steps[-2:]  # before the first entry is step 0
         entry = {name: column[-1] for name, column in history.items() if column and name != "step"}
         with survivable(str(self._path)):
             trainer.once(
@@ -39,6 +39,7 @@ class _Logger:
             self._written = step
 
     def _write(self, step: int, entry: dict[str, Any], keep_to: int | None) -> None:
+        """Add an entry, after dropping all that is later than the step `keep_to`, if given."""
         raise NotImplementedError
 
 

@@ -9,7 +9,9 @@ import jax
 import numpy as np
 
 from fluxlike.core.errors import TooFewValues, TrainingError, warn
-from fluxlike.data.feed import Batch, Feed, Reader, Span
+from fluxlike.data.batches import Batch, Span
+from fluxlike.data.feed import Feed
+from fluxlike.data.reader import Reader
 from fluxlike.training.cursor import Cursor
 from fluxlike.training.history import History, Tally
 from fluxlike.training.inference import Evaluator
@@ -193,10 +195,9 @@ class Fit:
             ]
             books.history._record({name: _plain(history[name][-1]) for name in added})
             books.cursor.provisional += added if books.cursor.provisional else []
-        for source in (
-            filter(None, (self._feed, self._held_out)) if self._callbacks and ended else ()
-        ):
-            source.refresh()
+        if self._callbacks and ended:  # they may have changed the data
+            for source in filter(None, (self._feed, self._held_out)):
+                source.refresh()
         return stops
 
     def _validate(self) -> dict[str, float]:

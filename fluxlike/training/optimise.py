@@ -154,9 +154,8 @@ def setup(optimizer: optax.GradientTransformation, model: Any) -> OptimiserState
     paths: dict[int, list[str]] = {}
     for use in form.uses:
         paths.setdefault(use.value.index, []).extend({use.path} & separate)
-    init = jax.jit(
-        functools.partial(checked_start, optimizer), keep_unused=True
-    )  # beside the model
+    # With its unused arguments kept, the program makes the state on the model's device.
+    init = jax.jit(functools.partial(checked_start, optimizer), keep_unused=True)
     state = init(view.treedef.unflatten(map(as_array, view.pick(arrays))))
     return OptimiserState(
         state, optimizer, view.treedef, tuple(tuple(paths[i]) for i in view.indices)

@@ -15,7 +15,7 @@ from fluxlike.core.errors import public
 from fluxlike.core.layer import Layer
 from fluxlike.core.passes import open_passes
 from fluxlike.core.paths import Form, flatten
-from fluxlike.data.feed import arguments
+from fluxlike.data.batches import arguments
 from fluxlike.layers import Chain
 from fluxlike.seeding import checked_key, raw_key
 from fluxlike.training.folding import folded

@@ -64,7 +64,7 @@ def _from_version_1(entries: dict[str, Any]) -> dict[str, Any]:
     return entries | new | {"cursor": cursor}
 
 
-def _outline(run: Run, saved: checkpoint.Checkpoint) -> Any:
+def _outline(run: Run, saved: checkpoint.VerifiedFile) -> Any:
     """The model to load into. Under `compute_dtype`, a half array may have been widened."""
     arrays, form = flatten(run.engine.outline(), tie=False)
     types = saved.types()
@@ -80,7 +80,7 @@ def _outline(run: Run, saved: checkpoint.Checkpoint) -> Any:
 
 def restore(path: checkpoint.Path, run: Run, books: Books) -> None:
     """Go on from a file. A bad one changes nothing. Arrays go from the host to their layout."""
-    saved = checkpoint.Checkpoint(path)
+    saved = checkpoint.VerifiedFile(path)
     with checkpoint.reading(path):
         if saved.kind != "trainer":
             raise CheckpointError(
@@ -94,10 +94,8 @@ def restore(path: checkpoint.Path, run: Run, books: Books) -> None:
         entries = entries if "version" in entries else _from_version_1(entries)
         status = Status(*Status(**entries["status"]).vector().tolist())
         tally = Tally(entries["cursor"]["tally"], entries["rows"])
-        cursor, history = (
-            Cursor(**entries["cursor"] | {"tally": tally}),
-            History(entries["history"]),
-        )
+        cursor = Cursor(**entries["cursor"] | {"tally": tally})
+        history = History(entries["history"])
         cohorts = tuple(moments.Cohort(*cohort) for cohort in entries["cohorts"])
         notes, averages, carry = (dict(entries[name]) for name in ("notes", "average", "carry"))
     step, state, layout = run.prepare(saved.build(_outline(run, saved), "model"), status)
@@ -170,7 +168,7 @@ def newest(folder: checkpoint.Path) -> Path:
     problems = []
     for path in reversed(numbered(folder).values()):
         try:
-            checkpoint.Checkpoint(path)
+            checkpoint.VerifiedFile(path)
         except CheckpointError as error:
             problems.append(str(error))
             continue

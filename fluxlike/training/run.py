@@ -13,7 +13,7 @@ from fluxlike.core.arrays import at_least_f32, is_half, narrow
 from fluxlike.core.errors import warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import substitute
-from fluxlike.data.feed import Batch, Span
+from fluxlike.data.batches import Batch, Span
 from fluxlike.data.placement import Placement
 from fluxlike.training import moments, programs
 from fluxlike.training.engine import Engine
@@ -150,10 +150,8 @@ class Run:
             for path, x in zip(paths, params, strict=True)
             if path in reset or moments.kind(before.get(path)) != moments.kind(x)
         ]
-        kept, new = (
-            moments.by_path(old.optimizer),
-            moments.leaves(state.optimizer, step.objective.view.treedef),
-        )
+        kept = moments.by_path(old.optimizer)
+        new = moments.leaves(state.optimizer, step.objective.view.treedef)
         stays = [
             moments.kind(kept.get(x.path)) == moments.kind(x.value)
             and (x.param is None or paths[x.param] not in fresh)
@@ -223,10 +221,8 @@ class Run:
         self.version += 1
 
     def _forward(self, arrays: list, batch: tuple, key_data: jax.Array) -> Any:
-        objective, key = (
-            self.engine.step.objective,
-            jax.random.wrap_key_data(key_data, impl="threefry2x32"),
-        )
+        objective = self.engine.step.objective
+        key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
         if objective.accumulate > 1:
             batch, key = part_of(batch, key, 0, objective.parts(batch)[0][1])
         return objective.run(arrays, batch, key)

@@ -12,7 +12,8 @@ from fluxlike import checkpoint, checks
 from fluxlike.core.errors import ShapeError, TrainingError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import matching
-from fluxlike.data.feed import Batch, Feed, arguments, is_arrays
+from fluxlike.data.batches import Batch, arguments, is_arrays
+from fluxlike.data.feed import Feed
 from fluxlike.data.placement import Placement, without_mesh
 from fluxlike.seeding import raw_key
 from fluxlike.training import resume
@@ -252,7 +253,8 @@ class Trainer:
             The index of the first value in `history[name]` from the current loss and data.
         """
         cursor = self._books.cursor
-        return max(cursor.since_data.get(name, 0), cursor.since_model.get(name, 0) * this_model)
+        start = cursor.since_data.get(name, 0)
+        return max(start, cursor.since_model.get(name, 0)) if this_model else start
 
     def once(self, action: Callable[[], Any]) -> bool:
         """Run `action` in one process only, as a callback that writes a file must.
@@ -346,11 +348,9 @@ class Trainer:
             This call's `History`. If `steps` ends inside an epoch, that part has an entry too.
         """
         steps = None if steps is None else checks.integer("steps", steps, least=0)
-        epochs = (
-            (1 if steps is None else None)
-            if epochs is None
-            else checks.integer("epochs", epochs, least=0)
-        )
+        epochs = None if epochs is None else checks.integer("epochs", epochs, least=0)
+        if epochs is None and steps is None:
+            epochs = 1
         if callable(callbacks):
             raise TypeError("callbacks must be a list: callbacks=[f]")
         callbacks = [checks.function("a callback", callback) for callback in callbacks]
