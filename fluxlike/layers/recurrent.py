@@ -200,8 +200,8 @@ def _run_built_in(cell: Cell, x: Any, state: Any, mask: Any) -> tuple[jax.Array,
 class RNN(Recurrence):
     """A plain recurrent layer, from `(N, T, in_features)` to `(N, T, out_features)`.
 
-    It is a `Recurrence` of an `RNNCell`, whose step is `h = activation(x @ weight_input + h @
-    weight_hidden + bias)`.
+    It is a `Recurrence` of an `RNNCell`, whose step is
+    `h = activation(x @ weight_input + h @ weight_hidden + bias)`.
 
     Args:
         in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
