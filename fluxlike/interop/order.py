@@ -30,7 +30,8 @@ from fluxlike.layers.cells import Cell
 Orders = dict[str, dict[int, np.ndarray]]  # for an array's path, the indices to take on an axis
 
 CONVOLUTIONS = (layers.Conv, layers.CrossCor, layers.ConvTranspose)
-_NORMS = (layers.BatchNorm, layers.InstanceNorm, layers.GroupNorm, layers.LayerNorm, layers.RMSNorm)
+CHANNEL_NORMS = (layers.BatchNorm, layers.InstanceNorm, layers.GroupNorm)
+_NORMS = (*CHANNEL_NORMS, layers.LayerNorm, layers.RMSNorm)
 _PER_FEATURE = (*_NORMS, layers.Scale, layers.PReLU)
 _ADAPTIVE = (layers.AdaptiveMaxPool, layers.AdaptiveMeanPool)
 _RESIZERS = (*_ADAPTIVE, layers.MaxPool, layers.MeanPool, layers.Upsample)
@@ -89,6 +90,8 @@ def _probed(f: Any, flow: _Flow) -> _Flow:
 
 
 class _Tracer:
+    """Follows the data through a model, and notes the weights that must be permuted."""
+
     def __init__(self, flattened: Mapping[str, int], library: str) -> None:
         self.flattened, self.library = flattened, library
         self.orders: Orders = {}
@@ -163,11 +166,14 @@ class _Tracer:
     def _branches(self, node: Any, path: str, flow: _Flow) -> _Flow:
         skips, flow = isinstance(node, layers.SkipConnection), flow._replace(makers=(), probe=None)
         items = [("layer", node.layer)] if skips else node._items()
-        ends = [self.visit(item, join(path, name), flow) for name, item in items] + [flow] * skips
+        ends = [self.visit(item, join(path, name), flow) for name, item in items]
+        if skips:
+            ends.append(flow)
         connection = getattr(node, "connection", jnp.maximum)
         known = any(connection is f for f in _JOINS)
         flat = any(end.kind == "flat" and end.sure for end in ends)
-        if flat and not (known and len({end[:3] for end in ends}) == 1):
+        alike = len({(end.kind, end.channels, end.sure) for end in ends}) == 1
+        if flat and not (known and alike):
             raise _unreachable(path, node, self.library)
         joined = max(ends, key=lambda end: end.channels)._replace(makers=(), probe=None)
         if known:
@@ -194,7 +200,8 @@ class _Tracer:
             self.width = node.weight.shape[1]
             if flow.kind != "image":
                 return _Flow("plain", makers=((path, node),))
-            return flow._replace(channels=(self.width,), makers=((path, node),) * flow.sure)
+            makers = ((path, node),) if flow.sure else ()
+            return flow._replace(channels=(self.width,), makers=makers)
         shape = node.shape if isinstance(node, _NORMS) else node.weight.shape
         if len(shape) > 1:
             if flow.kind == "image" and len(shape) == flow.rank + 1:
@@ -203,7 +210,7 @@ class _Tracer:
         if shape == (1,) or (flow.probe is not None and flow.probe.ndim > 2):
             return flow
         if flow.kind == "input" and path not in self.flattened:
-            return _Flow("image", shape, False) if isinstance(node, _NORMS[:3]) else flow
+            return _Flow("image", shape, False) if isinstance(node, CHANNEL_NORMS) else flow
         if not _own_arrays(node) and not isinstance(node, layers.GroupNorm):
             return flow
         flow = self._read(path, list(_own_arrays(node)), shape[0], flow)
@@ -258,7 +265,9 @@ class _Tracer:
     def _reorder_outputs(self, flow: _Flow, order: np.ndarray) -> None:
         for place, maker in flow.makers:
             for name, array in _own_arrays(maker).items():
-                axis = array.ndim - 1 - (array.ndim > 1 and isinstance(maker, layers.ConvTranspose))
+                # Outputs are on the last axis, but a transposed kernel has them before its inputs.
+                is_transposed = array.ndim > 1 and isinstance(maker, layers.ConvTranspose)
+                axis = array.ndim - (2 if is_transposed else 1)
                 self.orders.setdefault(join(place, name), {})[axis] = order[: array.shape[axis]]
 
 
@@ -278,8 +287,8 @@ def reorderings(model: Any, flattened: Mapping[str, int], library: str) -> tuple
     """
     tracer = _Tracer(flattened, library)
     tracer.visit(model, "", _Flow("input"))
-    for path in flattened.keys() - tracer.readers:
-        raise unknown_path(path, sorted(tracer.readers))
+    if unread := flattened.keys() - tracer.readers:
+        raise unknown_path(min(unread, key=str), sorted(tracer.readers))
     if tracer.doubts:
         asked = ", ".join(
             f"{path!r}: {flattened.get(path, '...')}" for path in (*flattened, *tracer.doubts)

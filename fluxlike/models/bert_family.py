@@ -110,7 +110,7 @@ class Bert(Configured):
             mlp = Chain(
                 Dense(dim, hidden, config.activation("hidden_act"), init=init),
                 Dense(hidden, dim, init=init),
-                *[Dropout(rate)] * distilled,  # DistilBERT has none after its attention
+                *([Dropout(rate)] if distilled else []),  # DistilBERT has none after its attention
             )
             norm, last = LayerNorm(dim, eps=eps), LayerNorm(dim, eps=eps)
             dropout = Dropout(0.0 if distilled else rate)
@@ -142,7 +142,8 @@ class Bert(Configured):
         x = self.tokens(tokens, mask=mask) + self._segments(segments, tokens.shape, mask)
         x = self.blocks(self.dropout(self.norm(x + self.positions(positions))), mask=mask)
         if not self.per_token and mask is not None:
-            x = jnp.take_along_axis(x, masks.boolean(mask).argmax(1)[:, None, None], 1, mode="clip")
+            first_kept = masks.boolean(mask).argmax(1)  # padding may come before it
+            x = jnp.take_along_axis(x, first_kept[:, None, None], 1, mode="clip")
         x = x if self.per_token else x[:, 0]
         return x if self.head is None else self.head(x)
 

@@ -15,7 +15,7 @@ from fluxlike.core.errors import CheckpointError
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten
 from fluxlike.init import Init, Initialiser, param, truncated_normal, zeros
-from fluxlike.interop.torch.keys import listed
+from fluxlike.interop.wording import listed
 from fluxlike.models.config import Config
 from fluxlike.models.hub import Repository, Source, Tensor
 from fluxlike.models.tables import Table
@@ -130,7 +130,8 @@ class Family(abc.ABC):
 
     def _with_head(self, config: Config, classes: Any = None, per_token: Any = None) -> Config:
         """The config itself if its head will do."""
-        if not (per_token is not None and checks.flag("per_token", per_token)) and classes is None:
+        by_token = per_token is not None and checks.flag("per_token", per_token)
+        if classes is None and not by_token:
             return config
         architectures = [self.classifier(config, per_token)]
         if config.get("architectures") == architectures and classes in (None, config.classes()):
@@ -141,7 +142,7 @@ class Family(abc.ABC):
     def load(self, repository: Repository, config: Config, dtype: Any, **head: Any) -> Any:
         """The model of a settled config, filled from the files one tensor at a time."""
         own, config = config, self._with_head(config, **head)
-        is_new, table = config is not own, self.table(config)
+        has_new_head, table = config is not own, self.table(config)
         tensors = table.by_key(repository.tensors())
         config = self.fitted(config, tensors)
         if config.integer(self.sizes["depth"]) > len(tensors):
@@ -149,7 +150,7 @@ class Family(abc.ABC):
         shapes, form = self.outline(config)
         entries = table.entries(shapes, form)
         arrays: list[Any] = [None] * len(shapes)
-        if is_new:
+        if has_new_head:  # its last layer is drawn anew, as is any part that the files lack
             tensors = {k: x for k, x in tensors.items() if k in entries or not table.is_head(k)}
             weights = truncated_normal(std=config.real("initializer_range", 0.02))
             for key, ((index, *_), _) in list(entries.items()):

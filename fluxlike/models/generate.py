@@ -59,10 +59,15 @@ class _Loop:
     decoding: tuning.Decoding
 
     def __call__(self, model: Any, job: _Job) -> jax.Array:
-        (batch, room), no = job.tokens.shape, jnp.zeros(len(job.tokens), bool)
-        caches = model.cache(batch, room)
+        batch, room = job.tokens.shape
+        no_rows = jnp.zeros(batch, bool)
         state = _State(
-            jnp.int32(self.start), job.tokens, caches, jnp.zeros(batch, jnp.int32), no, no
+            at=jnp.int32(self.start),
+            tokens=job.tokens,
+            caches=model.cache(batch, room),
+            made=jnp.zeros(batch, jnp.int32),
+            done=no_rows,
+            broken=no_rows,
         )
         state = self._advance(model, job, state, self.start)
         in_loop = _stored_transposed(model, self.decoding.transposed_size if batch == 1 else 0)
@@ -75,7 +80,8 @@ class _Loop:
             lambda state: jax.lax.fori_loop(0, self.decoding.steps_a_check, step, state),
             state,
         )
-        # One array, since each read from a GPU has a fixed cost.
+        # One array, since each read from a GPU has a fixed cost. A row starts with its count of
+        # new tokens, or with -1 if its logits were not finite.
         return jnp.column_stack([jnp.where(state.broken, -1, state.made), state.tokens])
 
     def _advance(self, model: Any, job: _Job, state: _State, length: int) -> _State:

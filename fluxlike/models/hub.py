@@ -66,6 +66,8 @@ class Tensor(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Repository:
+    """A folder, or a name on the Hub, whose files are fetched only as they are needed."""
+
     source: Source
     revision: str | None = None
 

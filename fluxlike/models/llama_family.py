@@ -60,7 +60,7 @@ def _windows(config: Config) -> list[int | None]:
     if (kinds := config.get("layer_types")) is None:
         first = 0 if kind == "mistral" else config.integer("max_window_layers", least=0)
         return [window if index >= first else None for index in range(depth)]
-    known = ["full_attention", *["sliding_attention"] * slides]
+    known = ["full_attention", "sliding_attention"] if slides else ["full_attention"]
     if not isinstance(kinds, list) or len(kinds) != depth or any(x not in known for x in kinds):
         raise config.refusal("layer_types", f"each of {depth} layers needs one of {known}")
     return [window if x == "sliding_attention" else None for x in kinds]

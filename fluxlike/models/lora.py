@@ -17,7 +17,7 @@ from fluxlike.core.paths import flatten, matches, matching
 from fluxlike.core.tree import join
 from fluxlike.core.walk import fields, layers_in
 from fluxlike.init import kaiming_uniform, param, zeros
-from fluxlike.interop.torch.keys import listed
+from fluxlike.interop.wording import listed
 from fluxlike.kernels.precision import matmul
 from fluxlike.layers import Dense, SpectralNorm, WeightNorm
 from fluxlike.layers.basic import activate, input_of, plus_bias
@@ -59,11 +59,8 @@ class LoRA(Layer):
 
     def __call__(self, x: Any) -> jax.Array:
         weight = self.layer.weight
-        x, down, up = (
-            input_of(weight, x),
-            self.down.astype(weight.dtype),
-            self.up.astype(weight.dtype),
-        )
+        x = input_of(weight, x)
+        down, up = self.down.astype(weight.dtype), self.up.astype(weight.dtype)
         y = matmul(x, weight) + matmul(self.scale * matmul(x, down), up)
         return activate(self.layer.activation, plus_bias(y, self.layer.bias))
 

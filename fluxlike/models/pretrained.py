@@ -31,7 +31,8 @@ from fluxlike.models.vit_family import ViTFamily
 from fluxlike.values import cast_arrays
 
 _FAMILIES = BertFamily(), GPT2Family(), LlamaFamily(), ViTFamily()
-_FREE = "_config", "dropout", "p", "axis"  # the last three are dropout's settings
+# Settings that do not change the outputs in test mode. The last three are dropout's.
+_FREE = "_config", "dropout", "p", "axis"
 
 
 @public

@@ -176,7 +176,7 @@ def _untrained(depth: int, classes: int) -> Chain:
         "stem": Chain(*_conv_norm(7, 3, channels, 2, relu), MaxPool((3, 3), stride=2, pad=1))
     }
     for stage, count in enumerate(STAGES[depth]):
-        outputs, blocks = (256 if bottleneck else 64) << stage, []
+        outputs, blocks = (256 if bottleneck else 64) * 2**stage, []
         for index in range(count):
             stride = 2 if stage and not index else 1
             blocks.append(ResidualBlock(channels, outputs, stride=stride, bottleneck=bottleneck))

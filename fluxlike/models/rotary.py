@@ -11,6 +11,7 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 def with_both_spellings(config: Config) -> Config:
+    """With `rope_theta` and `rope_scaling`, as in version 4, and `rope_parameters`, as in 5."""
     name = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     if not isinstance(given := config.get(name, {}), dict) or dict in map(type, given.values()):
         raise config.refusal(name, "fluxlike reads one set of rotary settings for all layers")

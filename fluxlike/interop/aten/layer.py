@@ -163,8 +163,9 @@ class _ModelRun(Run):
     def _twin(self, block: Block) -> Block | None:
         """The same call in test mode, if it can stand in for this one."""
         twin = self.program.test.blocks.get((block.path, block.count))
-        fits = twin and len(twin.inputs) == len(block.inputs)
-        return twin if twin and fits and len(twin.outputs) == len(block.outputs) else None
+        if twin is None or len(twin.inputs) != len(block.inputs):
+            return None
+        return twin if len(twin.outputs) == len(block.outputs) else None
 
     def _has_modes(self, block: Block) -> bool:
         twin = self.program.test.blocks.get((block.path, block.count))

@@ -161,6 +161,7 @@ class Program:
         ]
         self.test = Graph(data["test"])
         train = data["train"]
+        # None stands for the test graph, and a string says why training could not be traced.
         self.train: Graph | str = Graph(train) if isinstance(train, dict) else train or self.test
 
 

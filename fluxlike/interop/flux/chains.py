@@ -15,10 +15,9 @@ from fluxlike.core.walk import walk
 from fluxlike.interop.flux.kinds import KINDS, kind_of
 from fluxlike.interop.flux.records import Record, described, holds_arrays
 from fluxlike.interop.flux.settings import our_function, their_function
-from fluxlike.interop.order import CONVOLUTIONS
+from fluxlike.interop.order import CHANNEL_NORMS, CONVOLUTIONS
 
 _IDLE = "idle"  # the family of what does nothing in test mode
-_CHANNEL_NORMS = (layers.BatchNorm, layers.InstanceNorm, layers.GroupNorm)
 _ON_FIRST_AXIS = (layers.Dense, layers.Recurrence, layers.MultiHeadAttention)
 
 
@@ -71,7 +70,7 @@ def _members(saved: Item) -> list[Item]:
             items.append(blank)
         items.append(Item(f"{saved.path}.{key}", value))
         last = int(key) if record.numbered else 0
-    return items + [blank] * (not record.complete)
+    return items if record.complete else [*items, blank]
 
 
 def _split(items: list[Item], test: Callable[[Any], bool]) -> tuple[list[Item], list[list[Item]]]:
@@ -127,7 +126,7 @@ def _wrong_axes(ours: list[Item], plain: list[bool]) -> Iterator[str]:
                 "along the channels. Move that axis last with a function before it, and back after"
             )
         if has_arrays(layer):
-            kept = rank if is_plain and isinstance(layer, _CHANNEL_NORMS) else 0
+            kept = rank if is_plain and isinstance(layer, CHANNEL_NORMS) else 0
             rank = layer.weight.ndim - 2 if isinstance(layer, CONVOLUTIONS) else kept
             is_plain = next(runs)
 

@@ -7,6 +7,7 @@ from typing import Any
 from fluxlike import layers
 from fluxlike.core.names import code, name_of
 from fluxlike.interop.flux.records import Record, described, spelled
+from fluxlike.interop.order import CONVOLUTIONS
 
 _ACTIVATIONS = """celu elu gelu gelu_erf hardsigmoid hardswish hardtanh identity leakyrelu lisht
     logcosh logsigmoid logsoftmax mish relu relu6 selu sigmoid softmax softplus softshrink softsign
@@ -80,7 +81,7 @@ def _expected(layer: Any, fields: dict[str, Any]) -> dict[str, Any]:
     if fields.get("size") is not None:
         is_norm = isinstance(layer, layers.LayerNorm)
         expected["shape" if is_norm else "size"] = _numbers(fields["size"])[::-1]
-    if isinstance(layer, layers.Conv | layers.CrossCor | layers.ConvTranspose):
+    if isinstance(layer, CONVOLUTIONS):
         expected.setdefault("groups", 1)
     if isinstance(layer, layers.ConvTranspose):
         expected.setdefault("outpad", (0,) * len(layer.stride))

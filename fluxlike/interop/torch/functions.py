@@ -37,6 +37,7 @@ def reshape_axes(x: Any, *, first: int, last: int, shape: tuple[int, ...]) -> ja
     x = as_array(x)
     start, stop = range(x.ndim)[first], range(x.ndim)[last] + 1
     size = math.prod(x.shape[start:stop])
+    # With a -1 in it, the shape's product is minus that of the other sizes.
     sizes = [size // -math.prod(shape) if n == -1 else n for n in shape]
     if math.prod(sizes) != size:
         raise ShapeError(f"cannot give axes {first} to {last} of {x.shape} the shape {shape}")
@@ -62,7 +63,7 @@ def torch_adaptive_pool(
     for axis, count in enumerate(size, 1):
         n = x.shape[axis]
         if count is not None and count != n:
-            ends = [(i * n // count, -(-(i + 1) * n // count)) for i in range(count)]
+            ends = [(i * n // count, ((i + 1) * n + count - 1) // count) for i in range(count)]
             windows = [jax.lax.slice_in_dim(x, low, high, axis=axis) for low, high in ends]
             x = jnp.stack([reduction(window, axis=axis) for window in windows], axis)
     return x

@@ -13,6 +13,7 @@ from fluxlike.convert import from_foreign, is_foreign
 from fluxlike.core.arrays import is_half
 from fluxlike.core.errors import CheckpointError
 from fluxlike.core.tree import is_array, join
+from fluxlike.interop.wording import listed
 
 Weights = Mapping[str, Any] | str | os.PathLike[str]
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
@@ -101,12 +102,6 @@ def renamed(arrays: Mapping[str, np.ndarray], rename: Rename) -> list[tuple[str,
         raise TypeError(f"rename must be a dict of prefixes or a function, got {rename!r:.60}")
     entries = map(Entry, arrays, arrays.values())
     return [(name, entry) for name, entry in zip(names, entries, strict=True) if name is not None]
-
-
-def listed(items: Collection[str], most: int = 12) -> str:
-    """The first few items, for a message."""
-    more = f" and {len(items) - most} more" if len(items) > most else ""
-    return ", ".join(itertools.islice(items, most)) + more
 
 
 def _begins(key: str, prefix: str) -> bool:

@@ -56,9 +56,14 @@ class Inexact(Exception):
     """Why a module has no exact counterpart, and what to do about it."""
 
 
+def _standard_class(module: Any) -> type:
+    """The nearest class of PyTorch's own among a module's class and its bases."""
+    return next(c for c in type(module).__mro__ if c.__module__.startswith("torch.nn.modules."))
+
+
 def kind_of(module: Any) -> tuple[str, int | None]:
     """The standard class of a module without its `2d`, and its number of spatial axes."""
-    base = next(c for c in type(module).__mro__ if c.__module__.startswith("torch.nn.modules."))
+    base = _standard_class(module)
     name = _SYNONYMS.get(base.__name__, base.__name__)
     match = re.fullmatch(r"(.+)(\d)d", name)
     return (match[1], int(match[2])) if match else (name, None)
@@ -66,8 +71,7 @@ def kind_of(module: Any) -> tuple[str, int | None]:
 
 def check_standard(module: Any) -> None:
     """Refuse a module whose class or instance changes what PyTorch's own code would do."""
-    classes = type(module).__mro__
-    base = next(c for c in classes if c.__module__.startswith("torch.nn.modules."))
+    classes, base = type(module).__mro__, _standard_class(module)
     scopes = [vars(module), *(vars(c) for c in classes[: classes.index(base)])]
     changed = [
         name
@@ -164,8 +168,11 @@ def _pool(m: Any, kind: str, rank: int) -> Step:
     )
     high = low
     if kind == "AvgPool":
-        _require(m, ceil_mode=False, **({"count_include_pad": True} if any(low) else {}))
-        _require(m, **({"divisor_override": None} if rank > 1 else {}))
+        _require(m, ceil_mode=False)
+        if any(low):
+            _require(m, count_include_pad=True)
+        if rank > 1:
+            _require(m, divisor_override=None)
     else:
         _require(m, dilation=1, return_indices=False)
         if m.ceil_mode:  # room for one more window, provided that it starts inside the input
@@ -178,7 +185,8 @@ def _pool(m: Any, kind: str, rank: int) -> Step:
 
 
 def _adaptive_pool(m: Any, mean: bool, rank: int) -> Step:
-    _require(m, **({} if mean else {"return_indices": False}))
+    if not mean:
+        _require(m, return_indices=False)
     size = _per_axis(m.output_size, rank)
     if set(size) == {1}:
         return layers.GlobalMeanPool() if mean else layers.GlobalMaxPool()
@@ -215,7 +223,7 @@ def _norm(m: Any, kind: str) -> Step:
         layer = layers.GroupNorm(m.num_channels, m.num_groups, **options)
     elif kind in ("LayerNorm", "RMSNorm"):
         size = m.normalized_shape if len(m.normalized_shape) > 1 else m.normalized_shape[0]
-        if m.eps is None:
+        if m.eps is None:  # PyTorch then takes the machine epsilon of float64 or float32
             wide = m.weight is not None and m.weight.element_size() == 8
             options["eps"] = 2.0 ** (-52 if wide else -23)
         if kind == "LayerNorm":
@@ -251,10 +259,10 @@ def _recurrent(m: Any, kind: str) -> Step:
     stack: list[Step] = []
     for level in range(m.num_layers):
         size = m.hidden_size * (1 + m.bidirectional) if level else m.input_size
-        stack += [layers.Dropout(m.dropout)] if level and m.dropout else []
-        stack += [
-            layers.Bidirectional(build(size), build(size)) if m.bidirectional else build(size)
-        ]
+        if level and m.dropout:
+            stack.append(layers.Dropout(m.dropout))
+        forward = build(size)
+        stack.append(layers.Bidirectional(forward, build(size)) if m.bidirectional else forward)
     return _filled(together(stack), m)
 
 

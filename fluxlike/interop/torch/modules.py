@@ -38,7 +38,8 @@ _RECURRENT = ("RNN", "LSTM", "GRU")
 _SEQUENCES = (*_RECURRENT, "MultiheadAttention", "TransformerEncoderLayer", "TransformerEncoder")
 _CELLS = ("RNNCell", "LSTMCell", "GRUCell")
 _PER_POSITION = ("Linear", "Bilinear", "LayerNorm", "RMSNorm", "Embedding")
-_SPATIAL = ("Upsample", "PixelShuffle", "PixelUnshuffle")
+_SHUFFLES = ("PixelShuffle", "PixelUnshuffle")
+_SPATIAL = ("Upsample", *_SHUFFLES)
 _ALONG_AN_AXIS = {"Softmax": layers.softmax, "LogSoftmax": layers.logsoftmax, "GLU": layers.glu}
 
 
@@ -60,7 +61,7 @@ def _needs(module: Any) -> tuple[Layout | None, int | None]:
         return "same", None
     if (kind, rank) in (("BatchNorm", 1), ("Dropout", 2)):  # these also take (N, features)
         return "channels", None
-    if rank or kind in _SPATIAL[1:]:
+    if rank or kind in _SHUFFLES:
         return "channels", (rank or 2) + 2
     per_channel = kind in ("BatchNorm", "GroupNorm", "FeatureAlphaDropout", "Upsample")
     return "channels" if per_channel or getattr(module, "num_parameters", 1) != 1 else None, None
@@ -101,9 +102,8 @@ def _naming(path: str, module: Any) -> Iterator[None]:
         yield
     except Inexact as error:
         name = f"{type(module).__name__}({module.extra_repr()})"
-        raise ValueError(
-            f"cannot convert {f'module {path}, ' * bool(path)}{name}: {error}"
-        ) from None
+        place = f"module {path}, " if path else ""
+        raise ValueError(f"cannot convert {place}{name}: {error}") from None
 
 
 class _Converter:
@@ -242,7 +242,9 @@ class _Converter:
     def _along_an_axis(self, module: Any, kind: str) -> list[Step]:
         steps, axis = self._prepare(module), getattr(module, "dim", 1)  # Softmax2d has no dim
         if self.ndim:
-            axis = int(self.ndim not in (1, 3)) if axis is None else axis % self.ndim
+            implicit = 0 if self.ndim in (1, 3) else 1  # PyTorch's choice for dim=None
+            axis = implicit if axis is None else axis % self.ndim
+            # The one axis of size 2 shows where our layout puts that axis.
             marked = np.empty([1 + (i == axis) for i in range(self.ndim)])
             axis = _in_ours(marked, self.layout).shape.index(2)
             axis = -1 if axis == self.ndim - 1 else axis

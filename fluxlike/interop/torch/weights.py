@@ -19,6 +19,8 @@ from fluxlike.values import replace
 
 T = TypeVar("T")
 
+_CELL_WEIGHTS = {"weight_input": "weight_ih", "weight_hidden": "weight_hh"}
+
 
 class _Recipe(NamedTuple):
     """How one of our arrays is made from PyTorch's."""
@@ -62,11 +64,13 @@ def _recipe(layer: Any, name: str, shape: tuple[int, ...], is_image: bool = Fals
     if isinstance(layer, CONVOLUTIONS) and name == "weight":
         spatial = () if isinstance(layer, layers.CrossCor) else range(len(shape) - 2)
         return _permuted(name, shape, (*range(2, len(shape)), 1, 0), spatial)
-    if isinstance(layer, Cell) and name in ("weight_input", "weight_hidden"):
-        return _permuted(f"weight_{name[7]}h", shape, (1, 0))
+    if isinstance(layer, Cell) and name in _CELL_WEIGHTS:
+        return _permuted(_CELL_WEIGHTS[name], shape, (1, 0))
     if isinstance(layer, Cell) and name in ("bias", "bias_hidden"):
         return _gate_bias(layer, name)
-    return _permuted(name, shape, np.roll(np.arange(len(shape)), -is_image))
+    axes = tuple(range(len(shape)))
+    channels_last = axes[1:] + axes[:1]
+    return _permuted(name, shape, channels_last if is_image else axes)
 
 
 def _recipes(model: Any, images: set[str]) -> dict[str, _Recipe]:

@@ -171,7 +171,7 @@ def _part(module: torch.nn.Module, path: str, arrays: dict[str, Any], program: s
     frozen = frozenset(
         name for name, x in own.items() if is_parameter[name] and not x.requires_grad
     )
-    kind, attributes = (
-        (TorchModule, attributes | {"_program": program}) if program else (TorchPart, attributes)
-    )
+    if program:
+        attributes["_program"] = program
+    kind = TorchModule if program else TorchPart
     return assemble(kind, attributes, frozen=frozen, arguments={"module": description})

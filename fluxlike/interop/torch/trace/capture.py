@@ -84,10 +84,7 @@ class Capture:
                     f"it writes to {path} in eval() mode, where a model never changes. Pass that "
                     "state in and out, or write it under `if self.training:`"
                 )
-        if any(
-            "unbacked_bindings" in node.meta and node.meta["unbacked_bindings"]
-            for node in self.program.graph.nodes
-        ):
+        if any(node.meta.get("unbacked_bindings") for node in self.program.graph.nodes):
             raise Refusal(_BY_VALUE)
         for node in self.nodes:
             if node.target is aten.as_strided.default:
