@@ -2,13 +2,14 @@
 
 import functools
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import fluxlike as fl
 from fluxlike.kernels import conv
 from tests.checks.kernels import assert_agree, assert_near, derivatives
-from tests.helpers import randn
+from tests.helpers import KEY, randn
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -29,6 +30,24 @@ def test_drawn_geometries(rank, is_transposed, groups, inputs, outputs, monkeypa
     x, weight = randn(2, *draw(6, 7), groups * inputs), randn(*draw(2, 3), inputs, groups * outputs)
     forms = (functools.partial(f, geometry=geometry) for f in (conv.cpu.correlate, conv.plain))
     assert_agree(*forms, (x / 4, weight / 4), tol=1e-3)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("stride", [1, (2, 3)])
+def test_a_transposed_convolutions_padding_crops_its_output(groups, stride):
+    def layer(pad):
+        return fl.ConvTranspose((2, 2), 4, 2, stride=stride, pad=pad, groups=groups, key=KEY)
+
+    x = randn(3, 7, 7, 4)
+    assert_agree(layer(((2, 0), (2, 3))), lambda x: layer(0)(x)[:, 2:, 2:-3], (x,))
+
+
+def test_padding_beyond_the_kernels_reach_is_zeros_around_the_input():
+    def layer(pad):
+        return fl.Conv((2, 2), 4, 2, pad=pad, key=KEY)
+
+    pad, x = ((2, 0), (2, 2)), randn(3, 7, 7, 4)
+    assert_agree(layer(pad), lambda x: layer(0)(jnp.pad(x, ((0, 0), *pad, (0, 0)))), (x,))
 
 
 def test_a_depthwise_gradient_is_summed_in_float32():

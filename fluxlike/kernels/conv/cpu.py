@@ -45,8 +45,19 @@ def correlate(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
         return by_patches(x, weight, geometry)
     if len(kernel) > 2:
         return _by_planes(x, weight, geometry)
-    form = _by_shifts if inputs == 1 and count <= MOST_TAPS else plain
+    form = _by_shifts if inputs == 1 and count <= MOST_TAPS else _ordinary
     return _with_gradient(form, _weight_gradient, geometry)([x, weight], [])
+
+
+def _ordinary(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    """XLA's own, which in JAX 0.10 reads outside the input if padding is negative.
+
+    The gradient's padding is negative if this one's passes the kernel's reach.
+    """
+    axes = zip(geometry.pad, weight.shape[:-2], geometry.dilation, strict=True)
+    if all(0 <= min(pad) <= max(pad) <= (k - 1) * d for pad, k, d in axes):
+        return plain(x, weight, geometry)
+    return plain(padded(x, geometry.pad), weight, geometry._replace(pad=((0, 0),) * (x.ndim - 2)))
 
 
 def _by_phases(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
