@@ -14,6 +14,7 @@ from fluxlike.core.blueprint import Blueprint, flatten_layer
 from fluxlike.core.errors import IntegerOverflow
 from fluxlike.core.names import name_of
 from fluxlike.core.passes import Pass
+from fluxlike.core.place import located
 from fluxlike.core.tree import Skeleton, Tied, branch, fill, is_array, is_layer
 
 # A longer series of layers is left to Python, so that its equal blocks share one program.
@@ -22,6 +23,15 @@ _MOST_SKELETONS = 8192
 _PLAIN_CONTAINERS = ("tuple", "list", "dict", "partial")
 # By a skeleton's id: the skeleton, which keeps that id taken, and what `_settings` gives for it.
 _SETTINGS: dict[int, tuple[Skeleton, tuple[bytes, str]]] = {}
+# Every layer's `__call__` has this code around it, unless someone has patched the class.
+_UNPATCHED = located(print).__code__
+
+
+def _part() -> None:
+    """Stands for a layer or an array among settings. It is callable, as a partial's must be."""
+
+
+_UNNAMED = {id(function) for function in (_part, operator.add, operator.mul)}
 
 
 class Signature:
@@ -46,7 +56,7 @@ class Signature:
 
     def add_layer(self, layer: Any, limit: float = math.inf) -> bool:
         cls = type(layer)
-        if not name_of(cls):
+        if not name_of(cls) or getattr(cls.__call__, "__code__", None) is not _UNPATCHED:
             return False
         children, blueprint = flatten_layer(layer)
         if (settings := _settings(blueprint.skeleton)) is None:
@@ -96,7 +106,7 @@ class Signature:
             self.structure.append(kind)
         elif value is None or value is ... or kind in (bool, np.bool_, str):
             self.structure.append(value)
-        elif name_of(value) or value is operator.add or value is operator.mul:
+        elif name_of(value) or id(value) in _UNNAMED:
             self.structure.append(id(value))
         elif (opened := branch(value)) and (
             opened.kind in _PLAIN_CONTAINERS or kind.__module__.startswith("fluxlike.")
@@ -113,7 +123,7 @@ def _settings(skeleton: Skeleton) -> tuple[bytes, str] | None:
     if known := _SETTINGS.get(id(skeleton)):
         return known[1]
     found = Signature()
-    if not found.add_setting(fill(skeleton, itertools.repeat(...))):
+    if not found.add_setting(fill(skeleton, itertools.repeat(_part))):
         return None  # and is not kept, since a user's function may hold arrays
     if len(_SETTINGS) >= _MOST_SKELETONS:
         _SETTINGS.clear()

@@ -141,9 +141,13 @@ def host_or_jax(value: Any, name: str = "the input", mask: Any = None) -> Any:
     return array if isinstance(array, jax.Array) else narrow(array, name)
 
 
+def _in_jax(array: Any) -> jax.Array:
+    """JAX may share NumPy's memory, or read it later, and the caller may fill that again."""
+    return array if isinstance(array, jax.Array) else jnp.asarray(np.array(array))
+
+
 def as_array(value: Any, name: str = "the input", mask: Any = None) -> jax.Array:
-    array = host_or_jax(value, name, mask)
-    return array if isinstance(array, jax.Array) else jnp.asarray(array)  # which is slow on tracers
+    return _in_jax(host_or_jax(value, name, mask))
 
 
 def as_float(value: Any, dtype: Any = None, mask: Any = None) -> jax.Array:
@@ -164,7 +168,7 @@ def as_float(value: Any, dtype: Any = None, mask: Any = None) -> jax.Array:
         dtype = array.dtype if is_inexact(array) else jnp.float32
     elif array.dtype.kind == "c":
         dtype = jnp.promote_types(dtype, jnp.complex64)
-    return jnp.asarray(array).astype(dtype)
+    return _in_jax(array).astype(dtype)
 
 
 def is_numbers(value: Any) -> bool:

@@ -169,7 +169,7 @@ def _gradient(grads: dict[str, Any], path: str, like: Any) -> Any:
             f"expected a gradient of shape {like.shape} for {path or 'the array'}, got {came}. "
             "`gradient` gives a tuple: write `(grads,) = gradient(f, model)`"
         )
-    return grads[path]
+    return grads[path] if isinstance(grads[path], jax.Array) else as_array(grads[path], path)
 
 
 @public

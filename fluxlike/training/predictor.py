@@ -1,5 +1,8 @@
 """`Predictor`: a snapshot of a model, compiled to answer one request soon."""
 
+import enum
+import inspect
+import numbers
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +16,10 @@ from fluxlike.convert import with_data_as_arrays
 from fluxlike.core.arrays import committed_devices, is_key, narrow
 from fluxlike.core.errors import public
 from fluxlike.core.layer import Layer
+from fluxlike.core.names import name_of
 from fluxlike.core.passes import open_passes
 from fluxlike.core.paths import Form, flatten
+from fluxlike.core.tree import split, statics
 from fluxlike.data.batches import arguments
 from fluxlike.layers import Chain
 from fluxlike.seeding import checked_key, raw_key
@@ -27,12 +32,24 @@ _CONSTANT_BYTES = 128 << 20  # every program holds its own copy of constants, an
 _MOST_PROGRAMS = 32
 _UNUSED_KEY = np.zeros(2, np.uint32)
 _ONE_INPUT = flatten(((np.zeros(()),), {}), tie=False)[1]
+_CONSTANT = str | bytes | numbers.Number | np.generic | np.dtype | enum.Enum | type | None
+
+
+def _refuse_changeable(request: tuple) -> None:
+    """A request's settings are compiled in, so a change inside one would go unseen."""
+    for _, value in statics(split(request)[0]):
+        if not (isinstance(value, _CONSTANT) or inspect.isroutine(value) or name_of(value)):
+            raise TypeError(
+                f"a Predictor cannot tell when a {type(value).__name__} changes. Pass its values "
+                "themselves, or in a dict or a dataclass"
+            )
 
 
 class _Program:
     """A model compiled for one kind of request: a `Form` of its inputs and keywords."""
 
     def __init__(self, model: Layer, device: jax.Device, request: Form, inputs: list) -> None:
+        _refuse_changeable(request.build(inputs))
         self._model, self._request = model, request
         self._is_remote = transfer.packs(device)
         arrays, form = flatten(model)

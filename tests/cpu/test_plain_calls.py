@@ -1,7 +1,9 @@
 """Compiling a plain call changes nothing that a program can see."""
 
 import copy
+import functools
 import gc
+import types
 import warnings
 import weakref
 
@@ -211,3 +213,33 @@ def test_a_predictor_takes_large_and_sharded_models(monkeypatch):
         y = fl.Predictor(placed)(X)
         assert type(y) is np.ndarray
         assert_close(y, model(X))
+
+
+def test_a_partial_of_a_layer_runs_in_a_chain():
+    attention = fl.MultiHeadAttention(3, heads=1)
+    model = fl.Chain(functools.partial(attention, causal=True))
+    assert_close(model(X[None]), attention(X[None], causal=True))
+
+
+def test_a_patch_of_a_built_in_class_is_seen_while_it_lasts(monkeypatch):
+    model = fl.Chain(fl.Dense(3, 5), fl.Dense(5, 2))
+    expected = model(X)
+    with monkeypatch.context() as patch:
+        patch.setattr(fl.Dense, "__call__", lambda self, x: x + 1)
+        assert_close((model(X), model(X[:2])), (X + 2, X[:2] + 2))
+    assert_close(model(X[:2]), expected[:2])
+
+
+@pytest.mark.parametrize("layer", [fl.Dropout(0.5), fl.flatten])
+def test_an_output_does_not_share_a_numpy_inputs_memory(layer):
+    memory = np.ones(64, np.float32)
+    outputs = [layer(memory[None, start : start + 32]) for start in range(16)]  # one is aligned
+    memory[:] = 7
+    assert np.unique(outputs) == [1]
+
+
+def test_a_predictor_refuses_a_keyword_that_could_change_unseen():
+    predictor = fl.Predictor(lambda x, options: x * options["scale"])
+    assert_close([predictor(X, options={"scale": n}) for n in (1, 5)], [X, 5 * X])
+    with pytest.raises(TypeError, match="when a SimpleNamespace changes"):
+        predictor(X, options=types.SimpleNamespace(scale=1))
