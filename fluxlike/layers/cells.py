@@ -207,6 +207,7 @@ class GRUCell(Cell):
         super().__init__(
             in_features, out_features, bias=bias, init=init, init_hidden=init_hidden, key=key
         )
+        hidden_bias = checks.flag("hidden_bias", hidden_bias)
         self.bias_hidden = new_bias(hidden_bias, len(self.weight_hidden), self.weight_hidden.dtype)
 
     def _project(self, x: Any) -> tuple[jax.Array, Any]:

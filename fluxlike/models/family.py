@@ -130,8 +130,11 @@ class Family(abc.ABC):
 
     def _with_head(self, config: Config, classes: Any = None, per_token: Any = None) -> Config:
         """The config itself if its head will do."""
-        by_token = per_token is not None and checks.flag("per_token", per_token)
-        if classes is None and not by_token:
+        asks_for_a_kind = per_token is not None and (
+            checks.flag("per_token", per_token)
+            or self.classifier(config, False) != self.classifier(config, None)
+        )
+        if classes is None and not asks_for_a_kind:
             return config
         architectures = [self.classifier(config, per_token)]
         if config.get("architectures") == architectures and classes in (None, config.classes()):

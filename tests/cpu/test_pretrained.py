@@ -158,6 +158,13 @@ def test_only_a_new_head_is_drawn(tmp_path):
     assert from_pretrained(tmp_path, classes=2).head["pooler"].weight.any()
 
 
+def test_another_kind_of_head_needs_its_classes(tmp_path):
+    sizes = {"vocab": 9, "dim": 8, "depth": 1, "heads": 2}
+    fl.models.save_pretrained(tmp_path, fl.models.bert(**sizes, classes=3, per_token=True))
+    with pytest.raises(TypeError, match="classes"):
+        fl.models.bert(pretrained=tmp_path, per_token=False)
+
+
 def test_arguments_that_do_not_fit_the_repository_are_refused(tmp_path):
     saved(tmp_path)
     for load, message in [

@@ -43,7 +43,7 @@ class _Rewriting(TorchFunctionMode):
             return recurrent.stacked(recurrent.KINDS[function], *args)
         if function is torch._pack_padded_sequence:
             raise Refusal("it packs sequences, whose shapes depend on values. Pad and mask them")
-        if function is torch.Tensor.lt and self._never_below(*args):
+        if function is torch.Tensor.lt and self._never_below(*args, **kwargs or {}):
             return False  # so that `if torch.rand([]) < layerdrop` traces when that rate is 0
         result = function(*args, **kwargs or {})
         if function is torch.rand and not result.ndim:
@@ -52,9 +52,9 @@ class _Rewriting(TorchFunctionMode):
             raise OverflowError("a size has too long a formula")
         return result
 
-    def _never_below(self, x: Any, limit: Any) -> bool:
+    def _never_below(self, x: Any, other: Any) -> bool:
         return (
-            any(x is draw for draw in self._draws) and isinstance(limit, int | float) and limit <= 0
+            any(x is draw for draw in self._draws) and isinstance(other, int | float) and other <= 0
         )
 
 
