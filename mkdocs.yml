@@ -74,7 +74,7 @@ plugins:
         python:
           options:
             heading_level: 2
-            inherited_members: [__init__, unwrap]
+            inherited_members: [__init__, __call__, unwrap]
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

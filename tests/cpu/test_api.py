@@ -34,10 +34,13 @@ def members(name, cls):
             yield f"{name}.{member}{signature(value) if inspect.isfunction(value) else ''}"
 
 
+def public():
+    names = {name: getattr(fl, name) for name in fl.__all__} | {"onehot": fl.onehot.onehot}
+    return names | {f"models.{name}": getattr(fl.models, name) for name in fl.models.__all__}
+
+
 def api():
-    public = {name: getattr(fl, name) for name in fl.__all__} | {"onehot": fl.onehot.onehot}
-    public |= {f"models.{name}": getattr(fl.models, name) for name in fl.models.__all__}
-    for name, value in public.items():
+    for name, value in public().items():
         if isinstance(value, type):
             yield f"class {name}"
             yield from members(name, value)
