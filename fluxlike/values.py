@@ -12,7 +12,7 @@ from fluxlike.convert import host_or_jax, with_data_as_arrays
 from fluxlike.core import hidden
 from fluxlike.core.arrays import is_inexact, is_key, is_traced
 from fluxlike.core.edit import append_slots
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.layer import Layer, remake
 from fluxlike.core.paths import Form, apart, by_path, flatten, matches, matching
 from fluxlike.core.tree import Slot, join, map_items, split
@@ -116,6 +116,24 @@ def _fitted(path: str, value: Any, old: Any) -> jax.Array:
     return jax.device_put(array, old.sharding) if bound else jnp.asarray(array)
 
 
+def _warn_of_thawing(arrays: list, form: Form, changes: Mapping[str, Any]) -> None:
+    """A frozen layer that is given a trained one of the same model was meant as its copy."""
+    if not any(use.frozen for use in form.uses):
+        return
+    trained = {id(arrays[index]) for index in form.trainable(arrays)}
+    for path, value in changes.items():
+        new = params(value) if isinstance(value, Layer) else []
+        if not any(id(array) in trained for array in new):
+            continue
+        old = [use for use in form.uses if matches(path, use.path) and not use.buffer]
+        if old and all(use.frozen for use in old):
+            warn(
+                f"{path} was frozen, but its new value is a part of the model that is trained, so "
+                "it will be too. For a frozen copy, give freeze(copy.deepcopy(layer)); to share "
+                "the layer, thaw that path first"
+            )
+
+
 @public
 def replace(model: T, changes: Mapping[str, Any]) -> T:
     """A copy of a model with other values at some paths.
@@ -124,7 +142,7 @@ def replace(model: T, changes: Mapping[str, Any]) -> T:
         model: A layer, or any structure of layers and arrays.
         changes: A new value for each dotted path, such as `state` gives. A new array must have the
             old one's shape, and takes its type and device. A path may also name a whole layer, a
-            function or a setting.
+            function or a setting. A new layer is frozen only if you give it frozen.
 
     Returns:
         The new model. Every use of a tied array or layer has changed.
@@ -146,6 +164,7 @@ def replace(model: T, changes: Mapping[str, Any]) -> T:
     stacks = tuple(join(p, "layers") for p, x in places.items() if hasattr(x, "_with_members"))
     swaps: dict[str, Any] = {}
     setters: dict[int, str] = {}
+    _warn_of_thawing(arrays, form, changes)
     for path, value in changes.items():
         old = places.get(path)
         if isinstance(old, Slot) and value is not None:

@@ -34,6 +34,17 @@ class KVCache(NamedTuple):
     length: jax.Array
 
 
+def _doubt_if_causal(mask: Any) -> None:
+    """PyTorch's `(T, T)` mask fits as padding if `N` is `T`. Few rows may look so by chance."""
+    if checks.is_fixed(*mask.shape) and len(mask) >= 8:
+        past = jnp.tri(len(mask), dtype=bool)
+        checks.doubt(
+            (mask == past).all() | (mask != past).all(),
+            "this mask looks causal, but one of rank 2 is read as (N, keys). Pass causal=True; or "
+            "if it is padding, pass mask[:, None, None]",
+        )
+
+
 def _bias(bias: Any, q: jax.Array, k: jax.Array) -> jax.Array | None:
     """A bias on the scores, with rank 4."""
     if bias is None:
@@ -298,6 +309,8 @@ class MultiHeadAttention(Layer):
     def _mask(self, mask: Any, batch: int, queries: int, keys: int) -> jax.Array:
         full = (batch, self.heads, queries, keys)
         if mask.shape == (batch, keys):
+            if batch == queries == keys:
+                _doubt_if_causal(mask)
             return jnp.asarray(mask)[:, None, None]
         if mask.ndim != 4 or any(n not in (1, m) for n, m in zip(mask.shape, full, strict=True)):
             raise ShapeError(

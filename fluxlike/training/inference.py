@@ -17,9 +17,11 @@ from fluxlike.convert import with_data_as_arrays
 from fluxlike.core.arrays import device_clash, is_inexact, is_traced
 from fluxlike.core.blueprint import flatten_layer, unflatten_layer
 from fluxlike.core.errors import ShapeError, public, warn
+from fluxlike.core.hidden import captured_layer
 from fluxlike.core.layer import Layer, scope_of
 from fluxlike.core.passes import under_transform
 from fluxlike.core.paths import Form, flatten
+from fluxlike.core.tree import split
 from fluxlike.data.batches import Batch, arguments, is_arrays
 from fluxlike.data.feed import Feed
 from fluxlike.data.loader import DataLoader
@@ -230,6 +232,18 @@ def _spoilt(y: jax.Array, good: jax.Array) -> jax.Array:
     return checks.poison(y, good) if is_inexact(y) else y
 
 
+def as_layer(model: Callable[..., Any]) -> Layer:
+    """A layer that runs `model`, which may be a function."""
+    if isinstance(model, Layer):
+        return model
+    if captured_layer(split(model)[0]):
+        raise TypeError(
+            "this function hides a layer, whose weights and device then cannot be found. Write it "
+            "as Chain(model, f), as functools.partial(f, model), or as a method of the model"
+        )
+    return Chain(checks.function("the model", model))
+
+
 def placement_of(model: Layer) -> Placement | None:
     """Where a model runs, if that is on a mesh."""
     first = next(iter(jax.tree.leaves(model)), None)
@@ -251,7 +265,8 @@ def predict(
     """`model(x)` in test mode, compiled once for each shape.
 
     Args:
-        model: A layer or a function.
+        model: A layer, a method of one, or a function. A function gets its layers through
+            `functools.partial`.
         x: One input, a tuple of several, or a `DataLoader` of either. A loader must give every row
             in order.
         batchsize: How many rows of the first axis to run at a time, to save memory. None runs all
@@ -269,7 +284,7 @@ def predict(
         >>> fl.predict(fl.Dense(3, 2), np.ones((10, 3)), batchsize=4).shape
         (10, 2)
     """
-    layer = model if isinstance(model, Layer) else Chain(model)
+    layer = as_layer(model)
     place = placement_of(layer)
     with without_mesh():
         key_data, keywords = raw_key(key), with_data_as_arrays(keywords)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike import checks, transfer
+from fluxlike import transfer
 from fluxlike.convert import with_data_as_arrays
 from fluxlike.core.arrays import committed_devices, is_key, narrow
 from fluxlike.core.errors import public
@@ -21,10 +21,9 @@ from fluxlike.core.passes import open_passes
 from fluxlike.core.paths import Form, flatten
 from fluxlike.core.tree import split, statics
 from fluxlike.data.batches import arguments
-from fluxlike.layers import Chain
 from fluxlike.seeding import checked_key, raw_key
 from fluxlike.training.folding import folded
-from fluxlike.training.inference import predict
+from fluxlike.training.inference import as_layer, predict
 from fluxlike.training.tuning import serving_options
 from fluxlike.training_pass import checked_pass
 
@@ -107,7 +106,8 @@ class Predictor:
     and several threads may call it at once.
 
     Args:
-        model: A layer or a function, on the device where it is to run.
+        model: A layer, a method of one, or a function, on the device where it is to run. A function
+            gets its layers through `functools.partial`.
 
     Examples:
         >>> predictor = fl.Predictor(fl.Dense(3, 2, init=fl.ones))
@@ -117,8 +117,7 @@ class Predictor:
 
     @public
     def __init__(self, model: Callable[..., Any]) -> None:
-        layer = model if isinstance(model, Layer) else Chain(checks.function("the model", model))
-        arrays, form = transfer.concrete(layer, "serve", split=True)
+        arrays, form = transfer.concrete(as_layer(model), "serve", split=True)
         devices = committed_devices(arrays) or jnp.zeros(()).devices()
         self._device = next(iter(devices)) if len(devices) == 1 else None
         if self._device:

@@ -30,6 +30,10 @@ _NEEDS_VALUES = (
     jax.errors.NonConcreteBooleanIndexError,
     jax.errors.TracerArrayConversionError,
 )
+_INSTEAD = {
+    "detach": "To keep the gradient from passing through x, use jax.lax.stop_gradient(x).",
+    "rng": "rng() is a method of layers. If the model is a dict or a tuple, ask a layer in it.",
+}
 
 
 @jax.tree_util.register_pytree_node_class
@@ -127,6 +131,10 @@ def _called(f: Callable[..., Any], model: Any, args: tuple) -> Any:
             "The loss is compiled, so it cannot read array values. Return a metric to see a "
             "number, pass mask= to leave items out, and use jax.numpy rather than NumPy."
         )
+        raise
+    except AttributeError as error:
+        if error.name in _INSTEAD:
+            error.add_note(_INSTEAD[error.name])
         raise
 
 

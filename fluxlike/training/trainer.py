@@ -51,7 +51,9 @@ class Trainer:
         shard_params: Whether to split the parameters and the optimiser's state over `devices` as
             well. Otherwise each device holds all of them.
         ema: The decay `d` of `average = d * average + (1 - d) * weights`, taken after each good
-            step. Validation and `SaveBest` use that average; see `ema_model`. None keeps none.
+            step. It starts from the first weights, which fade over about `5 / (1 - d)` steps, so a
+            short run needs a smaller `d`. Validation and `SaveBest` use it; see `ema_model`. None
+            keeps no average.
         carry: State that passes from batch to batch with no gradient, and starts from this at each
             epoch and each validation. With it, `loss(model, carry, *batch)` gives
             `(result, carry)`.

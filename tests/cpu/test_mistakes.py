@@ -1,5 +1,7 @@
 """Common mistakes, and what the user gets for each."""
 
+import copy
+import functools
 import inspect
 import traceback
 
@@ -210,3 +212,38 @@ def test_habits_from_pytorch_get_a_pointer(attempt, words):
 
 def test_help_shows_a_layers_own_signature():
     assert list(inspect.signature(fl.Dense).parameters)[:2] == ["in_features", "out_features"]
+
+
+def test_giving_a_frozen_target_the_trained_network_warns():
+    model = fl.Chain(net=fl.Dense(2, 2), target=fl.freeze(fl.Dense(2, 2)))
+    with pytest.warns(UserWarning, match="layers.target was frozen"):
+        fl.replace(model, {"layers.target": model["net"]})
+    synced = fl.replace(model, {"layers.target": fl.freeze(copy.deepcopy(model["net"]))})
+    assert list(fl.state(synced, trainable=True)) == ["layers.net.weight", "layers.net.bias"]
+    assert len(fl.params(fl.replace(model, {"layers.target": fl.Dense(2, 2)}))) == 4
+
+
+@pytest.mark.parametrize("mask", [np.tri(8, dtype=bool), ~np.tri(8, dtype=bool)])
+def test_a_causal_mask_that_fits_as_padding_warns(mask):
+    attention, x = fl.MultiHeadAttention(2, heads=1), randn(8, 8, 2)
+    with pytest.warns(UserWarning, match="causal=True"):
+        attention(x, mask=mask)
+    assert attention(x, mask=mask[::-1]).shape == x.shape
+
+
+@pytest.mark.parametrize(
+    ("loss", "fix"),
+    [(lambda m, x: m[0](x).detach(), "stop_gradient"), (lambda m, x: m.rng(), "ask a layer")],
+)
+def test_a_missing_method_in_a_loss_names_what_to_use(loss, fix):
+    with pytest.raises(AttributeError, match=fix):
+        fl.train(loss, (fl.Dense(2, 2),), [randn(3, 2)], optax.sgd(0.1))
+
+
+@pytest.mark.parametrize("run", [fl.predict, lambda f, x: fl.Predictor(f)(x)])
+def test_serving_a_function_that_hides_its_model_names_the_ways_that_work(run):
+    model, x = fl.Dense(2, 3), randn(4, 2)
+    with pytest.raises(TypeError, match=r"functools.partial\(f, model\)"):
+        run(lambda x: model(x).argmax(-1), x)
+    classes = run(functools.partial(lambda m, x: m(x).argmax(-1), model), x)
+    assert classes.tolist() == model(x).argmax(-1).tolist()
