@@ -1,5 +1,6 @@
 """Plain calls and `Predictor` give what Python gives, operation by operation, on any device."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -9,6 +10,13 @@ import pytest
 
 import fluxlike as fl
 from tests.helpers import KEY, assert_close, assert_equal, assert_on, compilations, randn
+
+
+@contextlib.contextmanager
+def _as_python():
+    # With no jit, JAX itself reads from the device which platform's convolution to run.
+    with jax.disable_jit(), fl.allowscalar(True):
+        yield
 
 
 def _network():
@@ -29,7 +37,7 @@ def test_a_plain_call_is_one_program_for_all_models_built_alike(move):
         outputs = one(x), other(x)
     assert len(seen) == 1
     assert_on(outputs, move)
-    with jax.disable_jit():
+    with _as_python():
         assert_close(outputs, (one(x), other(x)))
 
 
@@ -45,7 +53,7 @@ def test_fluxs_loop_has_the_masks_statistics_and_gradients_of_python(move):
 
     compiled = step()
     assert_on(compiled, move)
-    with jax.disable_jit():
+    with _as_python():
         assert_close(compiled, step())
 
 
