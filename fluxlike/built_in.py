@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import math
 import operator
+import weakref
 from typing import Any
 
 import jax
@@ -23,6 +24,8 @@ _MOST_SKELETONS = 8192
 _PLAIN_CONTAINERS = ("tuple", "list", "dict", "partial")
 # By a skeleton's id: the skeleton, which keeps that id taken, and what `_settings` gives for it.
 _SETTINGS: dict[int, tuple[Skeleton, tuple[bytes, str]]] = {}
+# For a layer outside any pass, which cannot change: its signature without itself, or None.
+_SIGNATURES: weakref.WeakKeyDictionary[Any, "Signature | None"] = weakref.WeakKeyDictionary()
 # Every layer's `__call__` has this code around it, unless someone has patched the class.
 _UNPATCHED = located(print).__code__
 
@@ -32,6 +35,10 @@ def _part() -> None:
 
 
 _UNNAMED = {id(function) for function in (_part, operator.add, operator.mul)}
+
+
+def _is_built_in(cls: type) -> bool:
+    return bool(name_of(cls)) and getattr(cls.__call__, "__code__", None) is _UNPATCHED
 
 
 class Signature:
@@ -54,9 +61,31 @@ class Signature:
         self.passes: set[Pass | None] = set()
         self.homes: list[tuple[Blueprint, str]] = []
 
+    def _copy(self, layers: list[Any]) -> "Signature":
+        new = Signature()
+        vars(new).update({name: items.copy() for name, items in vars(self).items()}, layers=layers)
+        return new
+
+    @classmethod
+    def of_layer(cls, layer: Any) -> "Signature | None":
+        """A new signature that starts with a layer, if all of that is built in."""
+        if not (layer._blueprint and _is_built_in(type(layer))):
+            return None
+        if layer in _SIGNATURES:
+            known = _SIGNATURES[layer]
+            if known is None or not all(map(_is_built_in, {*map(type, known.layers)})):
+                return None
+            return known._copy([layer, *known.layers])
+        found = cls()
+        is_good = found.add_layer(layer)
+        if found.passes <= {None}:
+            # The entry must not hold the layer, or that would never be freed.
+            _SIGNATURES[layer] = found._copy(found.layers[1:]) if is_good else None
+        return found if is_good else None
+
     def add_layer(self, layer: Any, limit: float = math.inf) -> bool:
         cls = type(layer)
-        if not name_of(cls) or getattr(cls.__call__, "__code__", None) is not _UNPATCHED:
+        if not _is_built_in(cls):
             return False
         children, blueprint = flatten_layer(layer)
         if (settings := _settings(blueprint.skeleton)) is None:

@@ -191,8 +191,8 @@ def _attempt(f: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, A
         return _DECLINED
     if _config.jax_disable_jit or _config.jax_debug_nans or _config.jax_debug_infs:
         return _DECLINED
-    call = Signature()
-    if layer is not None and not (layer._blueprint and call.add_layer(layer)):
+    call = Signature() if layer is None else Signature.of_layer(layer)
+    if call is None:
         return _DECLINED
     if not (all(map(call.add_argument, args)) and (not kwargs or call.add_argument(kwargs))):
         return _DECLINED

@@ -151,6 +151,19 @@ def test_programs_keep_no_model_alive():
     assert not any(ref() is not None for ref in held)
 
 
+def test_a_called_model_is_freed_without_the_cycle_collector():
+    first, model = (fl.Chain(fl.Dense(3, 19), fl.BatchNorm(19)) for _ in range(2))
+    first(X)  # compiling leaves cycles of its own
+    gc.disable()
+    try:
+        assert_equal(model(X), model(X))
+        held = [weakref.ref(item) for item in (model, *jax.tree.leaves(model))]
+        del model
+        assert not any(ref() is not None for ref in held)
+    finally:
+        gc.enable()
+
+
 def test_flags_and_results_can_be_read_through_pinned_memory(monkeypatch):
     monkeypatch.setattr(transfer, "packs", lambda _: True)
     move = fl.cpu_device(3)
