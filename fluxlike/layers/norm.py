@@ -1,5 +1,6 @@
 """Layers that standardise their input. Statistics are taken in at least float32."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -115,6 +116,13 @@ def _positions(x: jax.Array, mask: Any) -> tuple[jax.Array, Any]:
     return masks.zeroed(x, mask), mask
 
 
+@functools.partial(jax.jit, static_argnums=3)
+def _blend(old: jax.Array, new: jax.Array, valid: Any, momentum: float) -> jax.Array:
+    """Move a running value toward the mean of the samples' values, where they have one."""
+    target = masked(jnp.mean, new, valid, axis=tuple(range(new.ndim - 1)))
+    return jnp.where(jnp.any(valid), (1 - momentum) * old + momentum * target, old)
+
+
 class _RunningNorm(_Norm):
     """A norm over `(N, *spatial, channels)` that can keep running statistics for test mode."""
 
@@ -191,16 +199,10 @@ class _RunningNorm(_Norm):
         if running_mean is not None and running_var is not None:
             unbiased = variance * (count / jnp.maximum(count - 1, 1))
             self.update(
-                running_mean=self._blend(running_mean, mean, count > 1),
-                running_var=self._blend(running_var, unbiased, count > 1),
+                running_mean=_blend(running_mean, mean, count > 1, self.momentum),
+                running_var=_blend(running_var, unbiased, count > 1, self.momentum),
             )
         return y
-
-    def _blend(self, old: jax.Array, new: jax.Array, valid: Any) -> jax.Array:
-        """Move a running value toward the mean of the samples' values, where they have one."""
-        axes = tuple(range(new.ndim - 1))
-        target = masked(jnp.mean, new, valid, axis=axes)
-        return jnp.where(jnp.any(valid), (1 - self.momentum) * old + self.momentum * target, old)
 
 
 class BatchNorm(_RunningNorm):

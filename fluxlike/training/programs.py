@@ -31,14 +31,36 @@ def _bytes(value: Any) -> bytes:
     return np.asarray(jax.device_get(value[...] if isinstance(value, jax.Ref) else value)).tobytes()
 
 
-def _description(value: Any) -> Iterator[str | bytes]:
-    """A program or one of an operation's parameters, piece by piece. Constants come as bytes."""
-    if isinstance(value, tuple | list):
-        for item in value:
-            yield from _description(item)
-    elif isinstance(value, Jaxpr | ClosedJaxpr):
-        yield from map(_bytes, getattr(value, "consts", ()))
-        jaxpr, numbers = getattr(value, "jaxpr", value), dict[int, int]()
+class Trace:
+    """What `f(*args)` computes now. Two traces with one `digest` compute the same."""
+
+    def __init__(self, f: Callable[..., Any], *args: Any) -> None:
+        treedef: Any
+        leaves, treedef = jax.tree.flatten(args)
+        # A new function each time, so that JAX cannot answer from its cache.
+        flat = jax.make_jaxpr(lambda *xs: f(*treedef.unflatten(xs)), return_shape=True)
+        self.jaxpr, outputs = flat(*leaves)
+        self.outputs: Any = jax.tree.structure(outputs)
+        self.size, self.calls_back = 0, False
+        self._digests: dict[int, str] = {}  # by id, since equal layers call one inner program
+        self.digest = self._digest(self.jaxpr)
+
+    def _digest(self, program: Jaxpr | ClosedJaxpr) -> str:
+        if id(program) not in self._digests:
+            digest = hashlib.sha256()
+            for piece in self._operations(program):
+                if isinstance(piece, bytes):
+                    self.size += len(piece)
+                else:
+                    self.calls_back |= piece.endswith("callback")
+                digest.update(piece if isinstance(piece, bytes) else f"{piece};".encode())
+            self._digests[id(program)] = digest.hexdigest()
+        return self._digests[id(program)]
+
+    def _operations(self, program: Any) -> Iterator[str | bytes]:
+        """A program, piece by piece. Constants come as bytes."""
+        yield from map(_bytes, getattr(program, "consts", ()))
+        jaxpr, numbers = getattr(program, "jaxpr", program), dict[int, int]()
 
         def name(var: Any) -> str | bytes:
             if isinstance(var, Literal):
@@ -51,32 +73,19 @@ def _description(value: Any) -> Iterator[str | bytes]:
                 continue
             yield equation.primitive.name
             yield from map(name, (*equation.invars, *equation.outvars))
-            yield from _description(list(equation.params.values()))
+            yield from self._parameter(list(equation.params.values()))
         yield from map(name, jaxpr.outvars)
-    elif isinstance(value, np.ndarray | jax.Array):
-        yield _bytes(value)
-    else:  # a function here is a rule for a derivative, or a callback
-        yield type(value).__name__ if callable(value) else _ADDRESS.sub("", repr(value))
 
-
-class Trace:
-    """What `f(*args)` computes now. Two traces with one `digest` compute the same."""
-
-    def __init__(self, f: Callable[..., Any], *args: Any) -> None:
-        treedef: Any
-        leaves, treedef = jax.tree.flatten(args)
-        # A new function each time, so that JAX cannot answer from its cache.
-        flat = jax.make_jaxpr(lambda *xs: f(*treedef.unflatten(xs)), return_shape=True)
-        self.jaxpr, outputs = flat(*leaves)
-        self.outputs: Any = jax.tree.structure(outputs)
-        self.size, self.calls_back, digest = 0, False, hashlib.sha256()
-        for piece in _description(self.jaxpr):
-            if isinstance(piece, bytes):
-                self.size += len(piece)
-            else:
-                self.calls_back |= piece.endswith("callback")
-            digest.update(piece if isinstance(piece, bytes) else f"{piece};".encode())
-        self.digest = digest.hexdigest()
+    def _parameter(self, value: Any) -> Iterator[str | bytes]:
+        if isinstance(value, tuple | list):
+            for item in value:
+                yield from self._parameter(item)
+        elif isinstance(value, Jaxpr | ClosedJaxpr):
+            yield self._digest(value)
+        elif isinstance(value, np.ndarray | jax.Array):
+            yield _bytes(value)
+        else:  # a function here is a rule for a derivative, or a callback
+            yield type(value).__name__ if callable(value) else _ADDRESS.sub("", repr(value))
 
 
 def repeats(trace: Trace, f: Callable[..., Any], *args: Any) -> bool:
