@@ -22,7 +22,7 @@ def derivatives(f, *args):
             jnp.sin(y.astype(np.float32) + randn(*y.shape)).sum() for y in jax.tree.leaves(f(*args))
         )
 
-    def everything(args):
+    def everything(args, direction):
         gradient = jax.grad(score)
         return (
             f(*args),
@@ -31,7 +31,7 @@ def derivatives(f, *args):
             jax.jvp(gradient, (args,), (direction,))[1],
         )
 
-    return jax.jit(everything)(args)
+    return jax.jit(everything)(args, direction)
 
 
 def assert_agree(tuned, plain, args, tol=2e-4):
