@@ -69,8 +69,10 @@ class _Program:
             jax.block_until_ready(run(self._weights, _UNUSED_KEY, inputs))
             return run
 
+        jaxpr = jax.jit(forward).trace(self._weights, _UNUSED_KEY, inputs).jaxpr
+        options = serving_options(device, jaxpr, sum(array.size for array in arrays))
         try:
-            place, options = transfer.result_place(device), serving_options(device)
+            place = transfer.result_place(device)
             self._run = compiled(out_shardings=place, compiler_options=options or None)
         except jax.errors.JaxRuntimeError:  # XLA refuses those settings for this program
             self._run = compiled(out_shardings=jax.sharding.make_single_device_sharding(device))

@@ -76,11 +76,17 @@ _ONE_GRAPH = (
     ("xla_gpu_enable_command_buffer", "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONVOLUTION"),
     ("xla_gpu_graph_min_graph_size", 1),
 )
+# For a request that reads and makes few values, waking a second core takes longer than it saves.
+_ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
+_FEW_VALUES = 500_000
 
 
-def serving_options(device: jax.Device) -> dict[str, Any]:
-    """The compiler's options for a `Predictor`."""
-    return known_options(_ONE_GRAPH) if device.platform == "gpu" else {}
+def serving_options(device: jax.Device, jaxpr: Any, weights: int) -> dict[str, Any]:
+    """The compiler's options for a `Predictor` that has that many weights."""
+    if device.platform == "gpu":
+        return known_options(_ONE_GRAPH)
+    is_small = device.platform == "cpu" and weights + _work(jaxpr)[0] < _FEW_VALUES
+    return known_options(_ONE_CORE) if is_small else {}
 
 
 @functools.cache
