@@ -30,6 +30,14 @@ class Window(NamedTuple):
         """Whether the windows lie side by side, so that a reshape finds them."""
         return self.size == self.stride and not any(map(any, self.pad))
 
+    def along(self, axis: int) -> "Window":
+        """The window that slides like this one on one axis, and leaves the others as they are."""
+
+        def only(values: tuple, neutral: Any) -> tuple:
+            return tuple(value if i == axis else neutral for i, value in enumerate(values))
+
+        return Window(only(self.size, 1), only(self.stride, 1), only(self.pad, (0, 0)))
+
 
 def _reduce(x: jax.Array, start: float, op: Any, window: Window) -> jax.Array:
     pad = ((0, 0), *window.pad, (0, 0))
@@ -66,9 +74,21 @@ def _window_taps(x: jax.Array, fill: float, window: Window) -> list[jax.Array]:
     return taps(padded, window.size, window.stride, (1,) * len(window.size))
 
 
+def max_by_axes(x: jax.Array, window: Window) -> jax.Array:
+    """The same maximum along one axis at a time, which the CPU makes several times faster."""
+    for axis in reversed(range(len(window.size))):
+        x = plain_max(x, window.along(axis))
+    return x
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _max(x: jax.Array, window: Window) -> jax.Array:
-    return jnp.max(*_tiled(x, window.size)) if _reshapes(x, window) else plain_max(x, window)
+    if _reshapes(x, window):
+        return jnp.max(*_tiled(x, window.size))
+    if not is_fixed(*x.shape) or is_split(x):
+        return plain_max(x, window)
+    on_cpu, default = (functools.partial(f, window=window) for f in (max_by_axes, plain_max))
+    return lax.platform_dependent(x, cpu=on_cpu, default=default)
 
 
 @_max.defjvp
@@ -107,7 +127,7 @@ def mean_by_axes(x: jax.Array, window: Window) -> jax.Array:
     """Sums of shifted slices, along one axis at a time, which the CPU makes much faster."""
     total, ones = jnp.pad(at_least_f32(x), ((0, 0), *window.pad, (0, 0))), (1,) * len(window.size)
     for axis in range(len(ones)):
-        size, stride = ((*ones[:axis], each[axis], *ones[axis + 1 :]) for each in window[:2])
+        size, stride, _ = window.along(axis)
         total = functools.reduce(jnp.add, taps(total, size, stride, ones))
     return (total / math.prod(window.size)).astype(x.dtype)
 
