@@ -85,3 +85,19 @@ def moments(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
     shift = offset.mean(axes, keepdims=True)
     variance = squared(offset).mean(axes, keepdims=True) - squared(shift)
     return pivot + shift, jnp.where(variance < 0, 0, variance)
+
+
+def group_moments(x: jax.Array, groups: int) -> tuple[jax.Array, jax.Array]:
+    """Those of each sample's groups of channels, repeated for each channel of `(N, *spatial, C)`.
+
+    They are put together from the channels' own, since sums that keep the last axis are faster.
+    """
+
+    def over_group(values: jax.Array) -> jax.Array:
+        grouped = values.reshape(*values.shape[:-1], groups, values.shape[-1] // groups)
+        means = grouped.mean(-1, keepdims=True)
+        return jnp.broadcast_to(means, grouped.shape).reshape(values.shape)
+
+    means, variances = moments(x, tuple(range(1, x.ndim - 1)))
+    mean = over_group(means)
+    return mean, over_group(variances + squared(means - mean))

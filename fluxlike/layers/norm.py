@@ -19,7 +19,7 @@ from fluxlike.core.names import name_of, named
 from fluxlike.init import ones, param, zeros
 from fluxlike.kernels.norm import standardise
 from fluxlike.kernels.precision import broadcast
-from fluxlike.kernels.reduce import average, masked, moments, plain_moments, squared
+from fluxlike.kernels.reduce import average, group_moments, masked, moments, plain_moments, squared
 from fluxlike.layers.basic import activate, plus_bias
 from fluxlike.layers.functions import Activation, identity
 from fluxlike.provenance import note_output
@@ -321,8 +321,12 @@ class GroupNorm(_Norm):
         if x.ndim < 2:
             raise ShapeError(f"expected (N, *spatial, C), got shape {x.shape}; add a batch axis")
         shape = (*x.shape[:-1], self.groups, x.shape[-1] // self.groups)
-        grouped, axes = at_least_f32(x).reshape(shape), (*range(1, x.ndim - 1), x.ndim)
+        wide, axes = at_least_f32(x), (*range(1, x.ndim - 1), x.ndim)
         _warn_of_one_value(math.prod(shape[axis] for axis in axes), x.shape)
+        if mask is None and x.ndim > 2:
+            mean, variance = group_moments(wide, self.groups)
+            return self._output(_standardised(wide, mean, variance, self.eps), x.dtype)
+        grouped = wide.reshape(shape)
         kept = None if mask is None else jnp.broadcast_to(mask, x.shape).reshape(shape)
         mean, variance = plain_moments(grouped, axes, kept)
         return self._output(

@@ -92,6 +92,16 @@ def test_moments(move):
     assert_agree(*forms, move((randn(4, 5, 3) + 2,)))
 
 
+@pytest.mark.parametrize("offset", [0, 100])
+def test_group_moments(offset, move):
+    def plain(x):
+        found = reduce.plain_moments(x.reshape(2, 5, 4, 2, 3), (1, 2, 4))
+        return [jnp.repeat(values[..., 0], 3, -1) for values in found]
+
+    x = randn(2, 5, 4, 6) + randn(6, seed=1)[None, None, None] + offset
+    assert_agree(functools.partial(reduce.group_moments, groups=2), plain, move((x,)))
+
+
 def test_cross_entropy(move):
     classes = np.array([[0, 4, 2], [1, 1, 3]])
     forms = (functools.partial(f, classes=classes) for f in (entropy.cross_entropy, entropy.plain))
