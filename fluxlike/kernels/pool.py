@@ -74,6 +74,14 @@ def _window_taps(x: jax.Array, fill: float, window: Window) -> list[jax.Array]:
     return taps(padded, window.size, window.stride, (1,) * len(window.size))
 
 
+def _sliding(x: jax.Array, window: Window, by_axes: Callable, plain: Callable) -> jax.Array:
+    """`by_axes` for a whole array of fixed sizes on the CPU, and `plain` for any other."""
+    if not is_fixed(*x.shape) or is_split(x):
+        return plain(x, window)
+    on_cpu, default = (functools.partial(f, window=window) for f in (by_axes, plain))
+    return lax.platform_dependent(x, cpu=on_cpu, default=default)
+
+
 def max_by_axes(x: jax.Array, window: Window) -> jax.Array:
     """The same maximum along one axis at a time, which the CPU makes several times faster."""
     for axis in reversed(range(len(window.size))):
@@ -85,10 +93,7 @@ def max_by_axes(x: jax.Array, window: Window) -> jax.Array:
 def _max(x: jax.Array, window: Window) -> jax.Array:
     if _reshapes(x, window):
         return jnp.max(*_tiled(x, window.size))
-    if not is_fixed(*x.shape) or is_split(x):
-        return plain_max(x, window)
-    on_cpu, default = (functools.partial(f, window=window) for f in (max_by_axes, plain_max))
-    return lax.platform_dependent(x, cpu=on_cpu, default=default)
+    return _sliding(x, window, max_by_axes, plain_max)
 
 
 @_max.defjvp
@@ -138,10 +143,9 @@ def mean_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> ja
     x = x if mask is None else jnp.where(mask, x, 0)
     if _reshapes(x, window):
         return jnp.mean(*_tiled(x, window.size))
-    if not is_fixed(*x.shape) or max(window.size) > _MOST_TAPS or is_split(x):
+    if not is_fixed(*window.size) or max(window.size) > _MOST_TAPS:
         return plain_mean(x, window)
-    on_cpu, default = (functools.partial(f, window=window) for f in (mean_by_axes, plain_mean))
-    return lax.platform_dependent(x, cpu=on_cpu, default=default)
+    return _sliding(x, window, mean_by_axes, plain_mean)
 
 
 def kept_max(x: jax.Array, mask: jax.Array, axis: int) -> jax.Array:
