@@ -1,6 +1,12 @@
+import os
+
 import pytest
 
 import fluxlike as fl
+
+# XLA would time many kernels for each product and convolution. Workers that do so on one GPU hold
+# each other up, until a test of ten seconds takes minutes.
+os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
 
 
 def _need(request, available, reason):
