@@ -196,8 +196,10 @@ def _forward(settings: Settings, inputs: tuple, outputs: tuple, scratch: tuple) 
     sees_a_key = top > _HIDDEN / 2
     gain = jnp.where(sees_a_key, 1 / ((1 - settings.rate) * total), 0.0)
     log_sum = jnp.where(sees_a_key, top + jnp.log(total) * (1 / settings.scale), -_HIDDEN)
-    places = program.matrix(outputs[0]), outputs[1].at[program.row, program.head]
-    program.store((y * _spread(gain, 0, y), log_sum), (queries, program.shared_vector), places)
+    y *= _spread(gain, 0, y)
+    rounding = y - y.astype(queries.dtype).astype(jnp.float32)
+    places = [outputs[1].at[program.row, program.head], *map(program.matrix, outputs[::2])]
+    program.store((log_sum, y, rounding), (program.shared_vector, *program.shared), places)
 
 
 def _half_of_gradient(program: _Program, qkv: Any, dy: Any, d_qkv: Any) -> None:
@@ -253,20 +255,24 @@ def _launch(kernel: Callable, settings: Settings, inputs: tuple, outputs: tuple)
         )(*leaves)
 
 
-def _with_residuals(settings: Settings, qkv: jax.Array, sides: Sides) -> tuple:
+def _outputs(settings: Settings, qkv: jax.Array) -> tuple:
+    """The types of `y`, of the softmax's `log_sum`, and of what `y` lost in `rounding`."""
     rows, _, thrice, features = qkv.shape
-    outputs = (
-        jax.ShapeDtypeStruct((rows, settings.queries, thrice // 3, features), qkv.dtype),
-        jax.ShapeDtypeStruct((rows, thrice // 3, settings.queries), jnp.float32),
-    )
-    y, log_sum = _launch(_forward, settings, (qkv, sides), outputs)
-    return y, (qkv, sides, y, log_sum)
+    y = jax.ShapeDtypeStruct((rows, settings.queries, thrice // 3, features), qkv.dtype)
+    return y, jax.ShapeDtypeStruct((rows, thrice // 3, settings.queries), jnp.float32), y
+
+
+def _with_residuals(settings: Settings, qkv: jax.Array, sides: Sides) -> tuple:
+    y, log_sum, rounding = _launch(_forward, settings, (qkv, sides), _outputs(settings, qkv))
+    return y, (qkv, sides, y, log_sum, rounding)
 
 
 def _gradient(settings: Settings, residuals: tuple, dy: jax.Array) -> tuple:
-    qkv, sides, y, log_sum = residuals
-    # Each query's weighted mean of the slopes of its weights, before dropout's gain.
-    mean = (dy.astype(jnp.float32) * y.astype(jnp.float32)).sum(-1) * (1 - settings.rate)
+    qkv, sides, y, log_sum, rounding = residuals
+    # Each query's weighted mean of the slopes of its weights, before dropout's gain. Where the
+    # values are alike, the slopes differ from it by less than the rounding of `y` would change it.
+    unrounded = y.astype(jnp.float32) + rounding.astype(jnp.float32)
+    mean = (dy.astype(jnp.float32) * unrounded).sum(-1) * (1 - settings.rate)
     of_queries = sides.of_queries | {"log_sum": log_sum, "mean": mean.swapaxes(1, 2)}
     inputs = qkv, sides._replace(of_queries=of_queries), dy
     return _launch(_backward, settings, inputs, (qkv,))[0], None
@@ -275,7 +281,7 @@ def _gradient(settings: Settings, residuals: tuple, dy: jax.Array) -> tuple:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def attend(settings: Settings, qkv: jax.Array, sides: Sides) -> jax.Array:
     """`(N, settings.queries, heads, D)`. The gradient of any queries after those is not written."""
-    return _with_residuals(settings, qkv, sides)[0]
+    return _launch(_forward, settings, (qkv, sides), _outputs(settings, qkv)[:2])[0]
 
 
 attend.defvjp(_with_residuals, _gradient)
