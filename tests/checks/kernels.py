@@ -47,10 +47,14 @@ def assert_near(actual, expected):
 @pytest.mark.parametrize(
     ("form", "geometry"),
     [
-        (conv.by_patches, conv.Geometry((2, 1), ((1, 1), (1, 0)), (1, 2))),
+        (conv.forms.by_patches, conv.Geometry((2, 1), ((1, 1), (1, 0)), (1, 2))),
         (conv.cpu.correlate, conv.Geometry((1, 1), ((1, 1), (3, 0)), (1, 2))),
-        (conv.by_folding, conv.Geometry((2, 2), ((1, 1), (0, 2)), (1, 1))),
-        (conv.by_folding, conv.Geometry((2, 3), ((0, 0), (0, 0)), (1, 1))),
+        (conv.forms.by_folding, conv.Geometry((2, 2), ((1, 1), (0, 2)), (1, 1))),
+        (conv.forms.by_folding, conv.Geometry((2, 3), ((0, 0), (0, 0)), (1, 1))),
+        (conv.forms.by_lattices, conv.Geometry((1, 1), ((2, 1), (0, 3)), (2, 4))),
+        (conv.gpu.correlate, conv.Geometry((1, 1), ((2, 2), (1, 0)), (2, 3))),
+        (conv.gpu.correlate, conv.Geometry((2, 1), ((1, 1), (0, 1)), (1, 1))),
+        (conv.gpu.correlate, conv.Geometry((1, 1), ((1, 2), (1, 0)), (1, 1), spread=(2, 3))),
     ],
 )
 def test_convolution(form, geometry, move, monkeypatch):

@@ -15,6 +15,7 @@ from jax import lax
 
 from fluxlike.core.arrays import at_least_f32
 from fluxlike.kernels.conv.forms import (
+    MOST_TAPS,
     Geometry,
     by_patches,
     padded,
@@ -25,7 +26,6 @@ from fluxlike.kernels.conv.forms import (
 )
 from fluxlike.kernels.reverse_only import completed
 
-MOST_TAPS = 64  # a larger kernel makes too many slices to compile
 _WIDE = 32  # channels. XLA's convolution of fewer than half as many wastes most of its time
 _CACHED_VALUES = 1 << 19
 

@@ -11,6 +11,8 @@ from jax import lax
 
 from fluxlike.kernels.precision import matmul
 
+MOST_TAPS = 64  # a larger kernel makes too many slices to compile
+
 
 class Geometry(NamedTuple):
     """How a kernel slides over an input, with one entry for each spatial axis."""
@@ -110,3 +112,19 @@ def by_folding(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array
         folded(weight, 0, kernel),
         Geometry((1,) * rank, ((0, 0),) * rank, (1,) * rank),
     )
+
+
+def by_lattices(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    """A dilated convolution of stride 1 as undilated ones, on every so-many-th position."""
+    rank, (stride, pad, dilation, groups, _) = x.ndim - 2, geometry
+    axes = list(zip(x.shape[1:-1], pad, dilation, strict=True))
+    spare = [-(n + sum(p)) % d for n, p, d in axes]
+    x = padded(x, [(low, high + extra) for (low, high), extra in zip(pad, spare, strict=True)])
+    pairs = [m for n, d in zip(x.shape[1:-1], dilation, strict=True) for m in (n // d, d)]
+    offsets, after_batch = range(2, 2 * rank + 1, 2), range(1, rank + 1)
+    lattices = jnp.moveaxis(x.reshape(len(x), *pairs, -1), offsets, after_batch)
+    undilated = Geometry(stride, ((0, 0),) * rank, (1,) * rank, groups)
+    y = plain(lattices.reshape(-1, *lattices.shape[rank + 1 :]), weight, undilated)
+    sizes = [n * d for n, d in zip(y.shape[1:-1], dilation, strict=True)]
+    y = jnp.moveaxis(y.reshape(len(x), *dilation, *y.shape[1:]), after_batch, offsets)
+    return padded(y.reshape(len(x), *sizes, -1), [(0, -extra) for extra in spare])
