@@ -74,12 +74,13 @@ def _window_taps(x: jax.Array, fill: float, window: Window) -> list[jax.Array]:
     return taps(padded, window.size, window.stride, (1,) * len(window.size))
 
 
-def _sliding(x: jax.Array, window: Window, by_axes: Callable, plain: Callable) -> jax.Array:
-    """`by_axes` for a whole array of fixed sizes on the CPU, and `plain` for any other."""
+def _sliding(x: jax.Array, window: Window, **forms: Callable) -> jax.Array:
+    """The platform's form for a whole array of fixed sizes, and the `default` for any other."""
     if not is_fixed(*x.shape) or is_split(x):
-        return plain(x, window)
-    on_cpu, default = (functools.partial(f, window=window) for f in (by_axes, plain))
-    return lax.platform_dependent(x, cpu=on_cpu, default=default)
+        return forms["default"](x, window)
+    return lax.platform_dependent(
+        x, **{name: functools.partial(f, window=window) for name, f in forms.items()}
+    )
 
 
 def max_by_axes(x: jax.Array, window: Window) -> jax.Array:
@@ -93,7 +94,7 @@ def max_by_axes(x: jax.Array, window: Window) -> jax.Array:
 def _max(x: jax.Array, window: Window) -> jax.Array:
     if _reshapes(x, window):
         return jnp.max(*_tiled(x, window.size))
-    return _sliding(x, window, max_by_axes, plain_max)
+    return _sliding(x, window, cpu=max_by_axes, default=plain_max)
 
 
 @_max.defjvp
@@ -145,7 +146,9 @@ def mean_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> ja
         return jnp.mean(*_tiled(x, window.size))
     if not is_fixed(*window.size) or max(window.size) > _MOST_TAPS:
         return plain_mean(x, window)
-    return _sliding(x, window, mean_by_axes, plain_mean)
+    # With a stride, the plain form's gradient slides the whole window over inserted zeros.
+    on_gpu = mean_by_axes if max(window.stride) > 1 else plain_mean
+    return _sliding(x, window, cpu=mean_by_axes, cuda=on_gpu, default=plain_mean)
 
 
 def kept_max(x: jax.Array, mask: jax.Array, axis: int) -> jax.Array:
