@@ -50,7 +50,6 @@ class _Program:
     def __init__(self, model: Layer, device: jax.Device, request: Form, inputs: list) -> None:
         _refuse_changeable(request.build(inputs))
         self._model, self._request = model, request
-        self._is_remote = transfer.packs(device)
         arrays, form = flatten(model)
         self._is_constant = sum(array.nbytes for array in arrays) <= _CONSTANT_BYTES
         if self._is_constant and request.build(inputs)[1].get("mask") is None:
@@ -91,11 +90,13 @@ class _Program:
     def __call__(self, inputs: list, key: Any) -> Any:
         key_data = jax.device_get(raw_key(key)) if self._draws else _UNUSED_KEY
         results = self._run(self._weights, key_data, inputs)
-        output, quiet = jax.device_get(results) if self._is_remote else results
+        # Copies are the caller's to change, and hold no page-locked memory. `device_get` would
+        # be a quarter of a small request's time.
+        with jax.transfer_guard_device_to_host("allow"):
+            output, quiet = jax.tree.map(np.array, results)
         if quiet is not None and not quiet:
             self._forward(self._model, key_data, inputs)  # raises or warns, with the values at hand
-        # Copies are the caller's to change, and hold no page-locked memory.
-        return jax.tree.map(np.array, output)
+        return output
 
 
 class Predictor:
