@@ -73,7 +73,9 @@ class _Program:
         try:
             place = transfer.result_place(device)
             self._run = compiled(out_shardings=place, compiler_options=options or None)
-        except jax.errors.JaxRuntimeError:  # XLA refuses those settings for this program
+        except jax.errors.JaxRuntimeError:
+            # XLA refuses those settings for this program. Or it came from the compilation cache,
+            # with a kernel of cuDNN's whose very first run cannot be inside a CUDA graph.
             self._run = compiled(out_shardings=jax.sharding.make_single_device_sharding(device))
 
     def _forward(self, model: Layer, key_data: Any, inputs: list) -> tuple:
