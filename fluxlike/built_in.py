@@ -18,8 +18,9 @@ from fluxlike.core.passes import Pass
 from fluxlike.core.place import located
 from fluxlike.core.tree import Skeleton, Tied, branch, fill, is_array, is_layer
 
-# A longer series of layers is left to Python, so that its equal blocks share one program.
-_MOST_ARRAYS = 64
+# A longer series of layers is left to Python, so that its equal blocks share one program. Its
+# matrices count, since their products are what takes long to compile.
+_MOST_MATRICES = 24
 _MOST_SKELETONS = 8192
 _PLAIN_CONTAINERS = ("tuple", "list", "dict", "partial")
 # By a skeleton's id: the skeleton, which keeps that id taken, and what `_settings` gives for it.
@@ -48,6 +49,7 @@ class Signature:
         structure: Classes, functions, flags, and the shapes and types of arrays.
         numbers: The settings that are numbers, as text.
         arrays: In the order of JAX's leaves for a layer, and of `split` for other values.
+        matrices: Those of the layers' arrays that have two axes or more.
         layers: Parents first.
         passes: The open passes that the layers are in, with None for those that are in none.
         homes: For each of the layers' arrays, the blueprint of its owner and its path there.
@@ -57,6 +59,7 @@ class Signature:
         self.structure: list[Any] = []
         self.numbers: list[str] = []
         self.arrays: list[Any] = []
+        self.matrices: list[Any] = []
         self.layers: list[Any] = []
         self.passes: set[Pass | None] = set()
         self.homes: list[tuple[Blueprint, str]] = []
@@ -91,7 +94,7 @@ class Signature:
         if (settings := _settings(blueprint.skeleton)) is None:
             return False
         if hasattr(cls, "_is_series"):
-            limit = min(limit, len(self.arrays) + _MOST_ARRAYS)
+            limit = min(limit, len(self.matrices) + _MOST_MATRICES)
         self.structure += cls, settings[0], blueprint.ties, blueprint.frozen, blueprint.testmode
         self.numbers.append(settings[1])
         self.layers.append(layer)
@@ -100,12 +103,13 @@ class Signature:
             if isinstance(child, jax.Array):
                 self.structure += child.shape, child.dtype
                 self.arrays.append(child)
+                self.matrices += [child] if child.ndim > 1 else []
                 self.homes.append((blueprint, path))
             elif type(child) is Tied:
                 self.structure.append(Tied)
             elif not (is_layer(child) and self.add_layer(child, limit)):
                 return False
-        return len(self.arrays) <= limit
+        return len(self.matrices) <= limit
 
     def add_argument(self, value: Any) -> bool:
         """Lists, tables and masked arrays are refused: converting them needs their values."""
