@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
 	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? ",cuda" : ",cuda12" }')
 
-.PHONY: demo test test-gpu test-full test-all lint docs bench check-wheel
+.PHONY: demo test test-gpu test-long test-full test-all lint docs bench check-wheel
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -22,11 +22,14 @@ test: $(VENV)/.has-test
 test-gpu: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 tests/gpu --require-gpu $(ARGS)
 
+test-long: $(VENV)/.has-test
+	$(BIN)/python -m pytest tests/long $(ARGS)
+
 # These need PyTorch, downloads, npm and Chromium.
 test-full: $(VENV)/.has-test-all
 	$(BIN)/python -m pytest -n 2 --dist loadfile tests/full $(ARGS)
 
-test-all: test test-full
+test-all: test test-long test-full
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -32,7 +32,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make test
+      - run: make test test-long
         env:
           PINS: ${{ matrix.jax == 'oldest' && 'jax==0.10.2 jaxlib==0.10.2' || '' }}
 

@@ -15,11 +15,10 @@ if jax.__version_info__ < (0, 11):
 
 
 @pytest.fixture(autouse=True)
-def _default_to_the_cpu(request):
+def _default_to_the_cpu():
     """These tests mean the same on a machine that has a GPU."""
     # Programs here are tiny and run once, so optimising them would be most of the suite's time.
-    quick = request.node.get_closest_marker("optimised") is None
-    settings = {"jax_default_device": fl.cpu.device, "jax_disable_most_optimizations": quick}
+    settings = {"jax_default_device": fl.cpu.device, "jax_disable_most_optimizations": True}
     before = {name: jax.config.values[name] for name in settings}
     for name, value in settings.items():
         jax.config.update(name, value)

@@ -1,4 +1,4 @@
-"""One process of the two-process job in `test_scale.py`, with two simulated devices."""
+"""One process of the two-process job in `test_processes.py`, with two simulated devices."""
 
 import io
 import json

@@ -5,16 +5,9 @@ import gzip
 import numpy as np
 import pytest
 
-from examples import (
-    char_lstm,
-    dcgan,
-    digits,
-    fashion_mnist,
-    tagger,
-    vae,
-)
+from examples import char_lstm, dcgan, digits, fashion_mnist, tagger, vae
 
-pytestmark = [pytest.mark.filterwarnings("ignore:there is no GPU"), pytest.mark.optimised]
+pytestmark = pytest.mark.filterwarnings("ignore:there is no GPU")
 
 
 def test_the_demo_reaches_97_percent():
