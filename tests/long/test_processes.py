@@ -6,10 +6,20 @@ import socket
 import subprocess
 import sys
 
+import jax
+import pytest
+
 import fluxlike as fl
 from tests.checks.training import X, Y
 from tests.helpers import ROOT, assert_close
 from tests.long import job
+
+
+@pytest.fixture(autouse=True)
+def _default_to_the_cpu():
+    """The processes run on the CPU, and so does the run that they are compared with."""
+    with jax.default_device(fl.cpu.device):
+        yield
 
 
 def launch(folder, *arguments):
