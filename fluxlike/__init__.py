@@ -3,7 +3,6 @@
 import typing as _typing
 
 from fluxlike import models as models
-from fluxlike import pickles as _pickles  # noqa: F401
 from fluxlike.autodiff import gradient, withgradient
 from fluxlike.checkpoint import load, save
 from fluxlike.core.edit import freeze, testmode, thaw

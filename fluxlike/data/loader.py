@@ -162,7 +162,7 @@ class DataLoader(Stream):
     @property
     def _count(self) -> int:
         """The number of items now: a list or a data set may have grown."""
-        given, made = vars(self).get("_given", (None, None))
+        given, made = self._given
         if made is self.data and _length(given) != _length(made):
             self.data = map_parts(_source, given)
             self._given = given, self.data

@@ -27,5 +27,4 @@ def loss(function: _F) -> _F:
                 set_place(error, None, "", function.__name__)
             raise
 
-    located.__module__ = "fluxlike.losses"  # what a pickle records, whichever file holds the loss
     return cast(_F, located)

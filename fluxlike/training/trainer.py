@@ -208,10 +208,6 @@ class Trainer:
         """Every entry of this run, across calls of `fit` and restores."""
         return self._books.history
 
-    @history.setter
-    def history(self, history: History) -> None:
-        self._books.history, self._books.cursor.provisional = history, []
-
     @property
     def history_steps(self) -> list[int]:
         """The number of steps at each entry of `history`."""

@@ -21,7 +21,7 @@ import fluxlike as fl
 from fluxlike.checkpoint import file
 from fluxlike.kernels import dropping
 from tests.checks.catalogue import Noisy
-from tests.data import format_1
+from tests.data import format_1, second_release
 from tests.helpers import ROOT, assert_close, assert_equal, python
 
 
@@ -257,6 +257,24 @@ def test_a_trainer_in_format_1_still_resumes(monkeypatch):
     assert (trainer.steps, len(trainer.history["loss"])) == (4, 1)
     trainer.fit(format_1.loader())
     assert_close(trainer.model, fl.load(format_1.FOLDER / "values.safetensors")["resumed"], 1e-4)
+
+
+@pytest.mark.parametrize("name", [*second_release.models(), "traced"])
+def test_a_model_that_the_second_release_saved_opens_and_computes_the_same(name):
+    path = second_release.FOLDER / f"{name}.safetensors"
+    expected = fl.load(second_release.FOLDER / "results.safetensors")[name]
+    new, x = second_release.models().get(name, (None, second_release.SEQUENCE))
+    for like in [new] if name in ("subclass", "traced") else [new, None]:
+        model = fl.load(path, like=like)
+        assert_close(model(x), expected)
+        assert new is None or jax.tree.structure(model) == jax.tree.structure(new)
+
+
+def test_a_trainer_with_an_average_that_the_second_release_saved_resumes():
+    trainer = second_release.trainer().restore(second_release.FOLDER / "trainer.safetensors")
+    trainer.fit(format_1.loader())
+    expected = fl.load(second_release.FOLDER / "results.safetensors")["resumed"]
+    assert_close((trainer.model, trainer.ema_model), expected, 1e-4)
 
 
 def test_nothing_is_dropped_in_silence(path):

@@ -1,7 +1,6 @@
 """Stacks, ensembles, transforms, recorded values, keywords and edits by layer."""
 
 import concurrent.futures
-import pickle
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,7 @@ import pytest
 
 import fluxlike as fl
 from tests.checks.catalogue import Noisy
-from tests.data import pickles
-from tests.helpers import KEY, ROOT, assert_close, assert_equal, compilations, randn, trained
+from tests.helpers import KEY, assert_close, assert_equal, compilations, randn, trained
 
 X = randn(6, 3)
 
@@ -306,27 +304,6 @@ def test_a_layer_can_hold_a_rebuild_whose_model_joins_the_pass(tmp_path):
     assert_close(new[1].running_mean, 0.1 * old[0](X).mean(0))
     fl.save(tmp_path / "model", after)
     assert_equal(fl.load(tmp_path / "model", like=Hypernetwork())(X), after(X))
-
-
-def test_the_first_releases_pickle_opens_whole():
-    old = pickle.loads((ROOT / "tests/data/pickles/release_1.pickle").read_bytes())
-    new, x = pickles.build(), pickles.X
-    assert jax.tree.structure(old["model"]) == jax.tree.structure(new["model"])
-    assert repr(old["model"]) == repr(new["model"])
-
-    def use(saved):
-        model = saved["model"]
-        (grads,) = fl.gradient(lambda m: trained(m, x)[0].sum(), model)
-        return (
-            fl.update(saved["optimiser"], model, grads)[1](x),
-            [saved[name](jnp.arange(len(saved[name])) / 99) for name in saved if "rebuild" in name],
-            list(saved["loader"]),
-            saved["one-hot"] | saved["mover"],
-            dict(saved["history"]),
-        )
-
-    assert_close(*(list(fl.state(use(side)).values()) for side in (old, new)))
-    assert fl.autosize((1, 3), old["unsized"])[0].weight.shape == (3, 2)
 
 
 def test_an_edit_inside_a_stack_treats_each_member_alone():
