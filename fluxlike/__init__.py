@@ -3,14 +3,11 @@
 import typing as _typing
 
 from fluxlike import models as models
-from fluxlike.autodiff import gradient, withgradient
 from fluxlike.checkpoint import load, save
-from fluxlike.core.edit import freeze, testmode, thaw
 from fluxlike.core.errors import CheckpointError, DeviceError, ShapeError, TrainingError
 from fluxlike.core.layer import Layer
 from fluxlike.data.loader import DataLoader, splitobs
 from fluxlike.data.padding import batchseq
-from fluxlike.data.sharding import shard
 from fluxlike.device import (
     allowscalar,
     backends,
@@ -28,21 +25,15 @@ from fluxlike.device import (
     to_cpu,
     to_gpu,
 )
-from fluxlike.flat import destructure, restructure
-from fluxlike.init import (
-    glorot_normal,
-    glorot_uniform,
-    identity_init,
-    kaiming_normal,
-    kaiming_uniform,
-    lecun_normal,
-    ones,
-    orthogonal,
-    param,
-    sparse_init,
-    truncated_normal,
-    zeros,
-)
+from fluxlike.distributed.shard import shard
+from fluxlike.editing.casts import bf16, f16, f32, f64
+from fluxlike.editing.destructure import destructure, restructure
+from fluxlike.editing.freeze import freeze, testmode, thaw
+from fluxlike.editing.replace import map_layers, replace
+from fluxlike.editing.state import fmap, params, state
+from fluxlike.inference.evaluate import evaluate
+from fluxlike.inference.predict import predict
+from fluxlike.inference.predictor import Predictor
 from fluxlike.interop.flux import load_flux
 from fluxlike.interop.onnx import dynamic, export_onnx
 from fluxlike.interop.torch.modules import from_torch
@@ -132,6 +123,20 @@ from fluxlike.layers import (
     tanhshrink,
     trelu,
 )
+from fluxlike.layers.initialisers import (
+    glorot_normal,
+    glorot_uniform,
+    identity_init,
+    kaiming_normal,
+    kaiming_uniform,
+    lecun_normal,
+    ones,
+    orthogonal,
+    param,
+    sparse_init,
+    truncated_normal,
+    zeros,
+)
 from fluxlike.losses import (
     accuracy,
     binary_focal_loss,
@@ -153,21 +158,19 @@ from fluxlike.losses import (
     squared_hinge_loss,
     tversky_loss,
 )
+from fluxlike.metrics.report import Collect
 from fluxlike.models.generate import generate
 from fluxlike.models.lora import lora, merge_lora
 from fluxlike.onehot import OneHotArray, onecold, onehotbatch
-from fluxlike.seeding import seed
+from fluxlike.passes.gradient import gradient, withgradient
+from fluxlike.passes.in_training import in_training, record, recorded
+from fluxlike.passes.transforms import scan, vmap
+from fluxlike.runtime.seeding import seed
 from fluxlike.training.callbacks import Checkpoint, EarlyStopping, SaveBest
 from fluxlike.training.history import History
-from fluxlike.training.inference import evaluate, predict
 from fluxlike.training.loggers import CSVLogger, TensorBoard
 from fluxlike.training.optimise import by_path, setup, update
-from fluxlike.training.predictor import Predictor
-from fluxlike.training.report import Collect
 from fluxlike.training.trainer import Trainer, train
-from fluxlike.training_pass import in_training, record, recorded
-from fluxlike.transforms import scan, vmap
-from fluxlike.values import bf16, f16, f32, f64, fmap, map_layers, params, replace, state
 
 # What to write instead of a name that comes from PyTorch.
 _NAMES = {

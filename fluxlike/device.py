@@ -12,15 +12,16 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from fluxlike import checks, transfer
-from fluxlike.convert import with_data_as_arrays
 from fluxlike.core.arrays import narrow
 from fluxlike.core.errors import DeviceError, public, warn
-from fluxlike.core.passes import under_transform
+from fluxlike.core.pass_state import under_transform
 from fluxlike.core.tree import map_items
-from fluxlike.environment import in_notebook
-from fluxlike.platforms import Backend, backend, cudnn_works
-from fluxlike.transfer import concrete
+from fluxlike.inputs import checks
+from fluxlike.inputs.convert import with_data_as_arrays
+from fluxlike.runtime import transfer
+from fluxlike.runtime.backends import Backend, backend, cudnn_works
+from fluxlike.runtime.environment import in_notebook
+from fluxlike.runtime.transfer import concrete
 
 __all__ = [
     "allowscalar", "backends", "cpu", "cpu_device", "get_device", "gpu", "gpu_device", "has_cudnn",

@@ -14,14 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fluxlike import checks
-from fluxlike.convert import as_array, as_float, exact, from_foreign, host_or_jax, is_foreign
 from fluxlike.core.arrays import is_traced
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.names import named
 from fluxlike.core.tree import is_array
+from fluxlike.inputs import checks, value_checks
+from fluxlike.inputs.convert import as_array, as_float, exact, from_foreign, host_or_jax, is_foreign
+from fluxlike.inputs.labels import Labels, LabelSet
 from fluxlike.kernels.precision import look_up
-from fluxlike.labels import Labels, LabelSet
 
 __all__ = ["OneHotArray", "onecold", "onehot", "onehotbatch"]
 
@@ -41,7 +41,9 @@ def _dense_operator(op: Callable[[Any, Any], Any], *, reflected: bool = False) -
 
 def _entries(indices: jax.Array, columns: Any, count: int) -> jax.Array:
     """Entries of a one-hot array. A label that was unknown under `jit` has a row of NaN."""
-    return jnp.where(checks.within(indices, count), indices == columns, jnp.nan).astype(jnp.float32)
+    return jnp.where(value_checks.within(indices, count), indices == columns, jnp.nan).astype(
+        jnp.float32
+    )
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -84,7 +86,7 @@ class OneHotArray:
     def __init__(self, indices: Any, count: int) -> None:
         self.count = checks.integer("count", count)
         indices = host_or_jax(indices, "indices")
-        checks.in_range(indices, self.count, "class")
+        value_checks.in_range(indices, self.count, "class")
         self.indices = jnp.array(indices, jnp.int32)
 
     def tree_flatten_with_keys(self) -> tuple[list, int]:
@@ -129,7 +131,7 @@ class OneHotArray:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         indices = np.asarray(self.indices)
         hot = (indices[..., None] == np.arange(self.count)).astype(self.dtype)
-        hot[~checks.within(indices, self.count)] = np.nan
+        hot[~value_checks.within(indices, self.count)] = np.nan
         return hot.astype(dtype or self.dtype, copy=False)
 
     def __getattr__(self, name: str) -> Any:
@@ -149,7 +151,7 @@ class OneHotArray:
         if not plain or (name == "argmax" and axes != (last,)):
             return getattr(self.dense(), name)(axis, *more, **options)
         indices = jnp.asarray(self.indices)
-        known = checks.within(indices, self.count)
+        known = value_checks.within(indices, self.count)
         if name == "argmax":
             return jnp.where(known, indices, 0).astype(int)
         leading = tuple(a for a in axes if a != last)
@@ -223,8 +225,8 @@ class OneHotArray:
             return self.dense() @ table
         if table.shape[:1] != (self.count,):
             raise ShapeError(f"cannot multiply a one-hot array {self.shape} by shape {table.shape}")
-        good = checks.in_range(self.indices, self.count, "class")
-        return checks.poison(look_up(table, self.indices), good)
+        good = value_checks.in_range(self.indices, self.count, "class")
+        return value_checks.poison(look_up(table, self.indices), good)
 
     def __abs__(self) -> jax.Array:
         return self.dense()
@@ -283,7 +285,9 @@ def _encode(xs: Any, labels: LabelSet, default: Any) -> OneHotArray:
         # An unknown label is -1. Arithmetic leaves the indices NumPy's or JAX's, as they came.
         indices = indices + (indices < 0) * (fallback + 1)
     else:
-        checks.require(lambda found: found >= 0, indices, lambda _, at: labels.unknown(xs, at))
+        value_checks.require(
+            lambda found: found >= 0, indices, lambda _, at: labels.unknown(xs, at)
+        )
     return OneHotArray.tree_unflatten(len(labels.items), [jnp.asarray(indices, jnp.int32)])
 
 
@@ -364,10 +368,10 @@ def onecold(y: Any, labels: Labels | None = None) -> Any:
         # NumPy's scores are compared before they lose any precision.
         broken, indices = (scores != scores).any(-1), scores.argmax(-1)
         indices, problem = jnp.where(broken, -1, indices), "has a score that is NaN"
-    checks.require(
-        lambda found: checks.within(found, scores.shape[-1]),
+    value_checks.require(
+        lambda found: value_checks.within(found, scores.shape[-1]),
         indices,
-        lambda _, at: f"{checks.row(at)} {problem}, so it has no label",
+        lambda _, at: f"{value_checks.row(at)} {problem}, so it has no label",
     )
     return indices if known is None else known.at(indices)
 

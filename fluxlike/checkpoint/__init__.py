@@ -12,11 +12,11 @@ from fluxlike.checkpoint import file
 from fluxlike.checkpoint.compare import differences, outline
 from fluxlike.checkpoint.structure import MAX_DEPTH, check_depth, children, decode, encode, marks
 from fluxlike.checkpoint.tensors import from_tensor, to_tensors, type_name
-from fluxlike.core.edit import rewrite, with_arrays
 from fluxlike.core.errors import CheckpointError, claim, public
 from fluxlike.core.paths import flatten
 from fluxlike.core.tree import Slot, join, map_items
-from fluxlike.transfer import concrete
+from fluxlike.editing.rewrite import rewrite, with_arrays
+from fluxlike.runtime.transfer import concrete
 
 __all__ = ["load", "save"]
 

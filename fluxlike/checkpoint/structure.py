@@ -14,7 +14,7 @@ from fluxlike.core.layer import Layer, assemble
 from fluxlike.core.names import KNOWN, code, name_of
 from fluxlike.core.tree import Slot, branch, join
 from fluxlike.core.walk import fields
-from fluxlike.flat import Restructure
+from fluxlike.editing.destructure import Restructure
 from fluxlike.onehot import OneHotArray
 
 MAX_DEPTH = 64

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike import transfer
 from fluxlike.core.arrays import is_key
 from fluxlike.core.errors import CheckpointError
+from fluxlike.runtime import transfer
 
 _NATIVE = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64
     complex64""".split()

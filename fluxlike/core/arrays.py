@@ -81,3 +81,8 @@ def different_devices(**trees: Any) -> DeviceError | None:
 def device_clash(error: Exception, **trees: Any) -> DeviceError | None:
     """A better error, if JAX raised this one because two named trees are on different devices."""
     return different_devices(**trees) if "incompatible devices" in str(error) else None
+
+
+def is_fixed(*sizes: Any) -> bool:
+    """Whether all the sizes are numbers. While a model is exported, its free sizes are symbols."""
+    return not any(map(jax.export.is_symbolic_dim, sizes))

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlike.core.passes import Cells, Scope
+from fluxlike.core.pass_state import Cells, Scope
 from fluxlike.core.tree import (
     Skeleton,
     Tied,

@@ -4,10 +4,11 @@ import contextlib
 import contextvars
 import dis
 import functools
+import itertools
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FrameType, TracebackType
 from typing import Any, TypeVar, cast
 
@@ -121,3 +122,9 @@ def public(function: _F) -> _F:
             raise
 
     return cast(_F, entry)
+
+
+def listed(items: Collection[str], most: int = 12) -> str:
+    """The first few items, for a message."""
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(itertools.islice(items, most)) + more

@@ -17,10 +17,10 @@ from fluxlike.core import hidden
 from fluxlike.core.arrays import is_inexact, is_traced, narrow
 from fluxlike.core.blueprint import Blueprint, Clock, flatten_layer, install, unflatten_layer
 from fluxlike.core.display import printout, record_arguments, signature_of
+from fluxlike.core.error_paths import located, place_of, set_place
 from fluxlike.core.errors import ShapeError, TrainingError, is_ours
 from fluxlike.core.names import named
-from fluxlike.core.passes import Address, Scope
-from fluxlike.core.place import located, place_of, set_place
+from fluxlike.core.pass_state import Address, Scope
 from fluxlike.core.tree import attribute_of, fill, is_array, join, split
 from fluxlike.core.walk import check_ties, fields, layers_in, walk, warn_of_twins
 

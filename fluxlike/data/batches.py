@@ -6,9 +6,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fluxlike.convert import host_or_jax, is_foreign, is_numbers, unhidden, with_data_as_arrays
 from fluxlike.core.tree import map_items
 from fluxlike.data.loader import parts_of
+from fluxlike.inputs.convert import (
+    host_or_jax,
+    is_foreign,
+    is_numbers,
+    unhidden,
+    with_data_as_arrays,
+)
 from fluxlike.onehot import OneHotArray
 
 

@@ -15,10 +15,10 @@ from fluxlike.core.arrays import committed_devices, is_key, narrow
 from fluxlike.core.tree import is_array
 from fluxlike.data.batches import Batch, Span, arguments, is_arrays
 from fluxlike.data.loader import DataLoader, Epoch, parts_of
-from fluxlike.data.placement import Placement
 from fluxlike.data.prefetch import prefetched
 from fluxlike.data.reader import Reader
 from fluxlike.device import move
+from fluxlike.distributed.placement import Placement
 from fluxlike.onehot import OneHotArray
 
 _UPLOAD_BYTES = 1 << 30

@@ -10,14 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlike import checks
-from fluxlike.convert import from_foreign, unhidden
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.tree import join, map_items
 from fluxlike.data.prefetch import prefetched
 from fluxlike.device import Stream, move
+from fluxlike.inputs import checks
+from fluxlike.inputs.convert import from_foreign, unhidden
 from fluxlike.onehot import OneHotArray
-from fluxlike.seeding import next_raw_key
+from fluxlike.runtime.seeding import next_raw_key
 
 _ARRAYS = (np.ndarray, jax.Array, OneHotArray)
 

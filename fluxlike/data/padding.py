@@ -6,9 +6,9 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from fluxlike import checks
-from fluxlike.convert import exact
 from fluxlike.core.errors import ShapeError, public
+from fluxlike.inputs import checks
+from fluxlike.inputs.convert import exact
 
 
 def bucket(length: int) -> int:

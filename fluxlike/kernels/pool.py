@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fluxlike.checks import is_fixed
-from fluxlike.core.arrays import at_least_f32
+from fluxlike.core.arrays import at_least_f32, is_fixed
 from fluxlike.kernels.conv import taps
 from fluxlike.kernels.meshes import is_split, on_any_mesh
 from fluxlike.kernels.reduce import masked

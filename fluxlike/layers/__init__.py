@@ -1,20 +1,6 @@
 """The built-in layers and activation functions, one file a family."""
 
-from fluxlike.layers.attention import MultiHeadAttention
-from fluxlike.layers.basic import Bilinear, Dense, PReLU, Scale
-from fluxlike.layers.cells import GRUCell, GRUv3Cell, LSTMCell, RNNCell
-from fluxlike.layers.containers import (
-    Chain,
-    Maxout,
-    PairwiseFusion,
-    Parallel,
-    Remat,
-    SkipConnection,
-)
-from fluxlike.layers.conv import Conv, ConvTranspose, CrossCor, DepthwiseConv
-from fluxlike.layers.dropout import AlphaDropout, Dropout
-from fluxlike.layers.embedding import Embedding, EmbeddingBag
-from fluxlike.layers.functions import (
+from fluxlike.layers.activation_functions import (
     celu,
     elu,
     gelu,
@@ -44,7 +30,23 @@ from fluxlike.layers.functions import (
     tanhshrink,
     trelu,
 )
+from fluxlike.layers.attention import MultiHeadAttention
+from fluxlike.layers.autosizing import autosize
+from fluxlike.layers.basic import Bilinear, Dense, PReLU, Scale
+from fluxlike.layers.cells import GRUCell, GRUv3Cell, LSTMCell, RNNCell
+from fluxlike.layers.containers import (
+    Chain,
+    Maxout,
+    PairwiseFusion,
+    Parallel,
+    Remat,
+    SkipConnection,
+)
+from fluxlike.layers.conv import Conv, ConvTranspose, CrossCor, DepthwiseConv
+from fluxlike.layers.dropout import AlphaDropout, Dropout
+from fluxlike.layers.embedding import Embedding, EmbeddingBag
 from fluxlike.layers.norm import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm, normalise
+from fluxlike.layers.outputs import activations
 from fluxlike.layers.pool import (
     AdaptiveMaxPool,
     AdaptiveMeanPool,
@@ -62,13 +64,11 @@ from fluxlike.layers.recurrent import (
     Recurrence,
     initialstates,
 )
-from fluxlike.layers.reparam import SpectralNorm, WeightNorm
 from fluxlike.layers.resize import PixelShuffle, Upsample
 from fluxlike.layers.shapes import flatten, from_layout
-from fluxlike.layers.sizing import outputsize, summary
 from fluxlike.layers.stacked import Ensemble, Stack
-from fluxlike.layers.unsized import autosize
-from fluxlike.layers.watch import activations
+from fluxlike.layers.summaries import outputsize, summary
+from fluxlike.layers.weight_norms import SpectralNorm, WeightNorm
 
 __all__ = [
     "AdaptiveMaxPool", "AdaptiveMeanPool", "AlphaDropout", "BatchNorm", "Bidirectional", "Bilinear",

@@ -7,22 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike import checks, masks
-from fluxlike.convert import as_array, as_float
-from fluxlike.core.arrays import is_traced
-from fluxlike.core.edit import testmode
+from fluxlike.core.arrays import is_fixed, is_traced
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.names import named
-from fluxlike.init import Init, glorot_uniform
+from fluxlike.editing.freeze import testmode
+from fluxlike.inputs import checks, masks, value_checks
+from fluxlike.inputs.convert import as_array, as_float
 from fluxlike.kernels import attention
 from fluxlike.kernels.precision import matmul
+from fluxlike.layers.activation_functions import identity
 from fluxlike.layers.basic import Dense, plus_bias
-from fluxlike.layers.functions import identity
+from fluxlike.layers.initialisers import Init, glorot_uniform
 from fluxlike.layers.norm import RMSNorm
 from fluxlike.layers.positions import checked_positions, checked_slowing, rotated, within
-from fluxlike.seeding import split_key
-from fluxlike.wrong_mode import training_or_warn
+from fluxlike.passes.mode_warning import training_or_warn
+from fluxlike.runtime.seeding import split_key
 
 
 @named
@@ -36,9 +36,9 @@ class KVCache(NamedTuple):
 
 def _doubt_if_causal(mask: Any) -> None:
     """PyTorch's `(T, T)` mask fits as padding if `N` is `T`. Few rows may look so by chance."""
-    if checks.is_fixed(*mask.shape) and len(mask) >= 8:
+    if is_fixed(*mask.shape) and len(mask) >= 8:
         past = jnp.tri(len(mask), dtype=bool)
-        checks.doubt(
+        value_checks.doubt(
             (mask == past).all() | (mask != past).all(),
             "this mask looks causal, but one of rank 2 is read as (N, keys). Pass causal=True; or "
             "if it is padding, pass mask[:, None, None]",
@@ -290,7 +290,7 @@ class MultiHeadAttention(Layer):
         if self._window is not None:
             seen &= within(self._window, here, everywhere)
         y = self._attend(self._rotated(q, here), k, v, seen, False, bias)
-        return checks.poison(y, end <= room), KVCache(k, v, end)
+        return value_checks.poison(y, end <= room), KVCache(k, v, end)
 
     def _input_type(self) -> Any:
         return next(x for x in jax.tree.leaves(self.q_proj) if x.ndim == 2).dtype
@@ -386,7 +386,7 @@ class MultiHeadAttention(Layer):
             of_queries = of_keys[:, keys - queries :]
         else:
             raise ShapeError(f"positions= covers {keys} keys, too few for {queries} queries")
-        known = positions is None and checks.is_fixed(keys, queries)
+        known = positions is None and is_fixed(keys, queries)
         if self._window is not None and not (known and max(keys, queries) <= self._window):
             near = within(self._window, of_queries, of_keys)
             mask = near if mask is None else mask & near

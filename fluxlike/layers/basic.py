@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike import checks
-from fluxlike.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer, Size
-from fluxlike.init import Init, glorot_uniform, ones, param, zeros
+from fluxlike.inputs import checks
+from fluxlike.inputs.convert import as_float
 from fluxlike.kernels.precision import broadcast, einsum, matmul
-from fluxlike.layers.functions import Activation, identity
+from fluxlike.layers.activation_functions import Activation, identity
+from fluxlike.layers.initialisers import Init, glorot_uniform, ones, param, zeros
+from fluxlike.metrics.probabilities import note_output
 from fluxlike.onehot import OneHotArray
-from fluxlike.provenance import note_output
 
 
 def new_bias(bias: bool, shape: int | tuple[int, ...], dtype: Any) -> jax.Array | None:

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax.nn import sigmoid
 
-from fluxlike import checks
-from fluxlike.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer, Size
-from fluxlike.init import Init, glorot_uniform, param
+from fluxlike.inputs import checks
+from fluxlike.inputs.convert import as_float
 from fluxlike.kernels.precision import broadcast, matmul
 from fluxlike.kernels.recurrence import Gates, State
+from fluxlike.layers.activation_functions import Activation, tanh
 from fluxlike.layers.basic import input_of, new_bias, plus_bias
-from fluxlike.layers.functions import Activation, tanh
-from fluxlike.seeding import split_key
+from fluxlike.layers.initialisers import Init, glorot_uniform, param
+from fluxlike.runtime.seeding import split_key
 
 
 class Cell(Layer):

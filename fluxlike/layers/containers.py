@@ -10,13 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike import checks, masks
-from fluxlike.convert import as_array, is_foreign
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
-from fluxlike.layers.keywords import Caller, Function, run
-from fluxlike.parts import sliced
-from fluxlike.transforms import checkpointed
+from fluxlike.editing.rewrite import sliced
+from fluxlike.inputs import checks, masks
+from fluxlike.inputs.convert import as_array, is_foreign
+from fluxlike.layers.routing import Caller, Function, run
+from fluxlike.passes.transforms import checkpointed
 
 # Functions of two arguments, which as a connection are folded over any number of outputs.
 _FOLDED = (jnp.add, jnp.multiply, jnp.maximum, jnp.minimum, operator.add, operator.mul)

@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike import checks, masks
-from fluxlike.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer, Size
-from fluxlike.init import Init, glorot_uniform, param
+from fluxlike.inputs import checks, masks
+from fluxlike.inputs.convert import as_float
 from fluxlike.kernels.conv import Geometry, correlate
+from fluxlike.layers.activation_functions import Activation, identity
 from fluxlike.layers.basic import activate, new_bias, plus_bias
-from fluxlike.layers.functions import Activation, identity
+from fluxlike.layers.initialisers import Init, glorot_uniform, param
 from fluxlike.layers.shapes import Pad, check_fit, check_image, padding
 
 PerAxis = int | Sequence[int]

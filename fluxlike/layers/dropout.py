@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike import checks
-from fluxlike.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
+from fluxlike.inputs import checks
+from fluxlike.inputs.convert import as_float
 from fluxlike.kernels import dropping
-from fluxlike.wrong_mode import training_or_warn
+from fluxlike.passes.mode_warning import training_or_warn
 
 _SELU_FLOOR = -1.7580993408473766  # the limit of selu at minus infinity
 _MOST_AXES = 64  # NumPy's limit; the input's own rank is not known until the call

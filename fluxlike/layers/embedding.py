@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike import checks, masks
-from fluxlike.convert import from_foreign, host_or_jax
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
-from fluxlike.init import Init, normal, param
+from fluxlike.inputs import checks, masks, value_checks
+from fluxlike.inputs.convert import from_foreign, host_or_jax
 from fluxlike.kernels.precision import look_up
 from fluxlike.kernels.reduce import masked
+from fluxlike.layers.initialisers import Init, normal, param
 from fluxlike.onehot import OneHotArray
 
 
@@ -29,9 +29,9 @@ def _indices(x: Any, vocab: int, mask: Any) -> tuple[Any, Any]:
 
 
 def _rows(table: jax.Array, indices: Any, mask: Any) -> jax.Array:
-    good = checks.in_range(indices, len(table), "index", mask)
+    good = value_checks.in_range(indices, len(table), "index", mask)
     rows = look_up(table, indices)
-    return checks.poison(rows if mask is None else jnp.where(mask[..., None], rows, 0), good)
+    return value_checks.poison(rows if mask is None else jnp.where(mask[..., None], rows, 0), good)
 
 
 def _is_ragged(x: Any) -> bool:

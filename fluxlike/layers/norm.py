@@ -10,20 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fluxlike import checks, masks
-from fluxlike.convert import as_float, host_or_jax
 from fluxlike.core.arrays import at_least_f32, is_inexact
 from fluxlike.core.errors import ShapeError, TooFewValues, public, warn
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.names import name_of, named
-from fluxlike.init import ones, param, zeros
+from fluxlike.inputs import checks, masks, value_checks
+from fluxlike.inputs.convert import as_float, host_or_jax
 from fluxlike.kernels.norm import standardise
 from fluxlike.kernels.precision import broadcast
 from fluxlike.kernels.reduce import average, group_moments, masked, moments, plain_moments, squared
+from fluxlike.layers.activation_functions import Activation, identity
 from fluxlike.layers.basic import activate, plus_bias
-from fluxlike.layers.functions import Activation, identity
-from fluxlike.provenance import note_output
-from fluxlike.wrong_mode import training_or_warn
+from fluxlike.layers.initialisers import ones, param, zeros
+from fluxlike.metrics.probabilities import note_output
+from fluxlike.passes.mode_warning import training_or_warn
 
 
 def _standardised(x: jax.Array, mean: Any, variance: jax.Array, eps: float) -> jax.Array:
@@ -106,7 +106,7 @@ def _positions(x: jax.Array, mask: Any) -> tuple[jax.Array, Any]:
     mask = masks.boolean(mask)
     pooled = math.prod(x.shape[1:-1]) == 1 and (x.ndim == 2 or not masks.fits(mask, x.shape))
     if x.ndim == 2 and mask.shape == x.shape:
-        checks.doubt(
+        value_checks.doubt(
             mask != mask[:, :1],
             f"a norm got a mask of its input's own shape, {x.shape}, and reads it as that of "
             "sequences that were pooled: a row counts if any of it is True. If that is meant, put "
@@ -191,7 +191,7 @@ class _RunningNorm(_Norm):
             y = self._output(_standardised(wide, mean, variance, self.eps), x.dtype, mask)
         if mask is not None:
             count = jnp.broadcast_to(mask, x.shape).sum(axes, keepdims=True)
-            checks.doubt(
+            value_checks.doubt(
                 count == 1,
                 f"the mask leaves {type(self).__name__} one value a channel, which gives zeros "
                 "whatever it is. Leave out such a " + ("batch" if self._over_batch else "row"),

@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from fluxlike import checks, masks
-from fluxlike.convert import as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
+from fluxlike.inputs import checks, masks
+from fluxlike.inputs.convert import as_float
 from fluxlike.kernels.pool import Window, adaptive_pool, kept_max, kept_mean, max_pool, mean_pool
 from fluxlike.layers.shapes import Pad, check_fit, check_image, padding
 

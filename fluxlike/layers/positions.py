@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.convert import as_array, exact
 from fluxlike.core.errors import ShapeError
+from fluxlike.inputs.convert import as_array, exact
 
 
 def checked_slowing(value: Any, pairs: int) -> tuple[float, ...]:

@@ -7,24 +7,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike import checks, masks
-from fluxlike.convert import as_array
-from fluxlike.core.crossing import Crossing
 from fluxlike.core.display import header
 from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.names import name_of
 from fluxlike.core.walk import walk
-from fluxlike.init import Init, glorot_uniform
+from fluxlike.inputs import checks, masks
+from fluxlike.inputs.convert import as_array
 from fluxlike.kernels.recurrence import recur
+from fluxlike.layers.activation_functions import Activation, tanh
 from fluxlike.layers.cells import Cell, GRUCell, GRUv3Cell, LSTMCell, RNNCell
 from fluxlike.layers.containers import Remat
-from fluxlike.layers.functions import Activation, tanh
-from fluxlike.layers.keywords import Caller, takes
+from fluxlike.layers.initialisers import Init, glorot_uniform
 from fluxlike.layers.norm import BatchNorm
-from fluxlike.layers.reparam import SpectralNorm, WeightNorm
+from fluxlike.layers.routing import Caller, takes
+from fluxlike.layers.weight_norms import SpectralNorm, WeightNorm
 from fluxlike.onehot import OneHotArray
-from fluxlike.transforms import Loop
+from fluxlike.passes.crossing import Crossing
+from fluxlike.passes.transforms import Loop
 
 
 def _sequence(x: Any, mask: Any) -> tuple[Any, Any, int]:

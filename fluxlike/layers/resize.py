@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike import checks, masks
-from fluxlike.convert import as_float
-from fluxlike.core.arrays import at_least_f32
+from fluxlike.core.arrays import at_least_f32, is_fixed
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
+from fluxlike.inputs import checks, masks, value_checks
+from fluxlike.inputs.convert import as_float
 from fluxlike.kernels.interpolation import interpolate
 from fluxlike.kernels.precision import copies
 from fluxlike.layers.shapes import check_image
@@ -85,7 +85,7 @@ class Upsample(Layer):
         repeats = self.mode == "nearest" and self.size is None and not np.mod(self.scale, 1).any()
         if mask is not None and not repeats:
             mask = masks.boolean(mask)
-            checks.doubt(
+            value_checks.doubt(
                 mask != mask.any(tuple(range(1, mask.ndim)), keepdims=True),
                 "Upsample stretches a row's padding along with its items, unless it repeats each "
                 "one: use mode='nearest' with a whole scale, or resize rows before padding them",
@@ -104,7 +104,7 @@ class Upsample(Layer):
         old = x.shape[axis]
         if self.mode == "nearest" and size % old == 0:
             return jnp.repeat(x, size // old, axis)
-        locate = self._sources if checks.is_fixed(old, size) else self._free_sources
+        locate = self._sources if is_fixed(old, size) else self._free_sources
         below, above, share = locate(old, size)
         if self.mode == "nearest":
             return jnp.take(x, below, axis, mode="clip")
@@ -139,7 +139,7 @@ class Upsample(Layer):
 
 def _scaled(size: Any, scale: Any) -> Any:
     """`floor(scale * size)`. A free size takes only integers, so there the scale is a fraction."""
-    if checks.is_fixed(size):
+    if is_fixed(size):
         return int(np.floor(scale * np.int64(size)))
     top, bottom = Fraction(float(scale)).limit_denominator(1000).as_integer_ratio()
     sizes = np.arange(2**16)

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-from fluxlike import checks
-from fluxlike.convert import as_array, host_or_jax
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.names import named
+from fluxlike.inputs import checks
+from fluxlike.inputs.convert import as_array, host_or_jax
 
 Pad = int | str | Sequence[int | Sequence[int]]
 Pairs = tuple[tuple[int, int], ...]

@@ -8,16 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike import checks
 from fluxlike.core.arrays import is_inexact, is_traced
 from fluxlike.core.display import header
 from fluxlike.core.errors import ShapeError, TrainingError
 from fluxlike.core.layer import Layer, remake, scope_of
 from fluxlike.core.paths import flatten
 from fluxlike.core.walk import fields
-from fluxlike.layers.keywords import Caller
-from fluxlike.members import member
-from fluxlike.transforms import Loop, checkpointed, is_compiling, vmap
+from fluxlike.inputs import checks, value_checks
+from fluxlike.layers.routing import Caller
+from fluxlike.passes.stacked_rows import member
+from fluxlike.passes.transforms import Loop, checkpointed, is_compiling, vmap
 
 
 def _stacked(members: tuple) -> Any:
@@ -77,11 +77,13 @@ class _Members(Layer):
 
     def __getitem__(self, index: Any) -> Any:
         if is_traced(index):
-            good = checks.in_range(
+            good = value_checks.in_range(
                 jnp.where(index < 0, index + self.count, index), self.count, "member"
             )
             picked = member(self.layers, index)
-            return jax.tree.map(lambda x: checks.poison(x, good) if is_inexact(x) else x, picked)
+            return jax.tree.map(
+                lambda x: value_checks.poison(x, good) if is_inexact(x) else x, picked
+            )
         if isinstance(index, slice):
             raise TypeError("members cannot be sliced; pick them, as in Chain(*list(stack)[:2])")
         if not -self.count <= operator.index(index) < self.count:

@@ -4,7 +4,7 @@ from fluxlike.models.bert_family import bert
 from fluxlike.models.gpt_family import gpt2
 from fluxlike.models.llama_family import llama
 from fluxlike.models.pretrained import from_pretrained, save_pretrained
-from fluxlike.models.residual import resnet
+from fluxlike.models.resnet_family import resnet
 from fluxlike.models.vit_family import vit
 
 __all__ = ["bert", "from_pretrained", "gpt2", "llama", "resnet", "save_pretrained", "vit"]

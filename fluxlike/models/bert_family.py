@@ -5,10 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike import checks, masks
-from fluxlike.convert import host_or_jax
 from fluxlike.core.errors import ShapeError, public
-from fluxlike.init import Init
+from fluxlike.inputs import checks, masks
+from fluxlike.inputs.convert import host_or_jax
 from fluxlike.layers import (
     Chain,
     Dense,
@@ -19,6 +18,7 @@ from fluxlike.layers import (
     relu,
     tanh,
 )
+from fluxlike.layers.initialisers import Init
 from fluxlike.models.config import Config
 from fluxlike.models.family import Configured, Family, config_of
 from fluxlike.models.hub import Source, Tensor

@@ -6,8 +6,9 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fluxlike import checks, layers
+from fluxlike import layers
 from fluxlike.core.errors import CheckpointError
+from fluxlike.inputs import checks
 
 _ACTIVATIONS = {
     **dict.fromkeys(["gelu", "gelu_python"], layers.gelu_erf),

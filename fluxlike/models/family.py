@@ -10,12 +10,11 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from fluxlike import checks
-from fluxlike.core.errors import CheckpointError
+from fluxlike.core.errors import CheckpointError, listed
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten
-from fluxlike.init import Init, Initialiser, param, truncated_normal, zeros
-from fluxlike.interop.wording import listed
+from fluxlike.inputs import checks
+from fluxlike.layers.initialisers import Init, Initialiser, param, truncated_normal, zeros
 from fluxlike.models.config import Config
 from fluxlike.models.hub import Repository, Source, Tensor
 from fluxlike.models.tables import Table

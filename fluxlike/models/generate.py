@@ -8,20 +8,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike import checks
-from fluxlike.convert import host_or_jax
+from fluxlike.compiling.programs import run_compiled
 from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.layer import Layer
-from fluxlike.core.passes import under_transform
+from fluxlike.core.pass_state import under_transform
 from fluxlike.core.paths import flatten, substitute
 from fluxlike.data.padding import batchseq, bucket
-from fluxlike.data.placement import without_mesh
+from fluxlike.distributed.placement import without_mesh
+from fluxlike.inference.predict import placement_of
+from fluxlike.inputs import checks
+from fluxlike.inputs.convert import host_or_jax
 from fluxlike.layers import Dense
 from fluxlike.models.family import Configured
 from fluxlike.models.transformer import LanguageModel
-from fluxlike.seeding import checked_key, raw_key
-from fluxlike.training import tuning
-from fluxlike.training.inference import placement_of, run_compiled
+from fluxlike.runtime import tuning
+from fluxlike.runtime.seeding import checked_key, raw_key
 
 _SMALLEST_BUCKET = 16
 

@@ -14,8 +14,8 @@ import numpy as np
 import safetensors
 
 from fluxlike.core.errors import CheckpointError, warn
-from fluxlike.environment import optional
 from fluxlike.models.config import Config
+from fluxlike.runtime.environment import optional
 
 Source = str | os.PathLike[str]
 

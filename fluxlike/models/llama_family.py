@@ -4,10 +4,10 @@ from typing import Any
 
 import jax
 
-from fluxlike import checks
 from fluxlike.core.errors import public
-from fluxlike.init import Init
+from fluxlike.inputs import checks
 from fluxlike.layers import Chain, Dense, Dropout, Embedding, MultiHeadAttention, RMSNorm
+from fluxlike.layers.initialisers import Init
 from fluxlike.models import rotary
 from fluxlike.models.config import Config
 from fluxlike.models.family import Configured, Family, config_of, tie_output

@@ -8,23 +8,22 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from fluxlike import checks
 from fluxlike.core.arrays import at_least_f32, is_half, is_traced
-from fluxlike.core.edit import freeze, remark, thaw
-from fluxlike.core.errors import public, warn
+from fluxlike.core.errors import listed, public, warn
 from fluxlike.core.layer import Layer, remake
 from fluxlike.core.paths import flatten, matches, matching
 from fluxlike.core.tree import join
 from fluxlike.core.walk import fields, layers_in
-from fluxlike.init import kaiming_uniform, param, zeros
-from fluxlike.interop.wording import listed
+from fluxlike.editing.freeze import freeze, thaw
+from fluxlike.editing.replace import map_layers
+from fluxlike.editing.rewrite import remark, uses_of_parts
+from fluxlike.inputs import checks
 from fluxlike.kernels.precision import matmul
 from fluxlike.layers import Dense, SpectralNorm, WeightNorm
 from fluxlike.layers.basic import activate, input_of, plus_bias
+from fluxlike.layers.initialisers import kaiming_uniform, param, zeros
 from fluxlike.models.family import Configured
-from fluxlike.parts import uses_of_parts
-from fluxlike.seeding import checked_key
-from fluxlike.values import map_layers
+from fluxlike.runtime.seeding import checked_key
 
 T = TypeVar("T")
 _DOWN = kaiming_uniform(gain=3**-0.5)  # within one over the root of the inputs

@@ -12,23 +12,23 @@ import jax
 import jax.numpy as jnp
 import safetensors.numpy
 
-from fluxlike import transfer
 from fluxlike.checkpoint.compare import outline
 from fluxlike.checkpoint.structure import encode
 from fluxlike.core.errors import CheckpointError, public
 from fluxlike.core.paths import Form, flatten
 from fluxlike.core.tree import join
 from fluxlike.core.walk import layers_in
+from fluxlike.editing.casts import cast_arrays
 from fluxlike.models.bert_family import BertFamily
 from fluxlike.models.config import Config
 from fluxlike.models.gpt_family import GPT2Family
 from fluxlike.models.hub import Repository, Source
 from fluxlike.models.llama_family import LlamaFamily
 from fluxlike.models.lora import LoRA
-from fluxlike.models.residual import depth_of, pretrained_resnet
+from fluxlike.models.resnet_family import depth_of, pretrained_resnet
 from fluxlike.models.transformer import LanguageModel, unwrapped
 from fluxlike.models.vit_family import ViTFamily
-from fluxlike.values import cast_arrays
+from fluxlike.runtime import transfer
 
 _FAMILIES = BertFamily(), GPT2Family(), LlamaFamily(), ViTFamily()
 # Settings that do not change the outputs in test mode. The last three are dropout's.

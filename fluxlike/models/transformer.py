@@ -6,17 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike import checks, masks
-from fluxlike.convert import host_or_jax
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.core.walk import layers_in
-from fluxlike.init import Init
+from fluxlike.editing.replace import map_layers
+from fluxlike.inputs import checks, masks
+from fluxlike.inputs.convert import host_or_jax
 from fluxlike.kernels.precision import matmul
 from fluxlike.layers import Chain, Dense, Embedding, Remat, Stack
 from fluxlike.layers.attention import KVCache
+from fluxlike.layers.initialisers import Init
 from fluxlike.onehot import OneHotArray
-from fluxlike.values import map_layers
 
 
 class TransformerBlock(Layer):

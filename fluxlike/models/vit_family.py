@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike import checks
-from fluxlike.convert import as_float
+from fluxlike.core.arrays import is_fixed
 from fluxlike.core.errors import ShapeError, public
-from fluxlike.init import Init, param
+from fluxlike.inputs import checks
+from fluxlike.inputs.convert import as_float
 from fluxlike.kernels.precision import broadcast
 from fluxlike.layers import (
     Chain,
@@ -21,6 +21,7 @@ from fluxlike.layers import (
     Scale,
     swish,
 )
+from fluxlike.layers.initialisers import Init, param
 from fluxlike.models.config import Config
 from fluxlike.models.family import Configured, Family, config_of
 from fluxlike.models.hub import Source, Tensor
@@ -99,7 +100,7 @@ def _block(config: Config, init: Init) -> TransformerBlock:
 
 def _bicubic(old: int, new: int) -> Any:
     """The `(new, old)` matrix of PyTorch's bicubic resizing, which is not `jax.image.resize`'s."""
-    xp: Any = np if checks.is_fixed(new) else jnp  # a free size is known only when the file runs
+    xp: Any = np if is_fixed(new) else jnp  # a free size is known only when the file runs
     centres = (xp.arange(new, dtype=float)[:, None] + 0.5) * old / xp.asarray(new, float) - 0.5
     taps = xp.floor(centres) + xp.arange(-1.0, 3)[None]
     d, a = abs(taps - centres), -0.75

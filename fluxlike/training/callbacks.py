@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from fluxlike import checks
 from fluxlike.core.errors import warn
+from fluxlike.inputs import checks
 from fluxlike.training.history import History
 from fluxlike.training.resume import numbered
 from fluxlike.training.trainer import Trainer

@@ -4,7 +4,9 @@ import dataclasses
 from typing import Any
 
 from fluxlike.data.feed import Feed
-from fluxlike.training.history import History, Tally
+from fluxlike.data.reader import Reader
+from fluxlike.metrics.tally import Tally
+from fluxlike.training.history import History
 
 
 @dataclasses.dataclass
@@ -41,3 +43,19 @@ class Cursor:
         if self.provisional:
             self.steps.pop()
         self.provisional = []
+
+
+@dataclasses.dataclass
+class Books:
+    """What a trainer keeps on the host from one `fit` to the next."""
+
+    cursor: Cursor = dataclasses.field(default_factory=Cursor)
+    history: History = dataclasses.field(default_factory=History)
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    reader: Reader = dataclasses.field(default_factory=Reader)
+    origins: list[Any] = dataclasses.field(default_factory=list)  # of the epoch that is under way
+    zero: int | None = None  # while steps are dispatched: the step count at the epoch's start
+    fitting: bool = False
+    stop_asked: bool = False
+    stopped: bool = False
+    carry_assigned: bool = False

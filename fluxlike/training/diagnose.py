@@ -12,10 +12,10 @@ import numpy as np
 from fluxlike.core.arrays import is_inexact, is_traced
 from fluxlike.core.display import header
 from fluxlike.core.errors import BadValue, TrainingError, claim
-from fluxlike.core.mode import watching
-from fluxlike.core.passes import Scope
+from fluxlike.core.pass_state import Scope
 from fluxlike.core.paths import by_path
 from fluxlike.core.tree import join
+from fluxlike.passes.run import watching
 from fluxlike.training.objective import Objective, part_of
 
 _HUGE = 1e18

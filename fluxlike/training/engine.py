@@ -13,16 +13,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlike.compiling.programs import Compilations
 from fluxlike.core.arrays import different_devices, is_key
 from fluxlike.core.errors import TrainingError
 from fluxlike.data.batches import Batch, Span, gather
-from fluxlike.data.placement import Placement
-from fluxlike.training import tuning
+from fluxlike.distributed.placement import Placement
+from fluxlike.metrics.report import Report, give_warnings
+from fluxlike.metrics.tally import Tally
+from fluxlike.runtime import tuning
 from fluxlike.training.diagnose import diagnose
-from fluxlike.training.history import Tally
 from fluxlike.training.interrupt import uninterrupted
-from fluxlike.training.programs import Compilations
-from fluxlike.training.report import Report, give_warnings
 from fluxlike.training.step import State, Status, Step
 
 _POLL_STEPS, _POLL_SECONDS = 16, 0.02

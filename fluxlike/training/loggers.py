@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from fluxlike.environment import optional
+from fluxlike.runtime.environment import optional
 from fluxlike.training.callbacks import survivable
 from fluxlike.training.history import History
 from fluxlike.training.trainer import Trainer

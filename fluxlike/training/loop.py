@@ -1,7 +1,6 @@
 """The loop of `fit`: stretches of steps, with validation and callbacks between them."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,32 +10,16 @@ import numpy as np
 from fluxlike.core.errors import TooFewValues, TrainingError, warn
 from fluxlike.data.batches import Batch, Span
 from fluxlike.data.feed import Feed
-from fluxlike.data.reader import Reader
-from fluxlike.training.cursor import Cursor
-from fluxlike.training.history import History, Tally
-from fluxlike.training.inference import Evaluator
+from fluxlike.inference.evaluate import Evaluator
+from fluxlike.metrics.report import batch_size
+from fluxlike.metrics.tally import Tally
+from fluxlike.training.cursor import Books
+from fluxlike.training.history import History
 from fluxlike.training.interrupt import uninterrupted
 from fluxlike.training.progress import Progress
-from fluxlike.training.report import batch_size
 from fluxlike.training.run import Run
 
 _AGREE_STEPS = 16  # how often several processes ask each other whether to stop
-
-
-@dataclasses.dataclass
-class Books:
-    """What a trainer keeps on the host from one `fit` to the next."""
-
-    cursor: Cursor = dataclasses.field(default_factory=Cursor)
-    history: History = dataclasses.field(default_factory=History)
-    notes: dict[str, Any] = dataclasses.field(default_factory=dict)
-    reader: Reader = dataclasses.field(default_factory=Reader)
-    origins: list[Any] = dataclasses.field(default_factory=list)  # of the epoch that is under way
-    zero: int | None = None  # while steps are dispatched: the step count at the epoch's start
-    fitting: bool = False
-    stop_asked: bool = False
-    stopped: bool = False
-    carry_assigned: bool = False
 
 
 class Fit:

@@ -13,10 +13,10 @@ from fluxlike.core.arrays import at_least_f32
 from fluxlike.core.errors import ShapeError, warn
 from fluxlike.core.paths import Form, flatten, substitute
 from fluxlike.core.tree import is_layer
+from fluxlike.editing.casts import cast_arrays
 from fluxlike.kernels.precision import with_wide_sums
+from fluxlike.metrics.report import UNEVEN, Collect, Fixed, Report, batch_size, data_of, measure
 from fluxlike.training.optimise import View
-from fluxlike.training.report import UNEVEN, Collect, Fixed, Report, batch_size, data_of, measure
-from fluxlike.values import cast_arrays
 
 
 class Outcome(NamedTuple):

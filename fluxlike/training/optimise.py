@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import optax
 
-from fluxlike.convert import as_array
 from fluxlike.core import paths as core_paths
 from fluxlike.core.arrays import device_clash
 from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.paths import Form, flatten, matches, matching, substitute
 from fluxlike.core.tree import Slot, Tied, split, statics
 from fluxlike.core.walk import warn_of_twins
+from fluxlike.inputs.convert import as_array
 
 T = TypeVar("T")
 _GAPS = (Tied, optax.MaskedNode)

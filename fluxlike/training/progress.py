@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from tqdm import tqdm
 
-from fluxlike.environment import in_notebook
+from fluxlike.runtime.environment import in_notebook
 
 _FORMAT = "{desc} |{bar:10}| {n_fmt}/{total_fmt}, {remaining} left, {rate_fmt}{postfix}"
 

@@ -13,11 +13,11 @@ from fluxlike.core.arrays import is_half
 from fluxlike.core.errors import CheckpointError, warn
 from fluxlike.core.paths import flatten
 from fluxlike.core.tree import join
-from fluxlike.training import moments
-from fluxlike.training.cursor import Cursor
-from fluxlike.training.history import History, Tally
+from fluxlike.metrics.tally import Tally
+from fluxlike.training import optimiser_state
+from fluxlike.training.cursor import Books, Cursor
+from fluxlike.training.history import History
 from fluxlike.training.interrupt import uninterrupted
-from fluxlike.training.loop import Books
 from fluxlike.training.run import Run, carry_over
 from fluxlike.training.step import Status
 
@@ -38,15 +38,15 @@ def write(path: checkpoint.Path, run: Run, books: Books) -> None:
     }
     content = {
         "model": engine.step.objective.form.build(state.arrays),
-        "optimizer": moments.by_path(state.optimizer),
+        "optimizer": optimiser_state.by_path(state.optimizer),
         "status": status._replace(halted=0)._asdict(),
         "cursor": vars(cursor) | {"position": position, "tally": tally.sums},
         "history": dict(books.history),
         "version": VERSION,
-        "rules": moments.rules(run.settings.optimizer),
+        "rules": optimiser_state.rules(run.settings.optimizer),
         "cohorts": [tuple(cohort) for cohort in engine.step.cohorts],
         "average": dict(zip(engine.step.paths, state.average, strict=False)),
-        "carry": moments.by_path(state.carry),
+        "carry": optimiser_state.by_path(state.carry),
         "rows": rows,
         "notes": books.notes,
     }
@@ -96,7 +96,7 @@ def restore(path: checkpoint.Path, run: Run, books: Books) -> None:
         tally = Tally(entries["cursor"]["tally"], entries["rows"])
         cursor = Cursor(**entries["cursor"] | {"tally": tally})
         history = History(entries["history"])
-        cohorts = tuple(moments.Cohort(*cohort) for cohort in entries["cohorts"])
+        cohorts = tuple(optimiser_state.Cohort(*cohort) for cohort in entries["cohorts"])
         notes, averages, carry = (dict(entries[name]) for name in ("notes", "average", "carry"))
     step, state, layout = run.prepare(saved.build(_outline(run, saved), "model"), status)
     optimizer = _filled(path, "optimizer", entries["optimizer"], state.optimizer)
@@ -116,10 +116,11 @@ def restore(path: checkpoint.Path, run: Run, books: Books) -> None:
 
 def _filled(path: checkpoint.Path, entry: str, saved: dict[str, Any], fresh: Any) -> Any:
     """A state with the file's arrays, which must be exactly those that it has."""
-    wanted = moments.by_path(fresh)
+    wanted = optimiser_state.by_path(fresh)
     with checkpoint.reading(path):
         kinds = {
-            n: (moments.kind(saved.get(n)), moments.kind(wanted.get(n))) for n in wanted | saved
+            n: (optimiser_state.kind(saved.get(n)), optimiser_state.kind(wanted.get(n)))
+            for n in wanted | saved
         }
         if lines := [
             f"{entry}.{name}: the file has {found}, expected {expected}"
@@ -127,13 +128,13 @@ def _filled(path: checkpoint.Path, entry: str, saved: dict[str, Any], fresh: Any
             if found != expected
         ]:
             raise checkpoint.mismatch(lines)
-    return moments.with_values(fresh, [saved[name] for name in wanted])
+    return optimiser_state.with_values(fresh, [saved[name] for name in wanted])
 
 
 def _differences(entries: dict[str, Any], run: Run, state: Any) -> list[str]:
     """The ways in which the saved run was set up otherwise than this one, though it fits."""
-    found, fresh = [], moments.by_path(state.optimizer)
-    rules = moments.rules(run.settings.optimizer)
+    found, fresh = [], optimiser_state.by_path(state.optimizer)
+    rules = optimiser_state.rules(run.settings.optimizer)
     if entries["rules"] and rules and entries["rules"] != rules:
         found.append(
             f"used {entries['rules']}, and this optimiser {rules} takes its state as it is"

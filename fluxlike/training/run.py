@@ -9,20 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlike.compiling import programs
+from fluxlike.compiling.outside import Outside
 from fluxlike.core.arrays import at_least_f32, is_half, narrow
 from fluxlike.core.errors import warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import substitute
 from fluxlike.data.batches import Batch, Span
-from fluxlike.data.placement import Placement
-from fluxlike.training import moments, programs
+from fluxlike.distributed.placement import Placement
+from fluxlike.metrics.tally import Tally
+from fluxlike.runtime.transfer import concrete
+from fluxlike.training import optimiser_state
 from fluxlike.training.engine import Engine
-from fluxlike.training.history import Tally
 from fluxlike.training.objective import Objective, part_of
 from fluxlike.training.optimise import View, checked_start
-from fluxlike.training.outside import Outside
 from fluxlike.training.step import State, Status, Step
-from fluxlike.transfer import concrete
 
 _OFTEN = 3  # recompilations for a changed setting
 _DATA = (Layer, jax.Array, np.ndarray, np.number, int, float)  # could be passed in the batch
@@ -108,11 +109,11 @@ class Run:
         )
         if kind not in self._starters:
             shapes = jax.eval_shape(init, tree)
-            layout = moments.with_values(
+            layout = optimiser_state.with_values(
                 shapes,
                 [
                     place.for_state(x.value.shape, None if x.param is None else params[x.param])
-                    for x in moments.leaves(shapes, view.treedef)
+                    for x in optimiser_state.leaves(shapes, view.treedef)
                 ],
             )
             self._starters = {kind: (jax.jit(init, out_shardings=layout), layout)}
@@ -148,12 +149,12 @@ class Run:
         fresh = [
             path
             for path, x in zip(paths, params, strict=True)
-            if path in reset or moments.kind(before.get(path)) != moments.kind(x)
+            if path in reset or optimiser_state.kind(before.get(path)) != optimiser_state.kind(x)
         ]
-        kept = moments.by_path(old.optimizer)
-        new = moments.leaves(state.optimizer, step.objective.view.treedef)
+        kept = optimiser_state.by_path(old.optimizer)
+        new = optimiser_state.leaves(state.optimizer, step.objective.view.treedef)
         stays = [
-            moments.kind(kept.get(x.path)) == moments.kind(x.value)
+            optimiser_state.kind(kept.get(x.path)) == optimiser_state.kind(x.value)
             and (x.param is None or paths[x.param] not in fresh)
             for x in new
         ]
@@ -163,11 +164,11 @@ class Run:
             x if path in fresh else before[path] for path, x in zip(paths, params, strict=True)
         ]
         old_start = jax.tree.leaves(self._start(step.objective.view, earlier)[0])
-        values = moments.shifted(values, old_start, [x.value for x in new])
-        optimizer = moments.with_values(state.optimizer, values)
-        counted = moments.leaves(optimizer, step.objective.view.treedef)
+        values = optimiser_state.shifted(values, old_start, [x.value for x in new])
+        optimizer = optimiser_state.with_values(state.optimizer, values)
+        counted = optimiser_state.leaves(optimizer, step.objective.view.treedef)
         step = dataclasses.replace(
-            step, cohorts=moments.with_cohort(old_step.cohorts, fresh, paths, counted)
+            step, cohorts=optimiser_state.with_cohort(old_step.cohorts, fresh, paths, counted)
         )
         now = dict(zip(paths, params, strict=True))
         averages = {
@@ -191,7 +192,9 @@ class Run:
             step, state, layout = self.prepare(old_step.objective.form.build(old.arrays), status)
             optimizer = old.optimizer
             if "optimizer" in changes:
-                same = moments.rules(settings.optimizer) == moments.rules(step.optimizer)
+                same = optimiser_state.rules(settings.optimizer) == optimiser_state.rules(
+                    step.optimizer
+                )
                 updates = status.steps - status.skipped
                 optimizer = _inherited(old.optimizer, state.optimizer, treedef, updates, same)
         except BaseException:
@@ -296,15 +299,18 @@ def _type(x: Any) -> jax.ShapeDtypeStruct:
 def carry_over(kept: Mapping[str, Any], paths: Collection[str], fresh: list) -> list:
     """For each path, the array that was kept if it fits, and otherwise the fresh one."""
     pairs = zip(paths, fresh, strict=False)
-    return [kept[p] if moments.kind(kept.get(p)) == moments.kind(x) else x for p, x in pairs]
+    return [
+        kept[p] if optimiser_state.kind(kept.get(p)) == optimiser_state.kind(x) else x
+        for p, x in pairs
+    ]
 
 
 def _inherited(old: Any, new: Any, treedef: Any, updates: int, same_rules: bool) -> Any:
     """A new optimiser's state, with the moments and counts of the old one."""
-    before, after = moments.leaves(old, treedef), moments.leaves(new, treedef)
+    before, after = optimiser_state.leaves(old, treedef), optimiser_state.leaves(new, treedef)
     sources = [
         None if leaf.role.endswith(".hyperparams") else source
-        for leaf, source in zip(after, moments.matched(before, after), strict=True)
+        for leaf, source in zip(after, optimiser_state.matched(before, after), strict=True)
     ]
     used = {source.path for source in sources if source}
     dropped = {x.role for x in before if x.path not in used and x.param is not None}
@@ -315,9 +321,9 @@ def _inherited(old: Any, new: Any, treedef: Any, updates: int, same_rules: bool)
             "the new optimiser follows another rule, but takes the old one's moments; "
             "reset() clears them"
         )
-    ages = moments.ages(after)
+    ages = optimiser_state.ages(after)
     values = []
     for index, (leaf, source) in enumerate(zip(after, sources, strict=True)):
         is_clock = leaf.role.endswith(".count") and index not in ages and "Schedule" in leaf.role
         values.append(source.value if source else leaf.value + updates if is_clock else leaf.value)
-    return moments.with_values(new, values)
+    return optimiser_state.with_values(new, values)

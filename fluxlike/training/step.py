@@ -13,11 +13,11 @@ import optax
 from fluxlike.core.arrays import at_least_f32, is_inexact
 from fluxlike.core.paths import substitute
 from fluxlike.kernels.reduce import squared
-from fluxlike.seeding import checked_key
-from fluxlike.training import moments
+from fluxlike.metrics.report import Report
+from fluxlike.runtime.seeding import checked_key
+from fluxlike.training import optimiser_state
 from fluxlike.training.objective import Objective, Outcome
 from fluxlike.training.optimise import descend
-from fluxlike.training.report import Report
 
 _FIRST_SCALE, _LARGEST_SCALE = 15, 24  # powers of two
 _STEPS_BEFORE_GROWTH = 1000
@@ -80,7 +80,7 @@ class Step:
     skip: bool
     ema: float | None = None
     grad_norm: bool = False
-    cohorts: tuple[moments.Cohort, ...] = ()
+    cohorts: tuple[optimiser_state.Cohort, ...] = ()
 
     @property
     def scales_loss(self) -> bool:
@@ -136,7 +136,7 @@ class Step:
         def gradient(params: list) -> list:
             return at(params, functools.partial(objective, scale=scale)).grads
 
-        before = moments.leaves(state.optimizer, view.treedef)
+        before = optimiser_state.leaves(state.optimizer, view.treedef)
         # Only `sam` asks for this, and a line search refuses it.
         sharpness_aware = any(leaf.role.startswith("SAMState") for leaf in before)
 
@@ -158,18 +158,18 @@ class Step:
         # Later parameters take their step from a run with their own counts. XLA drops the rest.
         for cohort in self.cohorts:
             values, starts = [leaf.value for leaf in before], dict(cohort.starts)
-            for index in moments.ages(before):
+            for index in optimiser_state.ages(before):
                 values[index] = jnp.maximum(values[index] - starts.get(before[index].role, 0), 0)
-            own_state, own_params = update(moments.with_values(state.optimizer, values))
+            own_state, own_params = update(optimiser_state.with_values(state.optimizer, values))
             members = {index for index, path in enumerate(self.paths) if path in cohort.paths}
             params = [own_params[i] if i in members else x for i, x in enumerate(params)]
             rows = zip(before, jax.tree.leaves(own_state), after, strict=True)
             after = [own if leaf.param in members else x for leaf, own, x in rows]
-        return moments.with_values(optimizer, after), params
+        return optimiser_state.with_values(optimizer, after), params
 
     def _is_sound(self, state: State, grads: list, optimizer: Any, params: list) -> jax.Array:
         """Whether the gradient, and the parameters and their state after the update, are finite."""
-        before = moments.leaves(state.optimizer, self.objective.view.treedef)
+        before = optimiser_state.leaves(state.optimizer, self.objective.view.treedef)
         mends = any(leaf.role.startswith(optax.ZeroNansState.__name__) for leaf in before)
         # One reduction for each array, since on a GPU each is a kernel to launch.
         answers, goods = [], []

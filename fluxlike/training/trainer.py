@@ -8,22 +8,24 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fluxlike import checkpoint, checks
+from fluxlike import checkpoint
 from fluxlike.core.errors import ShapeError, TrainingError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import matching
 from fluxlike.data.batches import Batch, arguments, is_arrays
 from fluxlike.data.feed import Feed
-from fluxlike.data.placement import Placement, without_mesh
-from fluxlike.seeding import raw_key
+from fluxlike.distributed.placement import Placement, without_mesh
+from fluxlike.inference.evaluate import carried
+from fluxlike.inputs import checks
+from fluxlike.runtime.seeding import raw_key
+from fluxlike.runtime.transfer import concrete
 from fluxlike.training import resume
+from fluxlike.training.cursor import Books
 from fluxlike.training.engine import Engine
 from fluxlike.training.history import History
-from fluxlike.training.inference import carried
-from fluxlike.training.loop import Books, Fit
+from fluxlike.training.loop import Fit
 from fluxlike.training.optimise import checked_optimizer
 from fluxlike.training.run import Run, Settings
-from fluxlike.transfer import concrete
 
 T = TypeVar("T")
 Callback = Callable[["Trainer", History], Any]

@@ -14,7 +14,7 @@ import optax
 import pytest
 
 import fluxlike as fl
-from fluxlike import transfer
+from fluxlike.runtime import transfer
 from tests.helpers import assert_close, assert_equal, assert_on, randn
 
 Point = collections.namedtuple("Point", "x name")

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import fluxlike as fl
-from fluxlike.training import tuning
+from fluxlike.runtime import tuning
 from tests.helpers import KEY, assert_close, assert_equal, assert_on, compilations, randn
 
 X, Y = randn(46, 4), np.arange(46) % 3

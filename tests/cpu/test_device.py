@@ -9,7 +9,7 @@ import pytest
 
 import fluxlike as fl
 from fluxlike import device
-from fluxlike import platforms as backends
+from fluxlike.runtime import backends
 from tests.helpers import python
 
 

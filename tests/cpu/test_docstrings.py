@@ -6,7 +6,7 @@ import re
 import pytest
 
 import fluxlike as fl
-from fluxlike.init import Initialiser
+from fluxlike.layers.initialisers import Initialiser
 from tests.cpu.test_api import public
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fluxlike as fl
-from fluxlike.training import tuning
+from fluxlike.runtime import tuning
 from tests.checks.models import PROMPTS, SIZES, worn
 from tests.helpers import KEY, compilations
 

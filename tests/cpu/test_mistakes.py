@@ -12,7 +12,7 @@ import pytest
 
 import fluxlike as fl
 from fluxlike import device
-from fluxlike.platforms import Backend, backend
+from fluxlike.runtime.backends import Backend, backend
 from tests.helpers import assert_equal, randn
 
 X = randn(9, 2)

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import fluxlike as fl
-from fluxlike import transfer
-from fluxlike.training.folding import folded
+from fluxlike.inference.fold_norms import folded
+from fluxlike.runtime import transfer
 from tests.checks.plain_calls import *
 from tests.helpers import KEY, assert_close, assert_equal, compilations, randn, trained
 
@@ -220,7 +220,7 @@ def test_a_predictor_folds_only_the_norms_that_it_can_and_keeps_their_errors():
 
 
 def test_a_predictor_takes_large_and_sharded_models(monkeypatch):
-    monkeypatch.setattr("fluxlike.training.predictor._CONSTANT_BYTES", 0)
+    monkeypatch.setattr("fluxlike.inference.predictor._CONSTANT_BYTES", 0)
     model, mesh = fl.Dense(3, 4), jax.make_mesh((4,), ("model",))
     for placed in (model, fl.shard(model, mesh, {"weight": jax.P(None, "model")})):
         y = fl.Predictor(placed)(X)

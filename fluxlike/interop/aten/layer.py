@@ -6,18 +6,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.convert import as_array, as_float
 from fluxlike.core.arrays import is_half, is_inexact
+from fluxlike.core.error_paths import call_member, observe, place_of, set_place
 from fluxlike.core.errors import TrainingError
 from fluxlike.core.layer import Layer, scope_of
-from fluxlike.core.place import call_member, observe, place_of, set_place
 from fluxlike.core.walk import fields
+from fluxlike.inputs.convert import as_array, as_float
 from fluxlike.interop.aten.patterns import filled, tensors_in
 from fluxlike.interop.aten.program import WRITE, Block, Graph, Program, parsed
 from fluxlike.interop.aten.rules import RULES
 from fluxlike.interop.aten.rules.table import as_tensor
 from fluxlike.interop.aten.run import Run
-from fluxlike.wrong_mode import training_or_warn
+from fluxlike.passes.mode_warning import training_or_warn
 
 _RETRACE = "Make that change in PyTorch, and trace the module again"
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike import checks
+from fluxlike.inputs import value_checks
 from fluxlike.interop.aten.rules.table import Uniform, apply, as_tensor
 
 _GROWING = {"add", "sub", "mul", "pow", "sum", "cumsum", "prod", "cumprod", "_to_copy"}
@@ -36,4 +36,4 @@ def check_overflow(name: str, arguments: list, result: Any, uniform: Uniform) ->
     reals = [_as_real(as_tensor(x)) for x in arguments]
     exact = reals[0] * 2.0 ** reals[1] if family in _SHIFTS else apply(name, reals, uniform)
     error = jnp.where(jnp.isfinite(exact), exact - as_tensor(result), 0)
-    checks.require(lambda x: abs(x) < _ROUNDING, error, _complaint)
+    value_checks.require(lambda x: abs(x) < _ROUNDING, error, _complaint)

@@ -28,7 +28,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.checks import is_fixed
+from fluxlike.core.arrays import is_fixed
 from fluxlike.core.errors import CheckpointError, ShapeError
 from fluxlike.interop.aten.rules import RULES
 from fluxlike.interop.aten.sizes import Formula, names_in, text_of, value_of

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from fluxlike import layers
+from fluxlike.interop.feature_order import CONVOLUTIONS
 from fluxlike.interop.flux.kinds import KINDS, kind_of
 from fluxlike.interop.flux.records import Record
-from fluxlike.interop.order import CONVOLUTIONS
 from fluxlike.layers.cells import Cell
 
 

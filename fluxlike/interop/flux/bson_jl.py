@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.errors import CheckpointError
-from fluxlike.environment import optional
 from fluxlike.interop.flux.records import Budget, Record
+from fluxlike.runtime.environment import optional
 
 _NUMBERS: dict[str, Any] = {
     "Bool": np.bool_,

@@ -12,10 +12,10 @@ from fluxlike import layers
 from fluxlike.core.display import header
 from fluxlike.core.tree import is_array
 from fluxlike.core.walk import walk
+from fluxlike.interop.feature_order import CHANNEL_NORMS, CONVOLUTIONS
 from fluxlike.interop.flux.kinds import KINDS, kind_of
 from fluxlike.interop.flux.records import Record, described, holds_arrays
 from fluxlike.interop.flux.settings import our_function, their_function
-from fluxlike.interop.order import CHANNEL_NORMS, CONVOLUTIONS
 
 _IDLE = "idle"  # the family of what does nothing in test mode
 _ON_FIRST_AXIS = (layers.Dense, layers.Recurrence, layers.MultiHeadAttention)

@@ -4,10 +4,9 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from fluxlike.core.errors import CheckpointError
+from fluxlike.core.errors import CheckpointError, listed
 from fluxlike.interop.flux import bson_jl, jld2
 from fluxlike.interop.flux.records import Budget, Record, described, holds_arrays, spelled
-from fluxlike.interop.wording import listed
 
 _HDF5 = b"\x89HDF\r\n\x1a\n"
 _JLD2_HEADER = 512  # bytes of text before HDF5's signature

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from fluxlike.core.errors import CheckpointError
-from fluxlike.environment import optional
 from fluxlike.interop.flux.records import Budget, Record
+from fluxlike.runtime.environment import optional
 
 _BEST_COMPRESSION = 1100  # deflate cannot pass 1,032 to 1
 _UNREADABLE = ("a value that h5py cannot read",)

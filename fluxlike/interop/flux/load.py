@@ -11,11 +11,11 @@ from fluxlike.core.errors import CheckpointError, public
 from fluxlike.core.paths import flatten
 from fluxlike.core.tree import join
 from fluxlike.core.walk import layers_in
+from fluxlike.editing.replace import replace
+from fluxlike.interop.feature_order import reordered, reorderings
 from fluxlike.interop.flux.chains import Item, has_arrays
 from fluxlike.interop.flux.files import read
 from fluxlike.interop.flux.twins import Twins
-from fluxlike.interop.order import reordered, reorderings
-from fluxlike.values import replace
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from fluxlike import layers
 from fluxlike.core.names import code, name_of
+from fluxlike.interop.feature_order import CONVOLUTIONS
 from fluxlike.interop.flux.records import Record, described, spelled
-from fluxlike.interop.order import CONVOLUTIONS
 
 _ACTIVATIONS = """celu elu gelu gelu_erf hardsigmoid hardswish hardtanh identity leakyrelu lisht
     logcosh logsigmoid logsoftmax mish relu relu6 selu sigmoid softmax softplus softshrink softsign

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlike import checks
-from fluxlike.convert import with_data_as_arrays
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.core.paths import flatten
+from fluxlike.inputs import checks
+from fluxlike.inputs.convert import with_data_as_arrays
 from fluxlike.onehot import OneHotArray
 
 BATCH = "batch"

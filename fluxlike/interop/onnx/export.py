@@ -11,13 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlike import checks
-from fluxlike.convert import with_data_as_arrays
 from fluxlike.core.arrays import narrow
 from fluxlike.core.errors import public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten
-from fluxlike.environment import optional
+from fluxlike.inputs import checks
+from fluxlike.inputs.convert import with_data_as_arrays
 from fluxlike.interop.onnx import rules  # noqa: F401  (registers them)
 from fluxlike.interop.onnx.axes import BATCH, Example
 from fluxlike.interop.onnx.graph import CARRIERS, FLOAT32, HALVES, Graph
@@ -26,7 +25,8 @@ from fluxlike.interop.onnx.ranges import Freedom, find_freedom
 from fluxlike.interop.onnx.serialise import drafted, publish, write
 from fluxlike.interop.onnx.translate import stored, translate
 from fluxlike.interop.onnx.verify import Mismatch, first_mismatch
-from fluxlike.layers.watch import activations
+from fluxlike.layers.outputs import activations
+from fluxlike.runtime.environment import optional
 
 
 @public

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.checks import is_fixed
+from fluxlike.core.arrays import is_fixed
 
 Shape = tuple[Any, ...]  # each size is an int, or one of JAX's expressions in the free sizes
 

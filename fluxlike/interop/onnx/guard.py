@@ -6,7 +6,7 @@ Runtimes do not even check that equal names are equal sizes, and would broadcast
 import functools
 from collections.abc import Iterator
 
-from fluxlike.checks import is_fixed
+from fluxlike.core.arrays import is_fixed
 from fluxlike.interop.onnx.axes import BATCH, Example
 from fluxlike.interop.onnx.graph import BOOL, INT64, Graph, Node, Value
 from fluxlike.interop.onnx.ranges import Freedom

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 from jax.extend.core import jaxprs_in_params
 
+from fluxlike.core.error_paths import place_of
 from fluxlike.core.errors import warn
-from fluxlike.core.place import place_of
 from fluxlike.interop.onnx.axes import BATCH, Example
 from fluxlike.interop.onnx.identities import identities
 

@@ -12,9 +12,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from fluxlike.checks import is_fixed
-from fluxlike.environment import optional
+from fluxlike.core.arrays import is_fixed
 from fluxlike.interop.onnx.graph import Graph, Node, Value
+from fluxlike.runtime.environment import optional
 
 # The oldest versions that have every operator in use, so that older runtimes read the file.
 OPSET, IR_VERSION = 18, 8

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fluxlike.environment import optional
 from fluxlike.interop.onnx.graph import Graph
+from fluxlike.runtime.environment import optional
 
 # The error allowed, as a share of the size of the value plus that of the output's typical value.
 TOLERANCE, HALF_TOLERANCE = 1e-3, 5e-2

@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.convert import as_array, as_float
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.core.names import named
+from fluxlike.inputs.convert import as_array, as_float
 from fluxlike.layers.basic import input_of, plus_bias
 from fluxlike.layers.shapes import Pairs, check_image
 

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors
 
-from fluxlike.convert import from_foreign, is_foreign
 from fluxlike.core.arrays import is_half
-from fluxlike.core.errors import CheckpointError
+from fluxlike.core.errors import CheckpointError, listed
 from fluxlike.core.tree import is_array, join
-from fluxlike.interop.wording import listed
+from fluxlike.inputs.convert import from_foreign, is_foreign
 
 Weights = Mapping[str, Any] | str | os.PathLike[str]
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None

@@ -12,13 +12,14 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike import layers
-from fluxlike.core.edit import freeze
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import flatten
-from fluxlike.init import zeros
+from fluxlike.editing.casts import bf16, f16, f64
+from fluxlike.editing.freeze import freeze
+from fluxlike.editing.replace import replace
 from fluxlike.interop.torch.functions import pad_image, torch_adaptive_pool, torch_pixel_shuffle
 from fluxlike.interop.torch.weights import load_torch, source_keys
-from fluxlike.values import bf16, f16, f64, replace
+from fluxlike.layers.initialisers import zeros
 
 Step = Callable[..., Any]
 

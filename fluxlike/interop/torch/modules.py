@@ -11,11 +11,12 @@ import jax
 import numpy as np
 
 from fluxlike import layers
-from fluxlike.core.edit import freeze
 from fluxlike.core.errors import ShapeError, public, warn
 from fluxlike.core.layer import Layer, remake
 from fluxlike.core.tree import join
 from fluxlike.core.walk import fields
+from fluxlike.editing.casts import f32
+from fluxlike.editing.freeze import freeze
 from fluxlike.interop.torch.functions import TiedOutput, channels_first, channels_last, reshape_axes
 from fluxlike.interop.torch.keys import to_numpy
 from fluxlike.interop.torch.layers import (
@@ -27,7 +28,6 @@ from fluxlike.interop.torch.layers import (
     option,
     together,
 )
-from fluxlike.values import f32
 
 # How our array differs from PyTorch's tensor: its axis 1 is last, its first two axes are swapped,
 # or not at all. An "unknown" input is an image if it turns out to have four axes or more.

@@ -12,10 +12,10 @@ from fluxlike.core.errors import CheckpointError, public
 from fluxlike.core.paths import flatten
 from fluxlike.core.tree import is_array, join
 from fluxlike.core.walk import walk
-from fluxlike.interop.order import CONVOLUTIONS, reordered, reorderings
+from fluxlike.editing.replace import replace
+from fluxlike.interop.feature_order import CONVOLUTIONS, reordered, reorderings
 from fluxlike.interop.torch.keys import Entry, Rename, Weights, matched, read, renamed
 from fluxlike.layers.cells import Cell
-from fluxlike.values import replace
 
 T = TypeVar("T")
 

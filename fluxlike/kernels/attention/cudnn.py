@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.checks import is_fixed
+from fluxlike.core.arrays import is_fixed
 from fluxlike.kernels.attention import plain
 from fluxlike.kernels.reverse_only import completed
-from fluxlike.platforms import backend, cudnn_works
+from fluxlike.runtime.backends import backend, cudnn_works
 
 
 def _even(x: jax.Array, axis: int) -> jax.Array:

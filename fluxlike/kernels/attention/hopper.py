@@ -6,11 +6,11 @@ import math
 import jax
 import jax.numpy as jnp
 
-from fluxlike.checks import is_fixed
+from fluxlike.core.arrays import is_fixed
 from fluxlike.kernels.attention import plain
 from fluxlike.kernels.attention.plain import Extras
 from fluxlike.kernels.reverse_only import completed
-from fluxlike.platforms import backend
+from fluxlike.runtime.backends import backend
 
 _FEWEST_SCORES = 1 << 22  # fewer would not repay the kernel's compilation
 _SHORTEST = 64  # or most of a tile would be padding

@@ -56,7 +56,7 @@ def write():
     )
     cases.append(
         (
-            fl.models.residual.ResidualBlock(2, 4, stride=2, bottleneck=True),
+            fl.models.resnet_family.ResidualBlock(2, 4, stride=2, bottleneck=True),
             np.ones((1, 2, 2, 2), np.float32),
         )
     )

@@ -19,7 +19,7 @@ from fluxlike.interop.aten.rules.types import (
     saturated,
     widened,
 )
-from fluxlike.layers.functions import gelu, gelu_erf
+from fluxlike.layers.activation_functions import gelu, gelu_erf
 
 
 def _pointwise(names: str, operands: int = 1, *, fraction: bool = False) -> Callable[..., Any]:

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fluxlike import checks
-from fluxlike.core.arrays import at_least_f32, is_inexact
+from fluxlike.core.arrays import at_least_f32, is_fixed, is_inexact
 from fluxlike.core.errors import ShapeError
+from fluxlike.inputs import value_checks
 from fluxlike.interop.aten.rules.table import rule
 from fluxlike.interop.aten.rules.types import along, change, common_type, converted, widened
 from fluxlike.kernels.precision import copies, look_up
@@ -18,9 +18,9 @@ from fluxlike.kernels.precision import copies, look_up
 
 def _in_range(index: jax.Array, count: Any, *, from_end: bool = False) -> jax.Array | None:
     least, index = -count if from_end else 0, index.astype(int)
-    if not checks.is_fixed(count):  # NumPy, which checks known indices, cannot compare with it
+    if not is_fixed(count):  # NumPy, which checks known indices, cannot compare with it
         index += jnp.zeros((), int)
-    return checks.require(
+    return value_checks.require(
         lambda at: (at >= least) & (at < count),
         index,
         lambda value, _: f"index {value} is out of range for an axis of size {count}",
@@ -28,12 +28,12 @@ def _in_range(index: jax.Array, count: Any, *, from_end: bool = False) -> jax.Ar
 
 
 def _poisoned(result: jax.Array, *answers: jax.Array | None) -> jax.Array:
-    return functools.reduce(checks.poison, answers, result) if is_inexact(result) else result
+    return functools.reduce(value_checks.poison, answers, result) if is_inexact(result) else result
 
 
 @rule("_assert_async.msg")
 def assertion(condition: jax.Array, message: str) -> None:
-    checks.require(lambda x: x != 0, condition, lambda *_: message)
+    value_checks.require(lambda x: x != 0, condition, lambda *_: message)
 
 
 @rule("embedding")

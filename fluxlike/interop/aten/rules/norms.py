@@ -13,7 +13,7 @@ from fluxlike.interop.aten.rules.table import rule
 from fluxlike.interop.aten.rules.types import widened
 from fluxlike.kernels.norm import standardise
 from fluxlike.kernels.reduce import plain_moments
-from fluxlike.layers.functions import identity
+from fluxlike.layers.activation_functions import identity
 
 Maybe = jax.Array | None
 

@@ -9,8 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.checks import is_fixed
-from fluxlike.core.arrays import at_least_f32
+from fluxlike.core.arrays import at_least_f32, is_fixed
 from fluxlike.core.errors import ShapeError
 from fluxlike.interop.aten.rules.table import rule
 from fluxlike.interop.aten.rules.types import along

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fluxlike.checks import is_fixed
+from fluxlike.core.arrays import is_fixed
 from fluxlike.core.errors import ShapeError
 from fluxlike.interop.aten.rules.table import rule
 from fluxlike.interop.aten.rules.types import (

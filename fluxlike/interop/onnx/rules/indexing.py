@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fluxlike.checks import is_fixed
+from fluxlike.core.arrays import is_fixed
 from fluxlike.interop.onnx.graph import BOOL, INT32, INT64, Graph, Value
 from fluxlike.interop.onnx.translate import Step, inline, rule
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fluxlike.checks import is_fixed
+from fluxlike.core.arrays import is_fixed
 from fluxlike.interop.onnx.graph import BOOL, INT32, Graph, Value
 from fluxlike.interop.onnx.translate import Step, rule
 

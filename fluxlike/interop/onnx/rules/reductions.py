@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from fluxlike.checks import is_fixed
+from fluxlike.core.arrays import is_fixed
 from fluxlike.interop.onnx.graph import BOOL, FLOAT32, INT32, INT64, Graph, Value
 from fluxlike.interop.onnx.translate import Step, inline, rule
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from fluxlike.convert import from_foreign
 from fluxlike.core.tree import is_array, join
+from fluxlike.inputs.convert import from_foreign
 from fluxlike.interop.aten.patterns import Pattern, filled, pattern_of
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)

@@ -1,0 +1,1 @@
+"""Turning Python into programs, and knowing when a program still stands for it."""

@@ -1,0 +1,246 @@
+"""Running a plain call of a built-in layer, loss or activation as one compiled program.
+
+Built-in code reads nothing but its arguments, so one trace serves every call with an equal
+`Signature`. A program only ever gives a result. Wherever there is something to raise or to warn
+of, the call runs as Python instead, and the parts inside it get their own turn.
+"""
+
+import contextvars
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import numpy as np
+
+from fluxlike.compiling.signature import Signature
+from fluxlike.core import error_paths
+from fluxlike.core.arrays import device_clash, is_traced
+from fluxlike.core.blueprint import Blueprint, flatten_layer, unflatten_layer
+from fluxlike.core.error_paths import place_of, set_place
+from fluxlike.core.errors import WARNINGS_RAISE, is_ours
+from fluxlike.core.pass_state import Address, Log, Pass, open_passes, under_transform
+from fluxlike.core.tree import fill, is_layer, split
+from fluxlike.inputs import value_checks
+from fluxlike.metrics import counts, probabilities
+from fluxlike.passes import mode_warning
+from fluxlike.passes.run import run_pass
+from fluxlike.runtime import transfer
+
+_MOST_STRUCTURES = 1024
+_MOST_VARIANTS = 8  # a number that takes more values than this, as on a schedule, is no constant
+_DECLINED = object()
+_config: Any = jax.config
+
+
+class _Unsuitable(Exception):
+    """A trace did something that a program cannot repeat."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Effects:
+    """What a call does besides computing, as its trace showed."""
+
+    skeleton: Any  # of the output, the new buffers and the losses' means
+    sources: tuple[int, ...]  # for each array there, which of the program's results it is
+    origins: tuple[tuple[int, str], ...]  # the results that are a softmax's or a sigmoid's
+    written: tuple[int, ...]  # the buffers, among the layer's arrays
+    draws: int
+    in_test_mode: tuple[int, ...]  # the layers that might have to warn of it
+
+
+def _bare(layer: Any, blueprints: list[Blueprint]) -> Any:
+    """A copy outside any pass, whose new blueprints are listed, parents first."""
+    children, blueprint = flatten_layer(layer)
+    blueprints.append(blueprint := dataclasses.replace(blueprint, scope=None))
+    inner = [_bare(child, blueprints) if is_layer(child) else child for child in children]
+    return unflatten_layer(type(layer), blueprint, inner)
+
+
+class _Program:
+    """One function, for one signature. It holds no arrays."""
+
+    def __init__(
+        self, f: Callable[..., Any], layer: Any, arguments: tuple, origins: tuple, mode: Any
+    ) -> None:
+        self._f, self._origins, self._training = f, origins, mode
+        self._blueprints: list[Blueprint] = []
+        bare = None if layer is None else _bare(layer, self._blueprints)
+        self._treedef: Any = jax.tree.structure(bare)
+        self._arguments = split(arguments, frozen=True)[0]
+        self.run = jax.jit(self._traced)
+        self.effects: _Effects
+
+    def _traced(self, arrays: list, key: Any, first_draw: Any) -> tuple:
+        # An empty context hides the caller's passes and gradient, which a later call may not have.
+        return contextvars.Context().run(self._call, arrays, key, first_draw)
+
+    def _call(self, arrays: list, key: Any, first_draw: Any) -> tuple:
+        """The distinct arrays that the call makes, and whether all its checks were quiet."""
+        WARNINGS_RAISE.set(True)
+        own, inputs = arrays[: self._treedef.num_leaves], arrays[self._treedef.num_leaves :]
+        for array, origin in zip(inputs, self._origins, strict=True):
+            probabilities.note_origin(origin, array)
+        layer, (args, kwargs) = self._treedef.unflatten(own), fill(self._arguments, iter(inputs))
+        in_pass, counter = self._training is not None, itertools.count()
+
+        def body(copy: Any) -> Any:
+            open_passes()[-1].draws = (first_draw + count for count in counter)
+            owner = () if layer is None else (copy if in_pass else layer,)
+            return self._f(*owner, *args, **kwargs)
+
+        output, after, log = run_pass(
+            body, layer if in_pass else None, key, training=bool(self._training)
+        )
+        new = {i: x for i, x in enumerate(jax.tree.leaves(after)) if x is not own[i]}
+        noted = [counts.Mean(value[0], topic.detail, value[1]) for topic, value in _of(log, "mean")]
+        skeleton, parts = split((output, list(new.values()), noted))
+        results = {id(part): part for _, part in parts}
+        # An input that is handed through must stay the same object, as it does in Python.
+        if not all(map(is_traced, results.values())) or results.keys() & map(id, arrays):
+            raise _Unsuitable
+        if any(topic.kind not in ("check", "doubt", "mean", "test mode") for topic, _ in log):
+            raise _Unsuitable
+        places = {identity: index for index, identity in enumerate(results)}
+        layers = {id(blueprint): index for index, blueprint in enumerate(self._blueprints)}
+        origins = enumerate(map(probabilities.origin_of, results.values()))
+        self.effects = _Effects(
+            skeleton,
+            tuple(places[id(part)] for _, part in parts),
+            tuple((index, origin) for index, origin in origins if origin),
+            tuple(new),
+            next(counter),
+            tuple(layers[id(topic.detail)] for topic, _ in _of(log, "test mode")),
+        )
+        return list(results.values()), value_checks.answers(log).all_quiet()
+
+
+def _of(log: Log, kind: str) -> Log:
+    return [entry for entry in log if entry[0].kind == kind]
+
+
+@functools.lru_cache(maxsize=_MOST_STRUCTURES)
+def _variants(structure: tuple) -> dict[tuple, _Program | None]:
+    """The programs that differ only in their numbers. None stands for one that must be Python."""
+    return {}
+
+
+def _program(
+    f: Callable[..., Any], layer: Any, arguments: tuple, call: Signature, pass_: Pass | None
+) -> _Program | None:
+    origins = tuple(map(probabilities.origin_of, call.arrays[len(call.homes) :]))
+    mode, key = (pass_.training, pass_.key) if pass_ else (None, None)
+    variants = _variants((f, mode, key is None, _config.jax_enable_x64, origins, *call.structure))
+    if (numbers := tuple(call.numbers)) not in variants and len(variants) < _MOST_VARIANTS:
+        program: Any = _Program(f, layer, arguments, origins, mode)
+        try:
+            program.run.eval_shape(call.arrays, key, None if key is None else np.uint32(0))
+        except Exception:
+            program = None
+        variants[numbers] = program
+    return variants.get(numbers)
+
+
+def _addresses(call: Signature, written: tuple[int, ...], pass_: Pass) -> list[Address] | None:
+    """Where the pass keeps the buffers, unless an edit in mid-pass has made that less plain."""
+    addresses = []
+    for index in written:
+        (blueprint, path), array = call.homes[index], call.arrays[index]
+        scope = blueprint.scope
+        address = dict(scope.addresses).get(path) if scope and scope.follows else None
+        if address is None or address.cell not in pass_.cells.writable:
+            return None
+        kept = pass_.cells.type_of(address)
+        if address in addresses or (kept.shape, kept.dtype) != (array.shape, array.dtype):
+            return None
+        addresses.append(address)
+    return addresses
+
+
+def _run(program: _Program, call: Signature, pass_: Pass | None) -> Any:
+    """The call's output, with its effects. If it is declined, nothing has changed."""
+    effects, key = program.effects, pass_ and pass_.key
+    addresses = _addresses(call, effects.written, pass_) if pass_ else []
+    if addresses is None:
+        return _DECLINED
+    draws = list(itertools.islice(pass_.draws, effects.draws)) if pass_ else []
+    try:
+        first_draw = None if key is None else np.uint32(draws[0] if draws else 0)
+        results, quiet = program.run(call.arrays, key, first_draw)
+        is_good = quiet is None or transfer.fetch_flag(quiet)
+    except Exception:  # such as arrays on two devices, which Python will find and name
+        is_good = False
+    if not is_good:
+        if pass_ and draws:
+            pass_.draws = itertools.chain(draws, pass_.draws)
+        return _DECLINED
+    output, buffers, noted = fill(effects.skeleton, map(results.__getitem__, effects.sources))
+    for index, origin in effects.origins:
+        probabilities.note_origin(origin, results[index])
+    if pass_:
+        for address, buffer in zip(addresses, buffers, strict=True):
+            pass_.cells.write(address, buffer)
+    for mean in noted:
+        counts.note(mean)
+    if effects.in_test_mode and mode_warning.may_warn():
+        for index in effects.in_test_mode:
+            mode_warning.training_or_warn(call.layers[index])
+    return output
+
+
+def _attempt(f: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if under_transform() and not mode_warning.only_under_gradient():
+        return _DECLINED
+    if _config.jax_disable_jit or _config.jax_debug_nans or _config.jax_debug_infs:
+        return _DECLINED
+    call = Signature() if layer is None else Signature.of_layer(layer)
+    if call is None:
+        return _DECLINED
+    if not (all(map(call.add_argument, args)) and (not kwargs or call.add_argument(kwargs))):
+        return _DECLINED
+    call.structure.append(len(args))
+    pass_, *others = call.passes or [None]
+    if others or (pass_ and (pass_.watcher or not pass_.in_reach())):
+        return _DECLINED
+    if len(call.arrays) == len(call.homes):  # the data is numbers, which would become constants
+        return _DECLINED
+    program = _program(f, layer, (args, kwargs), call, pass_)
+    return _run(program, call, pass_) if program else _DECLINED
+
+
+def call_function(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`f(*args, **kwargs)`, for a function of this package that reads only its arguments."""
+    output = _attempt(f, None, args, kwargs)
+    return f(*args, **kwargs) if output is _DECLINED else output
+
+
+def call_layer(method: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`method(layer, *args, **kwargs)`, for any layer's `__call__`."""
+    output = _attempt(method, layer, args, kwargs)
+    return method(layer, *args, **kwargs) if output is _DECLINED else output
+
+
+error_paths.call_layer = call_layer
+
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def loss(function: _F) -> _F:
+    """Compile a loss's plain calls, and make its errors start with its name."""
+
+    @functools.wraps(function)
+    def located(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return call_function(function, *args, **kwargs)
+        except Exception as error:
+            if clash := device_clash(error, prediction=args[:1], target=(args[1:], kwargs)):
+                set_place(clash, None, "", function.__name__)
+                raise clash from None
+            if is_ours(error) and place_of(error) is None:
+                set_place(error, None, "", function.__name__)
+            raise
+
+    return cast(_F, located)

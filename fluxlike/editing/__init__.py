@@ -1,0 +1,1 @@
+"""Reading a model's arrays, and making changed copies of it."""

@@ -1,0 +1,108 @@
+"""The one way to rebuild a model with other parts, and the edits that are made with it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.core import hidden
+from fluxlike.core.display import recorded
+from fluxlike.core.layer import Layer, remake
+from fluxlike.core.paths import Form, apart, flatten, unknown_path
+from fluxlike.core.tree import Slot, attribute_of, join, map_items, split
+from fluxlike.core.walk import fields, walk
+
+T = TypeVar("T")
+
+
+def rewrite(
+    node: Any,
+    marks: Callable[[str, Layer], dict[str, Any]],
+    swaps: dict[str, Any],
+    path: str = "",
+) -> Any:
+    """Rebuild a structure of slots, giving each layer new `marks` and using up the `swaps`."""
+    if path in swaps:
+        return swaps.pop(path)
+    if isinstance(node, Layer):
+        changes = marks(path, node)
+        inner = {k: rewrite(x, marks, swaps, join(path, k)) for k, x in fields(node).items()}
+        return remake(node, inner, **changes)
+    return map_items(lambda key, item: rewrite(item, marks, swaps, join(path, key)), node)
+
+
+def with_arrays(slotted: Any, arrays: Sequence[Any] | Mapping[int, Any]) -> Any:
+    """Put arrays back in place of their slots.
+
+    Edits are made on slots because two slots are the same object only if they are tied, which
+    is not true of arrays.
+    """
+    slots, form = flatten(slotted)
+    return form.build(arrays[slot.index] for slot in slots)
+
+
+def append_slots(value: Any, arrays: list[Any], path: str = "") -> Any:
+    """A new part as slots, with its arrays added to the end of `arrays`."""
+    if problem := hidden.captured_layer(split({path: value})[0]):
+        raise TypeError(problem)
+    new, form = flatten(value)
+    start = len(arrays)
+    arrays += [jnp.array(x) if isinstance(x, np.ndarray) else x for x in new]
+    return form.build(map(Slot, range(start, len(arrays))))
+
+
+def remark(arrays: Sequence[Any], form: Form, marks: Callable[[str, Layer], dict]) -> Any:
+    """The model, with `marks(path, layer)` set on each layer's blueprint."""
+    return with_arrays(rewrite(form.slots(), marks, {}), arrays)
+
+
+def uses_of_parts(form: Form) -> dict[str, list[str]]:
+    """For the path of each layer or array, the paths of all its uses."""
+    groups: dict[tuple, list[str]] = {}
+    for use in form.places:
+        slots = [inner.value.index for inner in walk(use.value) if isinstance(inner.value, Slot)]
+        key = jax.tree.structure(use.value), tuple(slots) or use.path
+        groups.setdefault(key, []).append(use.path)
+    return {path: paths for paths in groups.values() for path in paths}
+
+
+def swapped(arrays: list[Any], form: Form, parts: dict[str, Any]) -> Any:
+    """The model with new parts, given as slots, at every use of what is at their paths."""
+    uses = uses_of_parts(form) if parts else {}
+    swaps = {use: part for path, part in parts.items() for use in uses.get(path, [path])} | parts
+
+    def marks(path: str, layer: Layer) -> dict[str, Any]:
+        shown = {k: recorded(swaps[join(path, k)]) for k in fields(layer) if join(path, k) in swaps}
+        return {"arguments": layer._blueprint.arguments | shown} if shown else {}
+
+    edited = rewrite(form.slots(), marks, swaps) if swaps else form.slots()
+    for path in swaps:
+        if any(path.startswith(f"{other}.") for other in parts):
+            raise ValueError(
+                f"{path} lies inside another replaced part; replace it in a second call"
+            )
+        raise unknown_path(path, [use.path for use in form.places])
+    flatten(edited)[1].places  # noqa: B018 (checks the ties)
+    return with_arrays(edited, apart(arrays, form))
+
+
+def sliced(layer: T, attribute: str, index: slice) -> T:
+    """A container with only some of the members in one attribute, a tuple or a dict."""
+    arrays, form = flatten(layer)
+    whole = form.slots()
+    members, frozen = fields(whole)[attribute], whole._blueprint.frozen
+    if isinstance(members, dict):
+        kept: Any = dict(list(members.items())[index])
+    else:
+        kept = members[index]
+        # Arrays inside a partial are the container's own, and their paths are renumbered.
+        frozen = {path for path in frozen if attribute_of(path) != attribute} | {
+            f"{attribute}.{new}.{path.removeprefix(f'{attribute}.{old}.')}"
+            for new, old in enumerate(range(len(members))[index])
+            for path in frozen
+            if path.startswith(f"{attribute}.{old}.")
+        }
+    part = remake(whole, fields(whole) | {attribute: kept}, frozen=frozenset(frozen))
+    return with_arrays(part, arrays)

@@ -1,0 +1,1 @@
+"""What users hand over: checking arguments, and turning data, masks and labels into arrays."""

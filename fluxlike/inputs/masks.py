@@ -1,0 +1,102 @@
+"""Masks, which are True where an item counts, and keeping padding out of results."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.core.arrays import is_inexact
+from fluxlike.core.errors import ShapeError, warn
+from fluxlike.inputs import value_checks
+from fluxlike.inputs.convert import host_or_jax, is_foreign, is_numbers
+
+_HUGE = 2.0**32  # products of a few numbers below this are still finite in float32
+
+
+def boolean(mask: Any) -> Any:
+    """A mask as booleans. Floats are refused: an additive mask means the opposite."""
+    mask = host_or_jax(mask, "mask")
+    if mask.dtype == bool:
+        return mask
+    if is_inexact(mask):
+        raise TypeError(f"mask must be boolean, True where an item counts; got {mask.dtype}")
+    if isinstance(mask, np.ndarray) and (mask < 0).any():
+        raise ValueError("mask must be boolean, True where an item counts; got negative numbers")
+    value_checks.doubt(
+        (mask < 0) | (mask > 1),
+        "the mask holds integers other than 0 and 1, which are all read as True. For lengths, "
+        "pass np.arange(T) < lengths[:, None]; for tokens, tokens != 0",
+    )
+    return mask.astype(bool)
+
+
+def fits(mask: Any, shape: Sequence[int]) -> bool:
+    """Whether a mask covers the leading axes of `shape`."""
+    return mask.shape == tuple(shape[: mask.ndim])
+
+
+def spread(mask: Any, ndim: int) -> Any:
+    """A mask with axes of size 1 added at its end."""
+    return mask.reshape(mask.shape + (1,) * (ndim - mask.ndim))
+
+
+def leading(mask: Any, shape: Sequence[int]) -> Any:
+    """A mask over the leading axes of `shape`, given size-1 axes for the rest. None stays None."""
+    if mask is None:
+        return None
+    if not fits(mask := boolean(mask), shape):
+        raise ShapeError(
+            f"the mask must cover the leading axes of {tuple(shape)}, got shape {mask.shape}"
+        )
+    return spread(mask, len(shape))
+
+
+def rows(mask: Any, shape: Sequence[int]) -> Any:
+    """`leading`, for a mask whose positions are gone: a row counts if any of them did."""
+    return leading(mask.any(tuple(range(1, mask.ndim))), shape)
+
+
+def windowed(mask: Any, shape: Sequence[int]) -> Any:
+    """`leading`, for a layer that also works on padding, as a pool before `flatten` may."""
+    if mask is None or fits(mask := boolean(mask), shape):
+        return leading(mask, shape)
+    if mask.shape[0] == shape[0]:
+        warn(
+            f"the mask has shape {mask.shape}, but an earlier layer has made the input "
+            f"{tuple(shape)}, so padding counts here. Split the model there, and give the rest "
+            "a new mask, or none"
+        )
+        return None
+    return leading(mask, shape)
+
+
+def zeroed(x: jax.Array, mask: Any) -> jax.Array:
+    """`x` with zeros where a mask, which has as many axes, is False."""
+    return x if mask is None else jnp.where(mask, x, 0)
+
+
+def tamed(x: Any, mask: Any) -> Any:
+    """`x` with zeros in place of masked values that are not finite, or are huge.
+
+    A layer that takes no mask works on padding too, and its zero gradient times NaN would be NaN.
+    Ordinary values stay, since a position that is masked as a key may still be a query. Whatever
+    is not an array of floats that the mask fits stays too: a user's layer may take any `mask`.
+    """
+    if isinstance(x, tuple) and not hasattr(x, "_fields"):
+        return tuple(tamed(item, mask) for item in x)
+    if not (_is_data(mask) and _is_data(x)):
+        return x
+    try:
+        kept, array = host_or_jax(mask), host_or_jax(x, mask=mask)
+    except (TypeError, ShapeError, OverflowError):  # ragged bags, a table with text, long ids
+        return x
+    if is_inexact(kept) or not is_inexact(array) or not fits(kept, array.shape):
+        return x
+    ordinary = jnp.abs(array).astype(jnp.float32) < _HUGE
+    return jnp.where(spread(kept != 0, array.ndim) | ordinary, array, 0)
+
+
+def _is_data(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray) or is_foreign(value) or is_numbers(value)
