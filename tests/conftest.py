@@ -1,6 +1,7 @@
 """Four simulated CPU devices, a fixed seed, and the options that all tests share."""
 
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import fluxlike as fl
 
-pytest.register_assert_rewrite("tests.checks", "tests.helpers")
+pytest.register_assert_rewrite("tests.derivatives", "tests.helpers", "tests.samples")
 
 # Parallel workers and child processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -29,6 +30,14 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail where GPU tests would skip")
+
+
+def pytest_configure(config):
+    """Asking for `tests/cpu` or `tests/gpu` also runs `tests/every_device` on that platform."""
+    tests, asked = Path(__file__).resolve().parent, {Path(arg).resolve() for arg in config.args}
+    config.platforms = [name for name in ("cpu", "gpu") if tests / name in asked]
+    if config.platforms and tests / "every_device" not in asked:
+        config.args.append(str(tests / "every_device"))
 
 
 @pytest.fixture(autouse=True)

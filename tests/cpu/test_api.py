@@ -4,7 +4,7 @@ import inspect
 
 import fluxlike as fl
 from fluxlike.core.names import KNOWN, code
-from tests.helpers import ROOT
+from tests.helpers import ROOT, python
 
 
 def signature(function):
@@ -57,3 +57,16 @@ def test_the_public_api_is_the_pinned_one():
 
 if __name__ == "__main__":
     print(*api(), sep="\n")
+
+
+def test_importing_starts_nothing_prints_nothing_and_changes_no_setting():
+    code = """
+import os, sys, threading, jax
+before = dict(jax.config.values), dict(os.environ)
+import fluxlike
+assert before == ({name: jax.config.values[name] for name in before[0]}, dict(os.environ))
+assert not {"torch", "onnx", "matplotlib", "huggingface_hub"} & set(sys.modules)
+jax.config.update("jax_num_cpu_devices", 3)  # refused once a back end has started
+assert len(jax.devices()) == 3
+"""
+    assert python("-c", code) == ""

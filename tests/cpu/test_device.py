@@ -9,49 +9,8 @@ import pytest
 
 import fluxlike as fl
 from fluxlike import device
-from fluxlike.runtime import backends
-from tests.helpers import python
-
-
-@pytest.mark.parametrize(
-    ("platforms", "driver", "plugin", "reason"),
-    [
-        ("cpu", True, True, "JAX_PLATFORMS=cpu"),
-        (None, False, False, "no NVIDIA driver"),
-        (None, True, False, "plug-in is missing"),
-        ("cuda,cpu", True, True, "could not start it: the cause"),
-    ],
-)
-def test_a_missing_gpu_has_a_reason(platforms, driver, plugin, reason, monkeypatch):
-    monkeypatch.setattr(backends, "_allowed", lambda: platforms)
-    monkeypatch.setattr(backends, "_has_driver", lambda: driver)
-    monkeypatch.setattr(backends, "_has_plugin", lambda: plugin)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert reason in backends._why_not("gpu", RuntimeError("the cause"))
-
-
-def test_first_use_from_many_threads_and_tasks_sees_whole_back_ends():
-    code = """
-import asyncio, threading, jax, fluxlike as fl
-real, threads = jax.local_devices, []
-jax.local_devices = lambda **k: threads.append(threading.current_thread()) or real(**k)
-
-async def main():
-    moves = [asyncio.to_thread(fl.cpu, [1.0]) for _ in range(4)]
-    return await asyncio.gather(*(fl.ready() for _ in range(4)), *moves)
-
-results = asyncio.run(main())
-assert all(found == results[0] and found["cpu"].devices for found in results[:4])
-print(len(threads), threading.main_thread() in threads, [x.tolist() for x in results[4:]])
-"""
-    assert python("-c", code).strip() == f"2 False {[[1.0]] * 4}"
-
-
-def test_the_self_check_prints_versions_and_devices():
-    printed = python("-m", "fluxlike")
-    assert f"jax {jax.__version__}" in printed
-    assert "(cpu): ok" in printed
-    assert "gpu: unavailable, because it is hidden by JAX_PLATFORMS=cpu" in printed
+from fluxlike.runtime.backends import Backend, backend
+from tests.samples.blocks import POINTS
 
 
 def test_a_device_that_does_not_exist_is_an_error():
@@ -107,3 +66,19 @@ def test_a_full_device_gives_the_size_asked(move, monkeypatch):
     monkeypatch.setattr(jax, "device_put", full)
     with pytest.raises(fl.DeviceError, match=r"asked for 2\.0 MiB and .* is free"):
         move([0.0] * 2**19)
+
+
+def test_a_model_and_an_input_on_different_devices(move):
+    with pytest.raises(fl.DeviceError, match=r"cpu:1 .* cpu:0.*fl\.cpu_device\(1\)"):
+        move(fl.Dense(2, 2))(fl.cpu(POINTS))
+
+
+def test_a_gpu_that_is_not_there(monkeypatch):
+    missing = Backend(reason="this test hides it")
+    monkeypatch.setattr(device, "backend", lambda name: missing if name == "gpu" else backend(name))
+    with pytest.warns(UserWarning, match="no GPU, because this test hides it") as record:
+        moved = [POINTS | fl.gpu, fl.to_gpu(POINTS), fl.gpu_device()(POINTS)]
+    assert len(record) == 1
+    assert fl.get_device(moved).platform == "cpu"
+    with pytest.raises(fl.DeviceError, match="this test hides it"):
+        fl.gpu_device(force=True)

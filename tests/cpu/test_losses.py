@@ -6,6 +6,8 @@ import pytest
 
 import fluxlike as fl
 from tests.helpers import assert_close
+from tests.samples.blocks import POINTS
+from tests.samples.tiny import classify
 
 CLASS = [fl.crossentropy, fl.logitcrossentropy, fl.kldivergence, fl.focal_loss]
 ALL = [
@@ -229,3 +231,33 @@ def test_a_target_that_is_no_distribution_is_a_warning():
 
 def test_a_nan_among_the_other_probabilities_is_not_hidden():
     assert np.isnan(fl.crossentropy([[0.5, np.nan]], [0]))
+
+
+def test_a_loss_of_a_column_and_a_vector():
+    with pytest.raises(fl.ShapeError, match=r"\(9, 1\).*\(9,\)"):
+        fl.mse(POINTS[:, :1], POINTS[:, 0])
+
+
+@pytest.mark.parametrize("label", [3, -1])
+def test_a_class_out_of_range(label):
+    labels, model = np.where(np.arange(9) == 7, label, 0), fl.Dense(2, 3)
+    for attempt in (
+        lambda: classify(model, POINTS, labels),
+        lambda: fl.train(classify, model, [(POINTS, labels)], optax.sgd(0.1)),
+        lambda: fl.evaluate(classify, model, (POINTS, labels)),
+    ):
+        with pytest.raises(ValueError, match=f"class {label} at position 7"):
+            attempt()
+
+
+@pytest.mark.parametrize("softmax", [fl.softmax, jax.nn.softmax])
+def test_a_softmax_before_a_logit_loss(softmax):
+    with pytest.warns(UserWarning, match="use crossentropy"):
+        fl.train(
+            classify,
+            fl.Chain(fl.Dense(2, 3), softmax),
+            [(POINTS, np.zeros(9, int))],
+            optax.sgd(0.1),
+        )
+    with pytest.warns(UserWarning, match="use binarycrossentropy"):
+        fl.logitbinarycrossentropy(fl.Dense(2, 2, fl.sigmoid)(POINTS), POINTS > 0)

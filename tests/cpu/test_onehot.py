@@ -206,3 +206,10 @@ def test_a_large_array_costs_only_its_indices(monkeypatch):
     tracemalloc.stop()
     assert peak < 20e6
     assert (picked[0].indices.tolist(), float(reduced[0].sum())) == (order.tolist(), 2000)
+
+
+def test_an_unknown_or_repeated_label():
+    with pytest.raises(ValueError, match="'bird' at position 1"):
+        fl.onehotbatch(["cat", "bird"], ["cat", "dog"])
+    with pytest.raises(ValueError, match="'cat' is repeated"):
+        fl.onehotbatch(["cat"], ["cat", "dog", "cat"])

@@ -10,7 +10,7 @@ import pytest
 import fluxlike as fl
 from fluxlike.kernels import attention
 from fluxlike.kernels.attention import plain
-from tests.checks.kernels import assert_near, derivatives
+from tests.derivatives import assert_near, derivatives
 from tests.helpers import assert_close, assert_on, randn
 
 pytestmark = pytest.mark.usefixtures("cudnn")

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 import fluxlike as fl
-from tests.checks.training import X, Y, loss
+from tests.samples.classifier import X, Y, loss
 
 EPOCHS = 3
 

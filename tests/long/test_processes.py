@@ -10,9 +10,9 @@ import jax
 import pytest
 
 import fluxlike as fl
-from tests.checks.training import X, Y
 from tests.helpers import ROOT, assert_close
 from tests.long import job
+from tests.samples.classifier import X, Y
 
 
 @pytest.fixture(autouse=True)

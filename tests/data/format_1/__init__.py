@@ -47,7 +47,7 @@ def trainer():
 
 
 def write():
-    from tests.checks.catalogue import LAYERS, build
+    from tests.samples.catalogue import LAYERS, build
 
     fl.seed(0)
     cases = [build(code) for code in LAYERS if "Noisy" not in code and "DropCell" not in code]

@@ -1,0 +1,49 @@
+import jax
+import numpy as np
+import pytest
+
+import fluxlike as fl
+from fluxlike.kernels import dropping
+from tests.data import format_1, second_release
+from tests.helpers import assert_close
+
+
+def test_a_model_in_format_1_still_opens_and_computes_the_same():
+    model = fl.load(format_1.FOLDER / "model.safetensors")
+    expected = fl.load(format_1.FOLDER / "values.safetensors")["outputs"]
+    assert len(model) == len(expected) > 40
+    assert_close(jax.jit(format_1.outputs)(model), expected, 1e-4)
+
+
+def test_values_in_format_1_still_open():
+    loaded = fl.load(format_1.FOLDER / "values.safetensors")
+    assert repr(loaded["values"]) == repr(format_1.values())
+
+
+def test_a_trainer_in_format_1_still_resumes(monkeypatch):
+    def kept(key, rate, shape):  # the masks with which the expected weights were trained
+        return jax.random.bernoulli(key, np.float32(1 - rate), shape)
+
+    monkeypatch.setattr(dropping, "kept", kept)
+    trainer = format_1.trainer().restore(format_1.FOLDER / "trainer.safetensors")
+    assert (trainer.steps, len(trainer.history["loss"])) == (4, 1)
+    trainer.fit(format_1.loader())
+    assert_close(trainer.model, fl.load(format_1.FOLDER / "values.safetensors")["resumed"], 1e-4)
+
+
+@pytest.mark.parametrize("name", [*second_release.models(), "traced"])
+def test_a_model_that_the_second_release_saved_opens_and_computes_the_same(name):
+    path = second_release.FOLDER / f"{name}.safetensors"
+    expected = fl.load(second_release.FOLDER / "results.safetensors")[name]
+    new, x = second_release.models().get(name, (None, second_release.SEQUENCE))
+    for like in [new] if name in ("subclass", "traced") else [new, None]:
+        model = fl.load(path, like=like)
+        assert_close(model(x), expected)
+        assert new is None or jax.tree.structure(model) == jax.tree.structure(new)
+
+
+def test_a_trainer_with_an_average_that_the_second_release_saved_resumes():
+    trainer = second_release.trainer().restore(second_release.FOLDER / "trainer.safetensors")
+    trainer.fit(format_1.loader())
+    expected = fl.load(second_release.FOLDER / "results.safetensors")["resumed"]
+    assert_close((trainer.model, trainer.ema_model), expected, 1e-4)

@@ -1,0 +1,56 @@
+"""The forms of attention, with stand-ins for cuDNN's."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from fluxlike.kernels import attention, dropping
+from fluxlike.kernels.attention import blocks, cudnn, plain
+from tests.derivatives import assert_agree
+from tests.helpers import randn
+
+WITH_GAPS = np.array([[True, False, True], [False, False, False]])[:, None, None]
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "mask", "causal"),
+    [
+        (3, 3, None, True),
+        (3, 5, None, False),
+        (3, 4, None, True),
+        (4, 3, WITH_GAPS, False),
+        (3, 3, WITH_GAPS, True),
+    ],
+)
+def test_fitting_to_cudnn_changes_nothing(queries, keys, mask, causal):
+    args = randn(2, queries, 2, 4), randn(2, keys, 1, 4), randn(2, keys, 1, 4, seed=1)
+    fused = functools.partial(cudnn.attend, mask=mask, causal=causal, implementation="xla")
+    reference = functools.partial(plain.attend, extras=plain.Extras(mask), causal=causal)
+    with jax.numpy_rank_promotion("allow"):
+        assert_agree(fused, reference, args)
+
+
+@pytest.mark.parametrize(("queries", "keys", "causal"), [(9, 7, True), (7, 9, False)])
+def test_blocks_agree_with_the_whole(queries, keys, causal, monkeypatch):
+    monkeypatch.setattr(blocks, "_FEWEST_QUERIES", 2)
+    monkeypatch.setattr(blocks, "_SECTIONS", 2)
+    words = dropping.words(jax.random.key(0), (2, 2, queries, 1), (2, 2, 1, keys))
+    mask = randn(2, 1, 1, keys) > -1
+
+    def call(form, **options):
+        return lambda q, k, v, bias: form(
+            q, k, v, plain.Extras(mask, bias, *words), causal, 0.25, **options
+        )
+
+    shapes = (2, queries, 2, 4), (2, keys, 1, 4), (2, keys, 1, 3), (1, 2, queries, keys)
+    args = [randn(*shape, seed=i) for i, shape in enumerate(shapes)]
+    assert_agree(call(blocks.attend, most_scores=1), call(plain.attend), args)
+
+
+def test_long_attention_never_holds_all_its_scores():
+    x = jax.ShapeDtypeStruct((2, 8192, 12, 64), np.float32)
+    gradient = jax.grad(lambda x: attention.attend(x, x, x, None, False).sum())
+    scratch = jax.jit(gradient).lower(x).compile().memory_analysis().temp_size_in_bytes
+    assert scratch < 3 << 30

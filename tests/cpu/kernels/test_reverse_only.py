@@ -1,0 +1,45 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.kernels.reverse_only import completed
+from tests.derivatives import assert_agree
+from tests.helpers import assert_close, randn
+
+
+def formula(inputs, constants):
+    return jnp.sin(inputs[0] * inputs[1]) * constants[0]
+
+
+def reverse_only(marker=1.0):
+    """`formula` behind a `custom_vjp`, whose gradient is scaled by `marker`."""
+    kernel = jax.custom_vjp(formula)
+    kernel.defvjp(
+        lambda *args: (formula(*args), args),
+        lambda args, ct: (
+            jax.vjp(lambda xs: formula(xs, args[1]), args[0])[1](ct * marker)[0],
+            None,
+        ),
+    )
+    return kernel
+
+
+MASK = [np.array([True, False, True])]
+
+
+def test_a_reverse_only_kernel_gains_every_derivative():
+    forms = completed(reverse_only(), formula), formula
+    args = randn(3), randn(3, seed=1)
+    tuned, reference = (lambda a, b, f=f: f([a, b], MASK) for f in forms)
+    assert_agree(tuned, reference, args)
+    for transform in (jax.jacfwd, jax.jacrev, jax.hessian, lambda f: jax.jacrev(jax.jacrev(f))):
+        assert_close(jax.jit(transform(tuned))(*args), jax.jit(transform(reference))(*args))
+
+
+def test_ordinary_gradients_come_from_the_kernel_itself():
+    x = randn(3)
+    marked, reference = (
+        jax.grad(lambda a, f=f: f([a, x], MASK).sum())(x)
+        for f in (completed(reverse_only(2.0), formula), formula)
+    )
+    assert_close(marked, 2 * reference)

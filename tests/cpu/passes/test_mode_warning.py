@@ -1,0 +1,20 @@
+import pytest
+
+import fluxlike as fl
+from tests.samples.blocks import X, network
+
+
+def test_differentiating_a_model_in_test_mode_warns_once():
+    model = network()
+    with pytest.warns(UserWarning, match="in_training") as record:
+        for _ in range(2):
+            fl.gradient(lambda m: m(X).sum(), model)
+    assert [warning.filename for warning in record] == [__file__]
+    for quiet in (fl.testmode, fl.freeze):
+        fl.gradient(lambda m: m(X).sum(), quiet(network()))
+
+
+def test_test_mode_inside_another_models_pass_warns():
+    critic = fl.Dropout(0.5)
+    with pytest.warns(UserWarning, match="another model's"):
+        fl.in_training(lambda m: critic(m(X)))(fl.Dense(3, 3))

@@ -1,1 +1,0 @@
-from tests.checks.forms import *

@@ -1,1 +1,0 @@
-from tests.checks.kernels import *

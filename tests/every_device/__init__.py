@@ -1,0 +1,1 @@
+"""Tests that are written once, and run on each device with `tests/cpu` and `tests/gpu`."""

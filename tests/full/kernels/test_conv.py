@@ -1,0 +1,58 @@
+"""Each of the CPU's forms of convolution agrees with XLA's own, in value and in derivatives."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fluxlike as fl
+from fluxlike.kernels import conv
+from tests.derivatives import assert_agree, assert_near, derivatives
+from tests.helpers import KEY, randn
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize(
+    ("groups", "inputs", "outputs"), [(1, 1, 3), (1, 3, 2), (3, 1, 1), (2, 1, 2), (6, 8, 3)]
+)
+def test_drawn_geometries(rank, is_transposed, groups, inputs, outputs, monkeypatch):
+    rng = np.random.default_rng([rank, is_transposed, groups, inputs])
+
+    def draw(least, most):
+        return tuple(rng.integers(least, most + 1, rank).tolist())
+
+    monkeypatch.setattr(conv.cpu, "_CACHED_VALUES", int(rng.choice([1, 1 << 19])))
+    stride, spread = ((1,) * rank, draw(2, 3)) if is_transposed else (draw(1, 3), None)
+    pad = tuple(zip(draw(-1, 3), draw(0, 3), strict=True))
+    geometry = conv.Geometry(stride, pad, draw(1, rng.integers(1, 3)), groups, spread)
+    x, weight = randn(2, *draw(6, 7), groups * inputs), randn(*draw(2, 3), inputs, groups * outputs)
+    forms = (functools.partial(f, geometry=geometry) for f in (conv.cpu.correlate, conv.plain))
+    assert_agree(*forms, (x / 4, weight / 4), tol=1e-3)
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+@pytest.mark.parametrize("stride", [1, (2, 3)])
+def test_a_transposed_convolutions_padding_crops_its_output(groups, stride):
+    def layer(pad):
+        return fl.ConvTranspose((2, 2), 4, 2, stride=stride, pad=pad, groups=groups, key=KEY)
+
+    x = randn(3, 7, 7, 4)
+    assert_agree(layer(((2, 0), (2, 3))), lambda x: layer(0)(x)[:, 2:, 2:-3], (x,))
+
+
+def test_padding_beyond_the_kernels_reach_is_zeros_around_the_input():
+    def layer(pad):
+        return fl.Conv((2, 2), 4, 2, pad=pad, key=KEY)
+
+    pad, x = ((2, 0), (2, 2)), randn(3, 7, 7, 4)
+    assert_agree(layer(pad), lambda x: layer(0)(jnp.pad(x, ((0, 0), *pad, (0, 0)))), (x,))
+
+
+def test_a_depthwise_gradient_is_summed_in_float32():
+    form = functools.partial(
+        conv.correlate, geometry=conv.Geometry((1, 1), ((1, 1),) * 2, (1, 1), 2)
+    )
+    args = fl.bf16((abs(randn(8, 64, 64, 2)), abs(randn(3, 3, 1, 2)) / 8))
+    assert_near(derivatives(form, *args)[:2], derivatives(form, *fl.f32(args))[:2])
