@@ -4,16 +4,13 @@ import contextlib
 import hashlib
 import json
 import os
-import secrets
-import shutil
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from fluxlike.core.errors import CheckpointError
+from fluxlike.runtime import files
 
 VERSION = 1
 MAX_HEADER_BYTES = 32 << 20
@@ -43,40 +40,18 @@ def _sign(file: BinaryIO) -> None:
         digest.update(block)
     file.seek(at)
     file.write(digest.hexdigest().encode())
-    file.flush()
-    os.fsync(file.fileno())
 
 
 def write(path: str | os.PathLike[str], tensors: dict[str, np.ndarray], structure: Any) -> None:
-    """Write beside `path` and then rename, so that a failure leaves an earlier file whole."""
-    target = Path(path).resolve()
     metadata = {
         "fluxlike_version": str(VERSION),
         "fluxlike_structure": json.dumps(structure, separators=(",", ":"), allow_nan=False),
         "fluxlike_sha256": _BLANK.decode(),
     }
-    target.parent.mkdir(parents=True, exist_ok=True)
-    # A folder, because the library may make temporary files of its own beside the one it writes.
-    folder = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
-    folder.mkdir()
-    try:
-        draft = folder / "draft"
-        try:
-            safetensors.numpy.save_file(tensors, draft, metadata)
-        except safetensors.SafetensorError as error:
-            raise OSError(f"could not write {target}, which is unchanged: {error}") from None
+    with files.replacing(path) as draft:
+        files.write_tensors(draft, tensors, metadata)
         with draft.open("r+b") as file:
             _sign(file)
-        draft.chmod(target.stat().st_mode if target.is_file() else folder.stat().st_mode & 0o666)
-        os.replace(draft, target)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-    with contextlib.suppress(OSError):  # not every system can flush a folder
-        descriptor = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _header(file: BinaryIO, size: int) -> tuple[bytes, dict[str, Any]]:

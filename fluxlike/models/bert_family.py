@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.inputs import checks, masks
 from fluxlike.inputs.convert import host_or_jax
+from fluxlike.interop.tensor_files import Tensor
 from fluxlike.layers import (
     Chain,
     Dense,
@@ -21,7 +22,7 @@ from fluxlike.layers import (
 from fluxlike.layers.initialisers import Init
 from fluxlike.models.config import Config
 from fluxlike.models.family import Configured, Family, config_of
-from fluxlike.models.hub import Source, Tensor
+from fluxlike.models.hub import Source
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import TransformerBlock, count_positions, indices
 

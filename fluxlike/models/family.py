@@ -14,9 +14,10 @@ from fluxlike.core.errors import CheckpointError, listed
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten
 from fluxlike.inputs import checks
+from fluxlike.interop.tensor_files import Tensor
 from fluxlike.layers.initialisers import Init, Initialiser, param, truncated_normal, zeros
 from fluxlike.models.config import Config
-from fluxlike.models.hub import Repository, Source, Tensor
+from fluxlike.models.hub import Repository, Source
 from fluxlike.models.tables import Table
 
 # Traced, these zeros take no memory.

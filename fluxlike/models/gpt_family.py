@@ -5,11 +5,12 @@ from typing import Any, ClassVar
 import jax
 
 from fluxlike.core.errors import CheckpointError, public
+from fluxlike.interop.tensor_files import Tensor
 from fluxlike.layers import Chain, Dense, Dropout, Embedding, LayerNorm, MultiHeadAttention, gelu
 from fluxlike.layers.initialisers import Init
 from fluxlike.models.config import Config
 from fluxlike.models.family import Configured, Family, config_of, tie_output
-from fluxlike.models.hub import Source, Tensor
+from fluxlike.models.hub import Source
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import LanguageModel, TransformerBlock
 

@@ -3,17 +3,13 @@
 import contextlib
 import dataclasses
 import json
-import math
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
-import safetensors
+from typing import Any
 
 from fluxlike.core.errors import CheckpointError, warn
+from fluxlike.interop.tensor_files import Tensor, tensors_in
 from fluxlike.models.config import Config
 from fluxlike.runtime.environment import optional
 
@@ -21,47 +17,8 @@ Source = str | os.PathLike[str]
 
 _HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 _INDEX = "model.safetensors.index.json"
-_VALUES_A_READ = 1 << 20
 # These say where a file came from, and nothing of its model.
 _PROVENANCE = ("transformers_version", "dtype", "torch_dtype", "auto_map")
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            yield file
-    except safetensors.SafetensorError as error:
-        raise CheckpointError(
-            f"{path} is truncated, or is not a safetensors file ({error}); fetch it again"
-        ) from None
-
-
-class Tensor(NamedTuple):
-    """A tensor that is still in its file."""
-
-    path: Path
-    key: str
-    shape: tuple[int, ...]
-    kind: str  # safetensors' name for its type
-
-    def pieces(self) -> Iterator[tuple[slice, np.ndarray]]:
-        """Its rows, a few at a time. An open file would keep all that was read in memory."""
-        if self.kind not in ("F16", "BF16", "F32", "F64"):
-            raise CheckpointError(
-                f"{self.path} holds {self.key} as {self.kind}. Such weights come with scales of "
-                "their own; convert the model to bfloat16 or float32 in PyTorch first"
-            )
-        step = max(_VALUES_A_READ // math.prod(self.shape[1:]), 1)
-        for start in range(0, self.shape[0], step):
-            rows = slice(start, min(start + step, self.shape[0]))
-            with _opened(self.path) as file:
-                piece = file.get_slice(self.key)[rows]
-            yield rows, piece
-
-    def equals(self, other: "Tensor") -> bool:
-        pairs = zip(self.pieces(), other.pieces(), strict=True)
-        return self.shape == other.shape and all((a == b).all() for (_, a), (_, b) in pairs)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,10 +117,4 @@ class Repository:
         return path
 
     def tensors(self) -> list[Tensor]:
-        found = []
-        for path in self.files():
-            with _opened(path) as file:
-                for key in file.keys():  # noqa: SIM118
-                    entry = file.get_slice(key)
-                    found.append(Tensor(path, key, tuple(entry.get_shape()), entry.get_dtype()))
-        return found
+        return [tensor for path in self.files() for tensor in tensors_in(path)]

@@ -6,12 +6,13 @@ import jax
 
 from fluxlike.core.errors import public
 from fluxlike.inputs import checks
+from fluxlike.interop.tensor_files import Tensor
 from fluxlike.layers import Chain, Dense, Dropout, Embedding, MultiHeadAttention, RMSNorm
 from fluxlike.layers.initialisers import Init
 from fluxlike.models import rotary
 from fluxlike.models.config import Config
 from fluxlike.models.family import Configured, Family, config_of, tie_output
-from fluxlike.models.hub import Source, Tensor
+from fluxlike.models.hub import Source
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import GatedMLP, LanguageModel, TransformerBlock
 

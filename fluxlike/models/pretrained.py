@@ -3,14 +3,12 @@
 import functools
 import json
 import os
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import safetensors.numpy
 
 from fluxlike.checkpoint.compare import outline
 from fluxlike.checkpoint.structure import encode
@@ -28,7 +26,7 @@ from fluxlike.models.lora import LoRA
 from fluxlike.models.resnet_family import depth_of, pretrained_resnet
 from fluxlike.models.transformer import LanguageModel, unwrapped
 from fluxlike.models.vit_family import ViTFamily
-from fluxlike.runtime import transfer
+from fluxlike.runtime import files, transfer
 
 _FAMILIES = BertFamily(), GPT2Family(), LlamaFamily(), ViTFamily()
 # Settings that do not change the outputs in test mode. The last three are dropout's.
@@ -173,15 +171,9 @@ def _check_same(own: dict[str, str], expected: dict[str, str]) -> None:
 def _write(folder: Path, tensors: dict[str, Any], documents: dict[str, Any]) -> None:
     """Earlier files are replaced only once all the new ones are whole."""
     folder = folder.expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as drafts:
+    with files.drafts(folder) as drafts:
+        files.write_tensors(drafts / "model.safetensors", tensors, {"format": "pt"})
         for name, fields in documents.items():
-            Path(drafts, name).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
-        weights = Path(drafts, "model.safetensors")
-        try:
-            safetensors.numpy.save_file(tensors, weights, {"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"could not write to {folder}, which is unchanged: {error}") from None
-        weights.chmod(Path(drafts, "config.json").stat().st_mode)
-        for name in (weights.name, *documents):
-            Path(drafts, name).replace(folder / name)
+            (drafts / name).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
+        for name in ("model.safetensors", *documents):
+            files.publish(drafts / name, folder / name)

@@ -11,8 +11,8 @@ import numpy as np
 
 from fluxlike.core.errors import CheckpointError
 from fluxlike.core.paths import Form
+from fluxlike.interop.tensor_files import Tensor
 from fluxlike.layers import CrossCor, Dense
-from fluxlike.models.hub import Tensor
 
 _ALIGNMENT = 64  # of memory that JAX's CPU device takes over without a copy
 

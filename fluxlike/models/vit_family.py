@@ -10,6 +10,7 @@ from fluxlike.core.arrays import is_fixed
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import as_float
+from fluxlike.interop.tensor_files import Tensor
 from fluxlike.kernels.precision import broadcast
 from fluxlike.layers import (
     Chain,
@@ -24,7 +25,7 @@ from fluxlike.layers import (
 from fluxlike.layers.initialisers import Init, param
 from fluxlike.models.config import Config
 from fluxlike.models.family import Configured, Family, config_of
-from fluxlike.models.hub import Source, Tensor
+from fluxlike.models.hub import Source
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import GatedMLP, TransformerBlock
 

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from fluxlike.runtime import files
 from fluxlike.runtime.environment import optional
 from fluxlike.training.callbacks import survivable
 from fluxlike.training.history import History
@@ -79,13 +80,13 @@ class CSVLogger(_Logger):
             old for old in rows if (old.get("step") or "").isdecimal() and int(old["step"]) <= last
         ]
         self._columns = list(dict.fromkeys([*columns, *row]))
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        draft = self._path.with_name(f".{self._path.name}.tmp")
-        with draft.open("w", newline="", encoding="utf-8") as file:
+        with (
+            files.replacing(self._path) as draft,
+            draft.open("w", newline="", encoding="utf-8") as file,
+        ):
             writer = csv.DictWriter(file, self._columns, extrasaction="ignore")
             writer.writeheader()
             writer.writerows([*kept, row])
-        draft.replace(self._path)
 
     def _read(self) -> tuple[list[str], list[dict]]:
         if not self._path.exists():
@@ -135,12 +136,11 @@ class TensorBoard(_Logger):
         ]
         events.append(Event(step=step, summary=Summary(value=scalars)))
         # The writer can only start a file, so each entry is written apart and then appended.
-        draft = self._path / ".entry.tmp"
-        writer = RecordWriter(str(draft))
-        for event in events:
-            event.wall_time = time.time()
-            writer.write(event.SerializeToString())
-        writer.close()
-        with self._file.open("ab") as file:
-            file.write(draft.read_bytes())
-        draft.unlink()
+        with files.drafts(self._path) as folder:
+            writer = RecordWriter(str(folder / "entry"))
+            for event in events:
+                event.wall_time = time.time()
+                writer.write(event.SerializeToString())
+            writer.close()
+            with self._file.open("ab") as file:
+                file.write((folder / "entry").read_bytes())

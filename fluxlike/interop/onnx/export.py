@@ -22,10 +22,11 @@ from fluxlike.interop.onnx.axes import BATCH, Example
 from fluxlike.interop.onnx.graph import CARRIERS, FLOAT32, HALVES, Graph
 from fluxlike.interop.onnx.guard import guarded_inputs
 from fluxlike.interop.onnx.ranges import Freedom, find_freedom
-from fluxlike.interop.onnx.serialise import drafted, publish, write
+from fluxlike.interop.onnx.serialise import publish, write
 from fluxlike.interop.onnx.translate import stored, translate
 from fluxlike.interop.onnx.verify import Mismatch, first_mismatch
 from fluxlike.layers.outputs import activations
+from fluxlike.runtime import files
 from fluxlike.runtime.environment import optional
 
 
@@ -76,7 +77,8 @@ def export_onnx(
     if not program.outputs:
         raise ValueError("the model returns no arrays, so there is nothing to export")
     freedom = find_freedom(program.run, inputs)
-    with drafted(target) as draft:
+    with files.drafts(target.parent) as folder:
+        draft = folder / target.name
         mismatch = program.attempt(draft, inputs, freedom)
         if mismatch and mismatch.trial > len(freedom.trials):  # it still serves larger batches
             warn(

@@ -4,16 +4,15 @@ import contextlib
 import hashlib
 import os
 import re
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from fluxlike.core.arrays import is_fixed
 from fluxlike.interop.onnx.graph import Graph, Node, Value
+from fluxlike.runtime import files
 from fluxlike.runtime.environment import optional
 
 # The oldest versions that have every operator in use, so that older runtimes read the file.
@@ -22,13 +21,6 @@ MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
 _SMALL = 1024  # tensors below this stay inside, where shape inference can read them
 _ALIGNMENT = 4096  # ONNX asks for whole pages, so that a runtime can map the data
 _DIGITS = 16
-
-
-@contextlib.contextmanager
-def drafted(target: Path) -> Iterator[Path]:
-    """A place beside `target` to write its draft, which is cleared away afterwards."""
-    with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as folder:
-        yield Path(folder) / target.name
 
 
 def write(graph: Graph, path: Path) -> None:
@@ -53,16 +45,7 @@ def write(graph: Graph, path: Path) -> None:
             )
         else:
             model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
-    with _new_file(path) as file:
-        file.write(model.SerializeToString())
-
-
-@contextlib.contextmanager
-def _new_file(path: Path) -> Iterator[BinaryIO]:
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
+    path.write_bytes(model.SerializeToString())
 
 
 def _write_data(tensors: dict[str, np.ndarray], model: Path) -> dict[str, dict[str, Any]]:
@@ -71,7 +54,7 @@ def _write_data(tensors: dict[str, np.ndarray], model: Path) -> dict[str, dict[s
     The file is named for its contents, so that no model can ever be read with another's weights.
     """
     unnamed, digest, places = model.with_name(f"{model.name}.data"), hashlib.sha256(), {}
-    with _new_file(unnamed) as file:
+    with unnamed.open("wb") as file:
         for name, array in tensors.items():
             gap = bytes(-file.tell() % _ALIGNMENT)
             places[name] = {"offset": file.tell() + len(gap), "length": array.nbytes}
@@ -97,8 +80,8 @@ def publish(draft: Path, target: Path) -> None:
     replaced = {name for name in present - new if os.fsencode(name) in earlier}
     try:
         for name in new:
-            draft.with_name(name).replace(target.with_name(name))
-        draft.replace(target)
+            files.publish(draft.with_name(name), target.with_name(name))
+        files.publish(draft, target)
     finally:
         for name in new - present if draft.exists() else replaced:
             with contextlib.suppress(OSError):  # a reader may hold it; it only takes up room

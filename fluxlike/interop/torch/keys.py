@@ -4,15 +4,16 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors
 
 from fluxlike.core.arrays import is_half
 from fluxlike.core.errors import CheckpointError, listed
 from fluxlike.core.tree import is_array, join
 from fluxlike.inputs.convert import from_foreign, is_foreign
+from fluxlike.interop.tensor_files import tensors_in
 
 Weights = Mapping[str, Any] | str | os.PathLike[str]
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
@@ -45,7 +46,7 @@ def to_numpy(value: Any) -> np.ndarray:
 def read(weights: Weights) -> dict[str, np.ndarray]:
     """The arrays of a state dict or a safetensors file."""
     if isinstance(weights, str | os.PathLike):
-        return _read_file(os.fspath(weights))
+        return {tensor.key: tensor.read() for tensor in tensors_in(Path(weights))}
     if not isinstance(weights, Mapping):
         raise TypeError(
             "weights must be a state dict or the path of a safetensors file, got "
@@ -60,31 +61,6 @@ def read(weights: Weights) -> dict[str, np.ndarray]:
             )
         arrays[key] = array
     return arrays
-
-
-def _read_file(path: str) -> dict[str, np.ndarray]:
-    with open(path, "rb") as file:
-        start = file.read(9)
-    if start[8:] != b"{" and start.startswith((b"PK", b"\x80")):
-        raise CheckpointError(
-            f"{path} is a pickle, which only PyTorch reads; "
-            "pass torch.load(path, weights_only=True) instead of the path"
-        )
-    try:
-        with safetensors.safe_open(path, "numpy") as opened:
-            types = {key: opened.get_slice(key).get_dtype() for key in opened.keys()}  # noqa: SIM118
-            if narrow := [
-                key for key, kind in types.items() if kind.startswith(("F8_", "F6_", "F4"))
-            ]:
-                raise CheckpointError(
-                    f"{path} holds {narrow[0]} as {types[narrow[0]]}. Such weights come with "
-                    "scales of their own; convert the model to bfloat16 or float32 in PyTorch first"
-                )
-            return {key: opened.get_tensor(key) for key in types}
-    except safetensors.SafetensorError as error:
-        raise CheckpointError(
-            f"{path} is truncated, or is not a safetensors file ({error})"
-        ) from None
 
 
 def renamed(arrays: Mapping[str, np.ndarray], rename: Rename) -> list[tuple[str, Entry]]:

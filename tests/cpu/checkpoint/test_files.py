@@ -19,6 +19,7 @@ import safetensors.numpy
 
 import fluxlike as fl
 from fluxlike.checkpoint import file
+from fluxlike.runtime import files
 from tests.data import format_1
 from tests.helpers import ROOT, assert_equal, python
 from tests.samples.catalogue import Noisy
@@ -152,6 +153,10 @@ fl.save(sys.argv[1], np.ones(1000))
         subprocess.run([sys.executable, "-c", code, path], cwd=ROOT).returncode == -signal.SIGKILL
     )
     assert fl.load(path).tolist() == [0, 1, 2]
+    with files.drafts(path.parent) as live:  # the next writer clears up after the dead one only
+        fl.save(path, 1)
+        assert {*path.parent.glob("*.tmp")} == {live}
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_saving_keeps_permissions_and_follows_links(path):

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import fluxlike as fl
-from fluxlike.models import from_pretrained, hub, save_pretrained
+from fluxlike.models import from_pretrained, save_pretrained
 from tests.helpers import ROOT, assert_close, assert_equal
 
 SIZES = {"dim": 8, "depth": 2, "heads": 2}
@@ -130,7 +130,7 @@ def test_a_tensor_that_does_not_fit_is_named(changes, message, tmp_path):
 
 
 def test_shards_are_read_in_pieces_and_a_bad_one_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(hub, "_VALUES_A_READ", 20)
+    monkeypatch.setattr("fluxlike.interop.tensor_files._VALUES_A_READ", 20)
     model, index = saved(tmp_path), tmp_path / "model.safetensors.index.json"
     tensors = load_file(tmp_path / "model.safetensors")
     (tmp_path / "model.safetensors").unlink()
