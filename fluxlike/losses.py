@@ -16,7 +16,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from fluxlike.compiling.plain_calls import loss
 from fluxlike.core.arrays import at_least_f32, is_inexact, is_traced
-from fluxlike.core.errors import ShapeError
+from fluxlike.core.errors import InputTypeError, ShapeError
 from fluxlike.inputs import checks, masks, value_checks
 from fluxlike.inputs.convert import as_float, host_or_jax
 from fluxlike.kernels.entropy import cross_entropy
@@ -193,7 +193,7 @@ def label_smoothing(target: Any, alpha: float, *, axis: int | None = -1) -> jax.
     array, alpha = at_least_f32(as_float(target)), checks.real("alpha", alpha, 0, 1)
     classed = ((array < 0) | (array > 1)) & (array == array.round())
     if not is_traced(classed) and jax.device_get(classed.any()):
-        raise TypeError("expected one-hot targets, got integer classes; use onehotbatch first")
+        raise InputTypeError("expected one-hot targets, got integer classes; use onehotbatch first")
     value_checks.doubt(classed, "label_smoothing got integer classes; use onehotbatch first")
     return array * (1 - alpha) + alpha / (2 if axis is None else array.shape[axis])
 
@@ -391,7 +391,7 @@ def accuracy(
         0.5
     """
     if not is_inexact(prediction := host_or_jax(prediction, "the prediction", mask)):
-        raise TypeError(
+        raise InputTypeError(
             f"expected a score for each class, got {prediction.dtype}. For predicted classes, "
             "use (prediction == target).mean()"
         )

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fluxlike.core.arrays import is_traced
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public
 from fluxlike.core.names import named
 from fluxlike.core.tree import is_array
 from fluxlike.inputs import checks, value_checks
@@ -265,7 +265,7 @@ class OneHotArray:
 def _encode(xs: Any, labels: LabelSet, default: Any) -> OneHotArray:
     if np.ma.is_masked(xs := from_foreign(xs)):
         if default is _NO_DEFAULT:
-            raise ValueError(
+            raise InputError(
                 "the labels are a masked array that hides some; pass default= for those"
             )
         xs = xs.astype(object).filled(default)
@@ -281,7 +281,7 @@ def _encode(xs: Any, labels: LabelSet, default: Any) -> OneHotArray:
     if default is not _NO_DEFAULT:
         fallback = labels.find(default)
         if fallback < 0:
-            raise ValueError(f"the default {default!r} must itself be one of the labels")
+            raise InputError(f"the default {default!r} must itself be one of the labels")
         # An unknown label is -1. Arithmetic leaves the indices NumPy's or JAX's, as they came.
         indices = indices + (indices < 0) * (fallback + 1)
     else:
@@ -334,7 +334,9 @@ def onehotbatch(xs: Any, labels: Labels, default: Any = _NO_DEFAULT) -> OneHotAr
     """
     if not isinstance(xs := from_foreign(xs), jax.Array | np.ndarray):
         if not isinstance(xs, Iterable):
-            raise TypeError(f"onehotbatch takes a sequence of labels, got {xs!r:.60}; use onehot")
+            raise InputTypeError(
+                f"onehotbatch takes a sequence of labels, got {xs!r:.60}; use onehot"
+            )
         xs = list(xs)
     return _encode(xs, LabelSet(labels), default)
 

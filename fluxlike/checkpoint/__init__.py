@@ -12,7 +12,7 @@ from fluxlike.checkpoint import file
 from fluxlike.checkpoint.compare import differences, outline
 from fluxlike.checkpoint.structure import MAX_DEPTH, check_depth, children, decode, encode, marks
 from fluxlike.checkpoint.tensors import from_tensor, to_tensors, type_name
-from fluxlike.core.errors import CheckpointError, claim, public
+from fluxlike.core.errors import CheckpointError, InputTypeError, public
 from fluxlike.core.paths import flatten
 from fluxlike.core.tree import Slot, join, map_items
 from fluxlike.editing.rewrite import rewrite, with_arrays
@@ -24,7 +24,7 @@ Path = str | os.PathLike[str]
 
 
 def mismatch(lines: list[str]) -> CheckpointError:
-    return claim(CheckpointError("it does not fit:\n  " + "\n  ".join(lines)))
+    return CheckpointError("it does not fit:\n  " + "\n  ".join(lines))
 
 
 @contextlib.contextmanager
@@ -105,7 +105,7 @@ class VerifiedFile:
 
 def write(path: Path, x: Any, kind: str) -> None:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"the path comes first: save(path, x); got a {type(path).__name__}")
+        raise InputTypeError(f"the path comes first: save(path, x); got a {type(path).__name__}")
     try:
         arrays, form = concrete(x, "save", error=CheckpointError)
     except RecursionError:
@@ -140,7 +140,7 @@ def save(path: Path, x: Any) -> None:
         Dense(2, 3, relu)  # 9 parameters
     """
     if hasattr(x, "restore") and hasattr(x, "fit"):
-        raise TypeError("a trainer saves itself: trainer.save(path)")
+        raise InputTypeError("a trainer saves itself: trainer.save(path)")
     write(path, x, "value")
 
 
@@ -169,7 +169,9 @@ def load(path: Path, like: Any = None) -> Any:
         2
     """
     if isinstance(like, type):
-        raise TypeError(f"like must be a built model, not its class: like={like.__name__}(...)")
+        raise InputTypeError(
+            f"like must be a built model, not its class: like={like.__name__}(...)"
+        )
     saved = VerifiedFile(path)
     if saved.kind == "trainer":  # what one wants from a trainer's file is its model
         return saved.build(like, "model")

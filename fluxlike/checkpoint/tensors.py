@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.arrays import is_key
-from fluxlike.core.errors import CheckpointError
+from fluxlike.core.errors import CheckpointError, InputTypeError
 from fluxlike.runtime import transfer
 
 _NATIVE = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64
@@ -33,9 +33,11 @@ def to_tensors(
     for path, array, host in zip(paths, arrays, transfer.fetch(arrays), strict=True):
         name, kind = path or "value", type_name(array)
         if kind not in (*_NATIVE, *_AS_BYTES, *_KEYS):
-            raise TypeError(f"cannot save {name}: a checkpoint cannot hold {kind}")
+            raise InputTypeError(f"cannot save {name}: a checkpoint cannot hold {kind}")
         if np.ma.is_masked(array):
-            raise TypeError(f"cannot save {name}, a masked array: save its data and its mask apart")
+            raise InputTypeError(
+                f"cannot save {name}, a masked array: save its data and its mask apart"
+            )
         while name in tensors or name == "__metadata__":  # dict keys such as 1 and "1"
             name += "_"
         host = np.asarray(

@@ -20,7 +20,7 @@ from fluxlike.core import error_paths
 from fluxlike.core.arrays import device_clash, is_traced
 from fluxlike.core.blueprint import Blueprint, flatten_layer, unflatten_layer
 from fluxlike.core.error_paths import place_of, set_place
-from fluxlike.core.errors import WARNINGS_RAISE, is_ours
+from fluxlike.core.errors import WARNINGS_RAISE, FluxlikeError
 from fluxlike.core.pass_state import Address, Log, Pass, open_passes, under_transform
 from fluxlike.core.tree import fill, is_layer, split
 from fluxlike.inputs import value_checks
@@ -239,7 +239,7 @@ def loss(function: _F) -> _F:
             if clash := device_clash(error, prediction=args[:1], target=(args[1:], kwargs)):
                 set_place(clash, None, "", function.__name__)
                 raise clash from None
-            if is_ours(error) and place_of(error) is None:
+            if isinstance(error, FluxlikeError) and place_of(error) is None:
                 set_place(error, None, "", function.__name__)
             raise
 

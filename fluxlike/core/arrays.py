@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.errors import DeviceError, IntegerOverflow, claim
+from fluxlike.core.errors import DeviceError, IntegerOverflow
 
 
 def is_inexact(array: Any) -> bool:
@@ -71,11 +71,10 @@ def different_devices(**trees: Any) -> DeviceError | None:
         here or there, key=lambda device: (device.process_index != jax.process_index(), device.id)
     )
     places = [" and ".join(sorted(map(str, side))) or "the host" for side in (here, there)]
-    clash = DeviceError(
+    return DeviceError(
         f"the {first} is on {places[0]} but the {second} is on {places[1]}. "
         f"Put both on one device with its mover, for example `x | {mover_name(target)}`"
     )
-    return claim(clash)
 
 
 def device_clash(error: Exception, **trees: Any) -> DeviceError | None:

@@ -6,6 +6,7 @@ import inspect
 import math
 from typing import Any
 
+from fluxlike.core.errors import InputTypeError
 from fluxlike.core.names import code
 from fluxlike.core.paths import flatten, matches
 from fluxlike.core.tree import is_layer, split
@@ -35,9 +36,11 @@ def _bound(signature: inspect.Signature, args: tuple, kwargs: dict[str, Any]) ->
             near += difflib.get_close_matches(unknown[0], options)
             guess = f"Did you mean {near[0]}=? " if near else ""
             known = ", ".join(options) or "none"
-            raise TypeError(f"there is no option {unknown[0]!r}. {guess}It takes {known}") from None
+            raise InputTypeError(
+                f"there is no option {unknown[0]!r}. {guess}It takes {known}"
+            ) from None
         named = ", ".join(f"{p.name}=" if p.kind is p.KEYWORD_ONLY else p.name for p in parameters)
-        raise TypeError(f"{error}. It takes ({named})") from None
+        raise InputTypeError(f"{error}. It takes ({named})") from None
 
 
 def record_arguments(cls: type, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import jax
 
 from fluxlike.core.arrays import device_clash
 from fluxlike.core.display import header
-from fluxlike.core.errors import is_ours, trim
+from fluxlike.core.errors import FluxlikeError, trim
 from fluxlike.core.tree import is_layer, join
 from fluxlike.core.walk import layers_in
 
@@ -37,7 +37,7 @@ def set_place(error: BaseException, within: Any, path: str, culprit: str) -> Non
     """Write the place into one of our own messages, or into a note on anyone else's."""
     old = place_of(error)
     label = f"{path}: {culprit}" if path else culprit
-    if is_ours(error):
+    if isinstance(error, FluxlikeError):
         message = old.message if old else str(error.args[0])
         error.args = (f"{label}: {message}",)
     else:

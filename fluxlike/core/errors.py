@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import dis
 import functools
 import itertools
 import os
@@ -15,15 +14,25 @@ from typing import Any, TypeVar, cast
 import jax
 
 _F = TypeVar("_F", bound=Callable[..., Any])
-_E = TypeVar("_E", bound=BaseException)
-_RAISE = dis.opmap["RAISE_VARARGS"]
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_PACKAGE, os.path.dirname(jax.__file__) + os.sep, contextlib.__file__)
 # True while a call is traced for reuse, where a warning would be given only the first time.
 WARNINGS_RAISE = contextvars.ContextVar("warnings raise", default=False)
 
 
-class ShapeError(ValueError):
+class FluxlikeError(Exception):
+    """An error whose message is ours. It gains the place in a model, and loses library frames."""
+
+
+class InputError(FluxlikeError, ValueError):
+    """An argument, a model or data has a value that cannot be used."""
+
+
+class InputTypeError(FluxlikeError, TypeError):
+    """An argument, a model or data is of a kind that cannot be used."""
+
+
+class ShapeError(InputError):
     """An array has the wrong shape for the place where it is used."""
 
 
@@ -31,7 +40,7 @@ class TooFewValues(ShapeError):
     """A norm has one value a channel, which a short last batch can cause."""
 
 
-class BadValue(ValueError):
+class BadValue(InputError):
     """One item of an array is wrong, such as a label out of range."""
 
     row: int | None = None
@@ -41,19 +50,19 @@ class BadValue(ValueError):
         return self
 
 
-class IntegerOverflow(OverflowError, ValueError):
+class IntegerOverflow(InputError, OverflowError):
     """A 64-bit integer does not fit the 32 bits that JAX would keep."""
 
 
-class CheckpointError(ValueError):
+class CheckpointError(InputError):
     """A file is damaged, of another kind, or does not fit the model."""
 
 
-class DeviceError(RuntimeError):
+class DeviceError(FluxlikeError, RuntimeError):
     """A device is missing or full, or arrays are not where they must be."""
 
 
-class TrainingError(RuntimeError):
+class TrainingError(FluxlikeError, RuntimeError):
     """Training cannot go on, or a training feature was used outside training."""
 
 
@@ -79,29 +88,10 @@ def _entries(error: BaseException) -> list[TracebackType]:
     return entries
 
 
-def is_ours(error: BaseException) -> bool:
-    """Whether a `raise` statement of this package made the error."""
-    if not hasattr(error, "_fluxlike"):
-        entries = _entries(error)
-        last = entries[-1] if entries else None
-        error.__dict__["_fluxlike"] = (
-            last is not None
-            and last.tb_frame.f_code.co_filename.startswith(_PACKAGE)
-            and last.tb_frame.f_code.co_code[last.tb_lasti] == _RAISE
-            and len(error.args) == 1
-        )
-    return bool(error.__dict__["_fluxlike"])
-
-
-def claim(error: _E) -> _E:
-    """Count an error as ours before it has been raised."""
-    error.__dict__["_fluxlike"] = True
-    return error
-
-
 def trim(error: BaseException) -> None:
     """Drop library frames from one of our errors, so that it ends at the user's line."""
-    if not is_ours(error) or jax.config.values["jax_traceback_filtering"] == "off":
+    is_off = jax.config.values["jax_traceback_filtering"] == "off"
+    if is_off or not isinstance(error, FluxlikeError):
         return
     kept = None
     for entry in reversed(_entries(error)):

@@ -18,7 +18,13 @@ from fluxlike.core.arrays import is_inexact, is_traced, narrow
 from fluxlike.core.blueprint import Blueprint, Clock, flatten_layer, install, unflatten_layer
 from fluxlike.core.display import printout, record_arguments, signature_of
 from fluxlike.core.error_paths import located, place_of, set_place
-from fluxlike.core.errors import ShapeError, TrainingError, is_ours
+from fluxlike.core.errors import (
+    FluxlikeError,
+    InputError,
+    InputTypeError,
+    ShapeError,
+    TrainingError,
+)
 from fluxlike.core.names import named
 from fluxlike.core.pass_state import Address, Scope
 from fluxlike.core.tree import attribute_of, fill, is_array, join, split
@@ -54,7 +60,7 @@ class _Built(abc.ABCMeta):
             layer.__init__(*args, **kwargs)
             _seal(layer, arguments)
         except Exception as error:
-            if is_ours(error) and place_of(error) is None:
+            if isinstance(error, FluxlikeError) and place_of(error) is None:
                 set_place(error, None, "", cls.__name__)
             raise
         return layer
@@ -100,12 +106,12 @@ class Layer(metaclass=_Built):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if not isinstance(cls.buffers, tuple | list):
-            raise TypeError(f"{cls.__name__}.buffers must be a tuple: ({cls.buffers!r},)")
+            raise InputTypeError(f"{cls.__name__}.buffers must be a tuple: ({cls.buffers!r},)")
         inherited = [name for base in cls.__mro__ for name in vars(base).get("buffers", ())]
         cls.buffers = tuple(dict.fromkeys(inherited))
         for name, value in vars(cls).items():
             if isinstance(value, Layer):
-                raise TypeError(
+                raise InputTypeError(
                     f"{cls.__name__}.{name} would never be trained; assign it in __init__"
                 )
         if "__call__" in vars(cls):
@@ -166,7 +172,7 @@ class Layer(metaclass=_Built):
             for address, path, array in _changes(self, scope, name, value):
                 other, first = changes.setdefault(address, (path, array))
                 if first is not array and name in self.buffers:
-                    raise ValueError(
+                    raise InputError(
                         f"update() got two values for {other} and {path}, which are one array. "
                         "Make each buffer anew in __init__, not as (zeros,) * 2"
                     )
@@ -184,7 +190,7 @@ class Layer(metaclass=_Built):
         Returns:
             The layer's output.
         """
-        raise TypeError(f"{type(self).__name__} cannot be called; define its __call__ method")
+        raise InputTypeError(f"{type(self).__name__} cannot be called; define its __call__ method")
 
     def __repr__(self) -> str:
         return object.__repr__(self) if self._blueprint is None else printout(self)
@@ -274,20 +280,22 @@ def remake(layer: L, attributes: dict[str, Any], **marks: Any) -> L:
 
 def _seal(layer: Layer, arguments: dict[str, Any]) -> None:
     if missing := [name for name in layer.buffers if name not in vars(layer)]:
-        raise ValueError(f"buffers names {missing[0]!r}, which __init__ never assigns")
+        raise InputError(f"buffers names {missing[0]!r}, which __init__ never assigns")
     for name in layer.buffers:
         if isinstance(vars(layer)[name], int | float | np.number):  # a number would be static
             vars(layer)[name] = np.asarray(vars(layer)[name])
     skeleton, parts = split(vars(layer), frozen=True)
     if problem := hidden.captured_layer(skeleton) or hidden.unreachable_array(skeleton):
-        raise TypeError(problem)
+        raise InputTypeError(problem)
     moved: dict[int, jax.Array] = {}
     for path, part in parts:
         if isinstance(part, Layer) and part._blueprint is None:
-            raise TypeError(f"{path} refers to the layer that is being built; call self directly")
+            raise InputTypeError(
+                f"{path} refers to the layer that is being built; call self directly"
+            )
         if isinstance(part, np.ndarray) and id(part) not in moved:
             if np.ma.is_masked(part):
-                raise ValueError(f"{path} is a masked array, and JAX has none; use x.filled(0)")
+                raise InputError(f"{path} is a masked array, and JAX has none; use x.filled(0)")
             moved[id(part)] = jax.device_put(np.array(narrow(part, path)))
     parts = [(path, moved.get(id(part), part)) for path, part in parts]
     install(layer, *Blueprint.of(skeleton, parts, arguments=arguments))
@@ -301,12 +309,12 @@ def _changes(layer: Layer, scope: Scope, name: str, value: Any) -> Iterator[tupl
     held = {name: fields(layer).get(name)}
     children, old = layers_in(held), list(walk(held))
     if name not in layer.buffers and not children:
-        raise ValueError(
+        raise InputError(
             f"update() got {name!r}, which is neither a buffer nor a child. "
             f"Declare it in the class: buffers = ({name!r},)"
         )
     if not old:
-        raise ValueError(f"the buffer {name!r} holds no array to update; give it one in __init__")
+        raise InputError(f"the buffer {name!r} holds no array to update; give it one in __init__")
     addresses, cells = dict(scope.addresses), scope.pass_.cells
     for path, child in children.items():
         if (inner := scope_of(child)) and inner.pass_ is scope.pass_:
@@ -324,7 +332,7 @@ def _changes(layer: Layer, scope: Scope, name: str, value: Any) -> Iterator[tupl
                 "index a Stack or an Ensemble, or use fluxlike.vmap or fluxlike.scan"
             )
         if is_inexact(array) and not is_inexact(target):
-            raise TypeError(f"update() got {array.dtype} for {path}, which is {target.dtype}")
+            raise InputTypeError(f"update() got {array.dtype} for {path}, which is {target.dtype}")
         yield addresses[path], path, array
 
 
@@ -348,5 +356,5 @@ class Unsized(Layer):
 
     def __call__(self, *inputs: Any, **options: Any) -> Any:
         if "builder" not in vars(self):  # `autosize` runs copies that have one
-            raise ValueError("a size is still `...`; fill it in with autosize(input_shape, model)")
+            raise InputError("a size is still `...`; fill it in with autosize(input_shape, model)")
         return vars(self)["builder"](self, inputs, options)

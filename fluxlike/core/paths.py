@@ -11,6 +11,7 @@ import jax
 
 from fluxlike.core.arrays import is_inexact
 from fluxlike.core.blueprint import Blueprint
+from fluxlike.core.errors import InputError, InputTypeError
 from fluxlike.core.tree import Slot, is_array, split
 from fluxlike.core.walk import Use, check_ties, walk
 
@@ -110,7 +111,7 @@ def matching(globs: Sequence[str], paths: Iterable[str], *, beneath: bool = True
     paths, found = list(paths), set[str]()
     for glob in globs:
         if not isinstance(glob, str):
-            raise TypeError(f"expected paths or globs such as 'layers.0', got {glob!r:.60}")
+            raise InputTypeError(f"expected paths or globs such as 'layers.0', got {glob!r:.60}")
         if not (hits := {path for path in paths if matches(glob, path, beneath=beneath)}):
             raise unknown_path(glob, paths)
         found |= hits
@@ -121,7 +122,7 @@ def unknown_path(path: object, known: Iterable[str]) -> ValueError:
     """The error for a path or glob that matches nothing."""
     paths = [item for item in known if item]
     near = difflib.get_close_matches(str(path), paths, 4) or paths[:6]
-    return ValueError(
+    return InputError(
         f"{path!r} matches nothing in the model. It has paths such as {', '.join(near) or 'none'}. "
         "In a glob, * stands for one segment and ** for any number"
     )

@@ -16,6 +16,7 @@ import numpy as np
 from jax import tree_util
 
 from fluxlike.core.closures import function_identity
+from fluxlike.core.errors import InputError, InputTypeError
 from fluxlike.core.names import KNOWN, name_of
 
 
@@ -33,7 +34,9 @@ class Tied:
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
-    raise TypeError("a built layer's lists and dicts cannot change; make a new model with replace")
+    raise InputTypeError(
+        "a built layer's lists and dicts cannot change; make a new model with replace"
+    )
 
 
 class FrozenList(list):
@@ -229,7 +232,7 @@ def _split(node: Any, path: str, parts: list, above: tuple[int, ...], frozen: bo
     if opened is None:
         return Static(node)
     if id(node) in above:
-        raise ValueError(f"{path} contains itself; a structure must not have cycles")
+        raise InputError(f"{path} contains itself; a structure must not have cycles")
     pairs = zip(opened.keys, opened.items, strict=True)
     items = [_split(x, join(path, key), parts, (*above, id(node)), frozen) for key, x in pairs]
     values = [item.value for item in items if isinstance(item, Static)]

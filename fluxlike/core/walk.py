@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from fluxlike.core.errors import warn
+from fluxlike.core.errors import InputError, warn
 from fluxlike.core.tree import attribute_of, is_array, is_layer, join, split
 
 
@@ -52,7 +52,7 @@ def check_ties(uses: Sequence[Use]) -> None:
         other = first.setdefault(id(use.value), use)
         if is_array(use.value) and (use.buffer, use.frozen) != (other.buffer, other.frozen):
             what = "a buffer" if use.buffer != other.buffer else "frozen"
-            raise ValueError(
+            raise InputError(
                 f"{other.path} and {use.path} are one array, but it is {what} on one side only. "
                 "Freeze the model that holds both, or untie them with copy.deepcopy"
             )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fluxlike.core.errors import InputTypeError
 from fluxlike.core.tree import map_items
 from fluxlike.data.loader import parts_of
 from fluxlike.inputs.convert import (
@@ -30,7 +31,7 @@ def _leaf(value: Any, copy: bool) -> Any:
     if isinstance(value, Mapping) and type(value) is not dict:
         value = dict(value)
     if not jax.tree_util.is_tree_node(type(value)):
-        raise TypeError(
+        raise InputTypeError(
             f"a batch must hold only arrays of numbers, got {value!r:.60}. Turn other items into "
             "numbers in a DataLoader's transform"
         )

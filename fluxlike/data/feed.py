@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from fluxlike.core.arrays import committed_devices, is_key, narrow
+from fluxlike.core.errors import InputTypeError
 from fluxlike.core.tree import is_array
 from fluxlike.data.batches import Batch, Span, arguments, is_arrays
 from fluxlike.data.loader import DataLoader, Epoch, parts_of
@@ -41,7 +42,7 @@ class Feed:
         self, data: Iterable[Any], placement: Placement, reader: Reader | None = None
     ) -> None:
         if is_arrays(data) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
-            raise TypeError(
+            raise InputTypeError(
                 f"expected a series of batches, got a {type(data).__name__}. Wrap arrays in "
                 "DataLoader(data, batchsize=...), or pass [(x, y)] for one full batch"
             )

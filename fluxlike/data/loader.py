@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public
 from fluxlike.core.tree import join, map_items
 from fluxlike.data.prefetch import prefetched
 from fluxlike.device import Stream, move
@@ -48,7 +48,7 @@ def _source(path: str, part: Any) -> Any:
         not (hasattr(part, "__len__") and hasattr(part, "__getitem__"))
         or getattr(part, "ndim", 1) == 0
     ):
-        raise TypeError(
+        raise InputTypeError(
             f"{join('data', path)} must be an array or have __len__ and __getitem__, got "
             f"{part!r:.60}. A generator of batches can go to fit directly"
         )
@@ -60,7 +60,7 @@ def _length(data: Any) -> int:
     if len(set(lengths.values())) > 1:
         raise ShapeError(f"all parts must have one length on their first axis, got {lengths}")
     if not any(lengths.values()):
-        raise ValueError("the data set is empty")
+        raise InputError("the data set is empty")
     return next(iter(lengths.values()))
 
 
@@ -155,7 +155,7 @@ class DataLoader(Stream):
         self._epochs = itertools.count()
         self._device: jax.Device | None = None
         if not len(self):
-            raise ValueError(
+            raise InputError(
                 f"with {batchsize=} and {self._count} items, partial=False leaves no batch"
             )
 
@@ -215,7 +215,7 @@ class Epoch:
             return batch
         changed = self._loader._transform(batch, np.random.default_rng([1 + index, *self._seed]))
         if changed is None:
-            raise TypeError("the transform returned None; it must return the batch")
+            raise InputTypeError("the transform returned None; it must return the batch")
         return changed
 
 
@@ -262,7 +262,7 @@ def splitobs(
     ]
     edges = [0, *(round(edge) for edge in itertools.accumulate(sizes)), count]
     if any(start >= stop for start, stop in itertools.pairwise(edges)):
-        raise ValueError(
+        raise InputError(
             f"at={at!r} leaves an empty part of {count} items; the last part is the rest"
         )
     order = np.random.default_rng(_seed(seed)).permutation(count) if shuffle else np.arange(count)

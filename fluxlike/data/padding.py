@@ -6,7 +6,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.errors import InputError, ShapeError, public
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import exact
 
@@ -42,7 +42,7 @@ def batchseq(
         ([[5, 6, 7, 0], [8, 0, 0, 0]], [3, 1])
     """
     if side not in ("left", "right"):
-        raise ValueError(f'side must be "left" or "right", got {side!r}')
+        raise InputError(f'side must be "left" or "right", got {side!r}')
     rows = [np.asarray(jax.device_get(exact(row, "a sequence"))) for row in sequences]
     if not rows or not all(row.ndim for row in rows):
         raise ShapeError("expected a list of one or more sequences, such as [[1, 2], [3]]")
@@ -55,12 +55,12 @@ def batchseq(
     else:
         allowed = [checks.integer("a length", length) for length in lengths]
     if not (fitting := [length for length in allowed if length >= longest]):
-        raise ValueError(
+        raise InputError(
             f"a sequence has {longest} items, more than any of lengths={allowed}; cut it"
         )
     dtype, length = np.result_type(*{row.dtype for row in filled}), min(fitting)
     if dtype.kind in "biu" and not (np.isfinite(pad) and np.asarray(pad).astype(dtype) == pad):
-        raise ValueError(f"the sequences are {dtype}, which cannot hold pad={pad!r}")
+        raise InputError(f"the sequences are {dtype}, which cannot hold pad={pad!r}")
     mask = np.arange(length) < np.array([len(row) for row in rows])[:, None]
     mask = mask if side == "right" else mask[:, ::-1].copy()
     array = np.full((len(rows), length, *shapes.pop()), pad, dtype)

@@ -19,7 +19,7 @@ from jax.sharding import (
 )
 
 from fluxlike.core.arrays import is_key
-from fluxlike.core.errors import DeviceError
+from fluxlike.core.errors import DeviceError, InputTypeError
 from fluxlike.core.pass_state import under_transform
 from fluxlike.core.tree import is_layer
 from fluxlike.device import Mover, cpu, get_device
@@ -54,7 +54,7 @@ class Placement:
             else []
         )
         if not listed or not all(isinstance(d, jax.Device) for d in listed):
-            raise TypeError(
+            raise InputTypeError(
                 f"devices must be a list of jax.Device, such as jax.devices(); got {devices!r:.60}"
             )
         if len(set(listed)) < len(listed) or len({device.platform for device in listed}) > 1:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public
 from fluxlike.core.paths import matches, matching
 from fluxlike.distributed.placement import Placement, without_mesh
 from fluxlike.runtime.transfer import concrete
@@ -38,7 +38,7 @@ def shard(model: T, mesh: Mesh, specs: Mapping[str, PartitionSpec]) -> T:
         True
     """
     if not isinstance(mesh, Mesh) or not isinstance(specs, Mapping):
-        raise TypeError("expected shard(model, mesh, {glob: PartitionSpec}), with a jax Mesh")
+        raise InputTypeError("expected shard(model, mesh, {glob: PartitionSpec}), with a jax Mesh")
     arrays, form = concrete(model, "shard")
     matching(list(specs), [use.path for use in form.uses])
     chosen: dict[int, PartitionSpec] = {}
@@ -57,7 +57,7 @@ def shard(model: T, mesh: Mesh, specs: Mapping[str, PartitionSpec]) -> T:
 
 def _check_spec(path: str, shape: tuple[int, ...], spec: Any, mesh: Mesh) -> None:
     if not isinstance(spec, PartitionSpec):
-        raise TypeError(
+        raise InputTypeError(
             f"expected a PartitionSpec for {path}, such as jax.P(None, 'model'); got {spec!r:.60}"
         )
     if len(spec) > len(shape):
@@ -65,7 +65,7 @@ def _check_spec(path: str, shape: tuple[int, ...], spec: Any, mesh: Mesh) -> Non
     for size, entry in zip(shape, spec, strict=False):
         names = entry if isinstance(entry, tuple) else [entry] * (entry is not None)
         if unknown := [name for name in names if name not in mesh.shape]:
-            raise ValueError(f"the mesh has no axis {unknown[0]!r}, only {list(mesh.shape)}")
+            raise InputError(f"the mesh has no axis {unknown[0]!r}, only {list(mesh.shape)}")
         if size % (count := math.prod(mesh.shape[name] for name in names)):
             raise ShapeError(
                 f"{path} has shape {shape}, and {size} does not divide among the {count} devices "

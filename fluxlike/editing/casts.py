@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.arrays import is_inexact
-from fluxlike.core.errors import public
+from fluxlike.core.errors import InputError, public
 from fluxlike.core.paths import Form, flatten
 from fluxlike.inputs.convert import with_data_as_arrays
 
@@ -107,7 +107,7 @@ def f64(model: T) -> T:
         dtype('float64')
     """
     if jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
-        raise ValueError(
+        raise InputError(
             "f64 needs JAX's 64-bit mode, without which every array is cut to 32 bits. "
             "Call jax.config.update('jax_enable_x64', True) first"
         )

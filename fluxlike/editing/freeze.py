@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from fluxlike.core.errors import public
+from fluxlike.core.errors import InputError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten, matching
 from fluxlike.core.tree import is_array, join, split
@@ -26,7 +26,7 @@ def _set_frozen(model: T, globs: Sequence[str], frozen: bool) -> T:
         if use.value.index in hit:
             covered.add(use.path)
             if use.owner is None and frozen:
-                raise ValueError(
+                raise InputError(
                     f"{use.path or 'the array'} is outside any layer, and only a layer can "
                     "remember that an array is frozen; put it in a Layer"
                 )

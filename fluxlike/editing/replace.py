@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from fluxlike.core import hidden
 from fluxlike.core.arrays import is_inexact, is_key, is_traced
-from fluxlike.core.errors import ShapeError, public, warn
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
 from fluxlike.core.layer import Layer, remake
 from fluxlike.core.paths import Form, flatten, matches, matching
 from fluxlike.core.tree import Slot, join, map_items, split
@@ -29,7 +29,7 @@ def _fitted(path: str, value: Any, old: Any) -> jax.Array:
             "To change a size, replace the whole layer"
         )
     if is_inexact(array) and not is_inexact(old):
-        raise TypeError(f"{path} holds {old.dtype}, but its new value is {array.dtype}")
+        raise InputTypeError(f"{path} holds {old.dtype}, but its new value is {array.dtype}")
     if not is_key(array) and not jnp.iscomplexobj(array):
         array = array.astype(old.dtype)  # a copy if it is NumPy's, which the caller may change
     bound = isinstance(old, jax.Array) and not is_traced(old, array) and old.committed
@@ -76,7 +76,7 @@ def replace(model: T, changes: Mapping[str, Any]) -> T:
         )                 # 26 parameters
     """
     if not isinstance(changes, Mapping):
-        raise TypeError(
+        raise InputTypeError(
             "replace takes {path: value}; to copy from another model, pass state(other)"
         )
     arrays, form = flatten(model)
@@ -89,12 +89,12 @@ def replace(model: T, changes: Mapping[str, Any]) -> T:
         old = places.get(path)
         if isinstance(old, Slot) and value is not None:
             if changes[setters.setdefault(old.index, path)] is not value:
-                raise ValueError(f"{setters[old.index]} and {path} are one array; give one value")
+                raise InputError(f"{setters[old.index]} and {path} are one array; give one value")
             arrays[old.index] = _fitted(path, value, arrays[old.index])
         else:
             swaps[path] = append_slots(with_data_as_arrays(value), arrays, path)
             if path.startswith(stacks) and flatten(swaps[path])[0]:
-                raise ValueError(f"{path} stands for a layer of each member; use map_layers there")
+                raise InputError(f"{path} stands for a layer of each member; use map_layers there")
     return swapped(arrays, form, swaps)
 
 
@@ -119,7 +119,7 @@ def map_layers(f: Callable[[Any], Any], model: T, *which: type | str) -> T:
         Dropout(0.1)
     """
     if isinstance(f, Layer) or not callable(f):
-        raise TypeError("the function comes first: map_layers(f, model, *which)")
+        raise InputTypeError("the function comes first: map_layers(f, model, *which)")
     arrays, form = flatten(model)
     layers, uses = layers_in(model), uses_of_parts(form)
     kinds: Any = tuple(item for item in which if isinstance(item, type)) if which else Layer
@@ -154,7 +154,7 @@ def map_layers(f: Callable[[Any], Any], model: T, *which: type | str) -> T:
 
 def _checked(layer: Any, path: str) -> Any:
     if not callable(layer):
-        raise TypeError(f"f must return a layer or a function, got {layer!r:.60} for {path!r}")
+        raise InputTypeError(f"f must return a layer or a function, got {layer!r:.60} for {path!r}")
     if problem := hidden.captured_layer(split({path: layer})[0]):
-        raise TypeError(problem)
+        raise InputTypeError(problem)
     return layer

@@ -9,6 +9,7 @@ import numpy as np
 
 from fluxlike.core import hidden
 from fluxlike.core.display import recorded
+from fluxlike.core.errors import InputError, InputTypeError
 from fluxlike.core.layer import Layer, remake
 from fluxlike.core.paths import Form, apart, flatten, unknown_path
 from fluxlike.core.tree import Slot, attribute_of, join, map_items, split
@@ -46,7 +47,7 @@ def with_arrays(slotted: Any, arrays: Sequence[Any] | Mapping[int, Any]) -> Any:
 def append_slots(value: Any, arrays: list[Any], path: str = "") -> Any:
     """A new part as slots, with its arrays added to the end of `arrays`."""
     if problem := hidden.captured_layer(split({path: value})[0]):
-        raise TypeError(problem)
+        raise InputTypeError(problem)
     new, form = flatten(value)
     start = len(arrays)
     arrays += [jnp.array(x) if isinstance(x, np.ndarray) else x for x in new]
@@ -80,7 +81,7 @@ def swapped(arrays: list[Any], form: Form, parts: dict[str, Any]) -> Any:
     edited = rewrite(form.slots(), marks, swaps) if swaps else form.slots()
     for path in swaps:
         if any(path.startswith(f"{other}.") for other in parts):
-            raise ValueError(
+            raise InputError(
                 f"{path} lies inside another replaced part; replace it in a second call"
             )
         raise unknown_path(path, [use.path for use in form.places])

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.errors import InputError, ShapeError, public
 from fluxlike.core.paths import apart, by_path, flatten, matching
 from fluxlike.inputs import checks
 
@@ -56,7 +56,7 @@ def state(model: Any, *, trainable: bool = False) -> dict[str, jax.Array]:
     found = dict(zip(form.paths, arrays, strict=True))
     if len(found) < len(arrays):
         twice = next(path for path in found if form.paths.count(path) > 1)
-        raise ValueError(f"two arrays have the path {twice!r}; rename one of their dict keys")
+        raise InputError(f"two arrays have the path {twice!r}; rename one of their dict keys")
     if checks.flag("trainable", trainable):
         return {form.paths[index]: arrays[index] for index in form.trainable(arrays)}
     return found

@@ -11,7 +11,7 @@ import numpy as np
 
 from fluxlike.compiling import programs
 from fluxlike.core.arrays import device_clash
-from fluxlike.core.errors import public
+from fluxlike.core.errors import InputError, InputTypeError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten
 from fluxlike.data.batches import Batch, is_arrays
@@ -77,7 +77,7 @@ class Evaluator:
                 if len(waiting) > 2:
                     settle()
         if not waiting:
-            raise ValueError(
+            raise InputError(
                 "there are no batches to evaluate on; an iterator can be used only once"
             )
         while waiting:
@@ -125,7 +125,7 @@ def evaluate(
         0.8
     """
     if isinstance(f, Layer):
-        raise TypeError("the function comes first: evaluate(f, model, data)")
+        raise InputTypeError("the function comes first: evaluate(f, model, data)")
     arrays, form = flatten(model)
     placement = Placement.around(arrays)
     with without_mesh():

@@ -11,7 +11,7 @@ import numpy as np
 
 from fluxlike.compiling.programs import run_compiled
 from fluxlike.core.arrays import device_clash, is_inexact, is_traced
-from fluxlike.core.errors import ShapeError, public, warn
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
 from fluxlike.core.hidden import captured_layer
 from fluxlike.core.layer import Layer, scope_of
 from fluxlike.core.pass_state import under_transform
@@ -75,7 +75,7 @@ def as_layer(model: Callable[..., Any]) -> Layer:
     if isinstance(model, Layer):
         return model
     if captured_layer(split(model)[0]):
-        raise TypeError(
+        raise InputTypeError(
             "this function hides a layer, whose weights and device then cannot be found. Write it "
             "as Chain(model, f), as functools.partial(f, model), or as a method of the model"
         )
@@ -136,7 +136,7 @@ def predict(
         if batchsize is None and not isinstance(x, DataLoader):
             output = run(0, arguments(inputs), keywords)
         elif isinstance(x, DataLoader) and (batchsize or x._shuffle or not x._partial):
-            raise ValueError(
+            raise InputError(
                 "predict gives every row in order: use a loader with no shuffle=True "
                 "or partial=False, and no batchsize= beside it"
             )

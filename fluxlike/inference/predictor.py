@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.arrays import committed_devices, is_key, narrow
-from fluxlike.core.errors import public
+from fluxlike.core.errors import InputTypeError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.names import name_of
 from fluxlike.core.pass_state import open_passes
@@ -38,7 +38,7 @@ def _refuse_changeable(request: tuple) -> None:
     """A request's settings are compiled in, so a change inside one would go unseen."""
     for _, value in statics(split(request)[0]):
         if not (isinstance(value, _CONSTANT) or inspect.isroutine(value) or name_of(value)):
-            raise TypeError(
+            raise InputTypeError(
                 f"a Predictor cannot tell when a {type(value).__name__} changes. Pass its values "
                 "themselves, or in a dict or a dataclass"
             )

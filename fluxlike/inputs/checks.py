@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from fluxlike.core.arrays import is_fixed
-from fluxlike.core.errors import ShapeError
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError
 
 
 def integer(name: str, value: Any, *, least: int = 1) -> int:
     if not is_fixed(value) and value >= least:
         return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r:.60}")
+        raise InputTypeError(f"{name} must be an integer, got {value!r:.60}")
     if value < least:
-        raise ValueError(f"{name} must be at least {least}, got {value}")
+        raise InputError(f"{name} must be at least {least}, got {value}")
     return int(value)
 
 
@@ -28,31 +28,35 @@ def integers(**values: Any) -> tuple[int, ...]:
 
 def real(name: str, value: Any, low: float = 0.0, high: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r:.60}")
+        raise InputTypeError(f"{name} must be a number, got {value!r:.60}")
     if not low <= float(value) <= high:
         bounds = f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}"
-        raise ValueError(f"{name} must be {bounds}, got {value}")
+        raise InputError(f"{name} must be {bounds}, got {value}")
     return float(value)
 
 
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, got {value!r:.60}")
+        raise InputTypeError(f"{name} must be True or False, got {value!r:.60}")
     return bool(value)
 
 
 def function(name: str, value: Any) -> Callable[..., Any]:
     if isinstance(value, type):
-        raise TypeError(f"{name} is the class {value.__name__}; build it: {value.__name__}(...)")
+        raise InputTypeError(
+            f"{name} is the class {value.__name__}; build it: {value.__name__}(...)"
+        )
     if not callable(value):
-        raise TypeError(f"{name} must be a function or a layer, such as relu; got {value!r:.60}")
+        raise InputTypeError(
+            f"{name} must be a function or a layer, such as relu; got {value!r:.60}"
+        )
     return value
 
 
 def sizes(name: str, value: Any) -> tuple[int, ...]:
     """A tuple with one positive size for each spatial axis."""
     if not isinstance(value, tuple | list) or not value:
-        raise TypeError(
+        raise InputTypeError(
             f"{name} must be a tuple with one size for each spatial axis, "
             f"such as (3, 3) for images or (3,) for sequences; got {value!r:.60}"
         )
@@ -63,7 +67,7 @@ def per_axis(name: str, value: Any, rank: int, *, least: int = 1) -> tuple[int, 
     """One integer for each of `rank` axes, from one for all or one each."""
     values = value if isinstance(value, tuple | list) else [value] * rank
     if len(values) != rank:
-        raise ValueError(f"{name} must be one integer or {rank} of them, got {value!r}")
+        raise InputError(f"{name} must be one integer or {rank} of them, got {value!r}")
     return tuple(integer(name, item, least=least) for item in values)
 
 

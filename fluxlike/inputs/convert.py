@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.arrays import is_inexact, narrow
-from fluxlike.core.errors import IntegerOverflow, ShapeError, warn
+from fluxlike.core.errors import InputError, InputTypeError, IntegerOverflow, ShapeError, warn
 from fluxlike.core.tree import is_array, map_items, split
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
@@ -80,16 +80,16 @@ def _not_numbers(value: Any, array: np.ndarray, name: str) -> Exception:
             f"{name} holds numbers that overflow every 64-bit type: {value!r:.60}"
         )
     if hasattr(value, "columns") and array.ndim == 2 and odd is not None:
-        return TypeError(
+        return InputTypeError(
             f"{name} must hold only numbers, but its column "
             f"{list(value.columns)[odd % array.shape[1]]!r} holds {items[odd]!r:.40}. "
             "Encode that column, fill its gaps, or drop it"
         )
     if hasattr(value, "toarray"):
-        return TypeError(f"{name} is a sparse matrix; make it dense with toarray()")
+        return InputTypeError(f"{name} is a sparse matrix; make it dense with toarray()")
     found = f", which holds {items[odd]!r:.40}" if array.ndim and odd is not None else ""
     kind = f"a {type(value).__name__}" if found else f"{value!r:.60}"
-    return TypeError(f"{name} must be an array of numbers, got {kind}{found}")
+    return InputTypeError(f"{name} must be an array of numbers, got {kind}{found}")
 
 
 def _stacked(items: list | tuple, name: str) -> Any:
@@ -118,14 +118,14 @@ def exact(value: Any, name: str = "the input", mask: Any = None) -> Any:
     if hasattr(type(value), "__jax_array__"):
         return value.__jax_array__()
     if isinstance(value, np.ma.MaskedArray) and (hidden := _uncovered(value, mask)).any():
-        raise ValueError(
+        raise InputError(
             f"{name} is a NumPy masked array that hides {hidden.sum()} of its values, which would "
             "count all the same. Pass x.filled(0), and leave those items out with mask=~x.mask"
         )
     if isinstance(value, tuple) and any(
         isinstance(x, tuple) or getattr(x, "ndim", 0) for x in value
     ):
-        raise TypeError(
+        raise InputTypeError(
             f"{name} must be one array, got a tuple of {len(value)}. Pick one item, with "
             "`lambda out: out[0]` in a Chain, or stack them"
         )
@@ -206,7 +206,7 @@ def with_data_as_arrays(
     with contextlib.suppress(RecursionError):
         return converted(tree)
     split(tree)  # names the cycle
-    raise ValueError("the structure is nested too deeply")
+    raise InputError("the structure is nested too deeply")
 
 
 def holds_numbers(value: Any) -> bool:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.arrays import is_inexact, is_traced
-from fluxlike.core.errors import warn
+from fluxlike.core.errors import InputError, InputTypeError, warn
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import from_foreign
 
@@ -52,7 +52,7 @@ class LabelSet:
         if isinstance(labels, numbers.Integral):
             labels = range(checks.integer("the count of labels", labels))
         if isinstance(labels, set | frozenset) or not hasattr(labels, "__len__") or not len(labels):
-            raise TypeError(
+            raise InputTypeError(
                 f"labels must be a count or an ordered, non-empty sequence; got {labels!r:.60}"
             )
         self.items = _in_order(labels) if isinstance(labels, Mapping) else list(_as_python(labels))
@@ -65,7 +65,7 @@ class LabelSet:
             self._positions = None
         for position, item in enumerate(self.items):
             if self.find(item) != position:
-                raise ValueError(f"the label {item!r} is repeated; each label must appear once")
+                raise InputError(f"the label {item!r} is repeated; each label must appear once")
 
     def find(self, x: Any) -> int:
         """The position of a label, or -1."""
@@ -112,7 +112,7 @@ class LabelSet:
                 found = jnp.where(indices < 0, missing, jnp.asarray(values)[indices])
                 return found.astype(values.dtype)
         if is_traced(indices):
-            raise TypeError(
+            raise InputTypeError(
                 "under jit, onecold needs numeric labels that fit in 32 bits; look these up "
                 "outside it"
             )

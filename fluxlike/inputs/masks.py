@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.arrays import is_inexact
-from fluxlike.core.errors import ShapeError, warn
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, warn
 from fluxlike.inputs import value_checks
 from fluxlike.inputs.convert import host_or_jax, is_foreign, is_numbers
 
@@ -21,9 +21,9 @@ def boolean(mask: Any) -> Any:
     if mask.dtype == bool:
         return mask
     if is_inexact(mask):
-        raise TypeError(f"mask must be boolean, True where an item counts; got {mask.dtype}")
+        raise InputTypeError(f"mask must be boolean, True where an item counts; got {mask.dtype}")
     if isinstance(mask, np.ndarray) and (mask < 0).any():
-        raise ValueError("mask must be boolean, True where an item counts; got negative numbers")
+        raise InputError("mask must be boolean, True where an item counts; got negative numbers")
     value_checks.doubt(
         (mask < 0) | (mask > 1),
         "the mask holds integers other than 0 and 1, which are all read as True. For lengths, "

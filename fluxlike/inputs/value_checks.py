@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental import checkify
 
 from fluxlike.core.arrays import is_traced
-from fluxlike.core.errors import BadValue, warn
+from fluxlike.core.errors import BadValue, InputTypeError, warn
 from fluxlike.core.pass_state import Log, Pass, Topic, open_passes
 
 # In a pass's log: a check ran under a JAX transform that no `Crossing` carries values out of.
@@ -117,7 +117,7 @@ def in_range(indices: Any, count: int, what: str, mask: Any = None) -> jax.Array
         fix = "convert with astype(int)"
         if indices.shape[-1:] == (count,):
             fix = "for one-hot rows use onecold(x), and for whole numbers astype(int)"
-        raise TypeError(f"each {what} must be an integer, got {indices.dtype}; {fix}")
+        raise InputTypeError(f"each {what} must be an integer, got {indices.dtype}; {fix}")
     return require(lambda x: within(x, count), indices, out_of_range(what, count), mask)
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from fluxlike import layers
 from fluxlike.core.display import header
-from fluxlike.core.errors import CheckpointError
+from fluxlike.core.errors import CheckpointError, InputError
 from fluxlike.core.layer import Layer
 from fluxlike.core.names import name_of
 from fluxlike.core.paths import unknown_path
@@ -225,7 +225,7 @@ class _Tracer:
         if path in self.flattened:
             count = checks.integer(f"flattened[{path!r}]", self.flattened[path])
             if size % count:
-                raise ValueError(
+                raise InputError(
                     f"{path} reads {size} features, which {count} channels cannot make"
                 )
             flow = _Flow("flat", (count,))

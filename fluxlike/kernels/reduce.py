@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.arrays import at_least_f32
+from fluxlike.core.errors import InputTypeError
 from fluxlike.kernels.meshes import is_split
 
 _PARTS = 32
@@ -30,7 +31,7 @@ def masked(reduction: Callable[..., Any], x: jax.Array, mask: Any, **options: An
         return kept.sum(**options)
     parameters = inspect.signature(reduction).parameters
     if "where" not in parameters:
-        raise TypeError(
+        raise InputTypeError(
             "with a mask, the reduction must be jnp.mean, sum, max or min, or take `axis` and "
             "`where` as they do; any other would count the masked items"
         )

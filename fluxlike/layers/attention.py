@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.arrays import is_fixed, is_traced
-from fluxlike.core.errors import ShapeError
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.names import named
 from fluxlike.editing.freeze import testmode
@@ -51,7 +51,7 @@ def _bias(bias: Any, q: jax.Array, k: jax.Array) -> jax.Array | None:
         return None
     bias, full = as_array(bias, "bias"), (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
     if bias.dtype == bool:
-        raise TypeError("bias must be numbers to add to the scores; pass booleans as mask=")
+        raise InputTypeError("bias must be numbers to add to the scores; pass booleans as mask=")
     if bias.ndim > 4 or any(
         n not in (1, m) for n, m in zip(bias.shape[::-1], full[::-1], strict=False)
     ):
@@ -128,15 +128,15 @@ class MultiHeadAttention(Layer):
         size, self.heads = checks.integers(dim=dim, heads=heads)
         self.kv_heads = heads if kv_heads is None else checks.integer("kv_heads", kv_heads)
         if (head_dim is None and size % heads) or heads % self.kv_heads:
-            raise ValueError(
+            raise InputError(
                 f"heads must divide dim, and kv_heads must divide heads; got {dim=}, {heads=}, "
                 f"kv_heads={self.kv_heads}"
             )
         each = size // heads if head_dim is None else checks.integer("head_dim", head_dim)
         if checks.flag("rotary", rotary) and each % 2:
-            raise ValueError(f"rotary needs an even number of features a head, got {each}")
+            raise InputError(f"rotary needs an even number of features a head, got {each}")
         if rotary_scale is not None and not rotary:
-            raise ValueError("rotary_scale needs rotary=True")
+            raise InputError("rotary_scale needs rotary=True")
         self.rotary, self.rotary_base = rotary, checks.real("rotary_base", rotary_base, 1)
         inner, shared = each * heads, each * self.kv_heads
         keys, values = checks.integers(
@@ -277,7 +277,7 @@ class MultiHeadAttention(Layer):
         if q.shape[0] != batch:
             raise ShapeError(f"the cache is for a batch of {batch}, got {q.shape[0]}")
         if count > room or (not is_traced(end) and jax.device_get(end) > room):
-            raise ValueError(
+            raise InputError(
                 f"the cache is full: it has room for {room} positions; make a longer one"
             )
         everywhere = checked_positions(positions, batch, room)
@@ -376,7 +376,7 @@ class MultiHeadAttention(Layer):
         """Queries and keys rotated by their positions, and the mask narrowed to the window."""
         if not self.rotary and self._window is None:
             if positions is not None:
-                raise TypeError("positions= is for a layer with rotary=True or a window")
+                raise InputTypeError("positions= is for a layer with rotary=True or a window")
             return q, k, mask
         (batch, queries), keys = q.shape[:2], k.shape[1]
         of_keys = checked_positions(positions, batch, keys)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 
 from fluxlike.core.display import header
-from fluxlike.core.errors import public
+from fluxlike.core.errors import InputError, public
 from fluxlike.core.layer import Layer, Unsized, remake
 from fluxlike.core.paths import flatten, matches
 from fluxlike.core.tree import map_items
@@ -43,7 +43,7 @@ def autosize(shape: Shape, model: T, *, dtype: Any = None) -> T:
 
     def build(layer: Unsized, inputs: tuple, options: dict[str, Any]) -> Any:
         if issubclass(layer.kind, Embedding | EmbeddingBag):
-            raise ValueError("an embedding's sizes cannot be told from its input; give them")
+            raise InputError("an embedding's sizes cannot be told from its input; give them")
         if layer.token not in built:
             with jax.core.eval_context():
                 built[layer.token] = layer.build(*inputs)
@@ -55,7 +55,7 @@ def autosize(shape: Shape, model: T, *, dtype: Any = None) -> T:
     abstract_output(with_arrays(builders, arrays), tuple(shape) if several else (shape,), dtype)
     for path, layer in pending.items():
         if layer.token not in built:
-            raise ValueError(f"{path}: {header(layer)} is never called, so its size is unknown")
+            raise InputError(f"{path}: {header(layer)} is never called, so its size is unknown")
     outer = [path for path in pending if not any(matches(p, path) for p in pending if p != path)]
     slotted = {name: append_slots(layer, arrays) for name, layer in built.items()}
     swaps = {path: slotted[pending[path].token] for path in outer}

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.errors import ShapeError
+from fluxlike.core.errors import InputTypeError, ShapeError
 from fluxlike.core.layer import Layer, Size
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import as_float
@@ -108,7 +108,7 @@ class Scale(Layer):
         key: jax.Array | None = None,
     ) -> None:
         if shape and callable(shape[-1]):
-            raise TypeError("pass the activation by name: Scale(3, activation=relu)")
+            raise InputTypeError("pass the activation by name: Scale(3, activation=relu)")
         self.weight = param(checks.sizes("the shape", shape), init, key=key)
         self.bias = new_bias(bias, self.weight.shape, self.weight.dtype)
         self.activation = checks.function("activation", activation)

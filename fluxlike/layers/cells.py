@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.nn import sigmoid
 
-from fluxlike.core.errors import ShapeError
+from fluxlike.core.errors import InputTypeError, ShapeError
 from fluxlike.core.layer import Layer, Size
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import as_float
@@ -57,7 +57,7 @@ class Cell(Layer):
         if self._states > 1 and not (
             isinstance(state, tuple | list) and len(state) == self._states
         ):
-            raise TypeError(f"the state must be a pair (h, c), got {type(state).__name__}")
+            raise InputTypeError(f"the state must be a pair (h, c), got {type(state).__name__}")
         arrays = [as_float(part, dtype) for part in (state if self._states > 1 else [state])]
         for array in arrays:
             if array.shape not in (shape, shape[-1:]):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.errors import ShapeError
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.editing.rewrite import sliced
 from fluxlike.inputs import checks, masks
@@ -24,13 +24,13 @@ _FOLDED = (jnp.add, jnp.multiply, jnp.maximum, jnp.minimum, operator.add, operat
 
 def _members(layers: tuple, named: dict[str, Function]) -> Any:
     if layers and named:
-        raise TypeError("name all of the layers, or none of them")
+        raise InputTypeError("name all of the layers, or none of them")
     if len(layers) == 1 and isinstance(layers[0], list | tuple):
-        raise TypeError("pass the layers one by one; unpack a list with *layers")
+        raise InputTypeError("pass the layers one by one; unpack a list with *layers")
     for key, layer in named.items() or enumerate(layers):
         checks.function(f"layers.{key}", layer)
         if "." in str(key):
-            raise ValueError(f"a layer's name cannot contain a dot, which separates paths: {key!r}")
+            raise InputError(f"a layer's name cannot contain a dot, which separates paths: {key!r}")
     return named or layers
 
 
@@ -210,7 +210,7 @@ class Parallel(_Series):
 
 def _some(layers: Any) -> Any:
     if not layers:
-        raise ValueError("expected at least one layer")
+        raise InputError("expected at least one layer")
     return layers
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core.errors import ShapeError
+from fluxlike.core.errors import InputError, ShapeError
 from fluxlike.core.layer import Layer, Size
 from fluxlike.inputs import checks, masks
 from fluxlike.inputs.convert import as_float
@@ -45,7 +45,7 @@ class _Convolution(Layer):
             in_channels=in_channels, out_channels=out_channels, groups=groups
         )
         if inputs % groups or outputs % groups:
-            raise ValueError(
+            raise InputError(
                 f"groups must divide both channel counts, {inputs} and {outputs}; got {groups}"
             )
         self.stride = checks.per_axis("stride", stride, len(kernel))

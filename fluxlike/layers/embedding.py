@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.errors import ShapeError
+from fluxlike.core.errors import InputError, ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.inputs import checks, masks, value_checks
 from fluxlike.inputs.convert import from_foreign, host_or_jax
@@ -69,7 +69,7 @@ class Embedding(Layer):
         self.padding_idx = padding_idx
         if padding_idx is not None:
             if checks.integer("padding_idx", padding_idx, least=0) >= vocab:
-                raise ValueError(f"padding_idx must be below vocab, {vocab}; got {padding_idx}")
+                raise InputError(f"padding_idx must be below vocab, {vocab}; got {padding_idx}")
             if callable(init):
                 self.weight = self.weight.at[padding_idx].set(0)
 

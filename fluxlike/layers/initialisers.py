@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import as_array, exact
 from fluxlike.runtime.seeding import checked_key, next_generator, next_key
@@ -87,7 +87,9 @@ class Initialiser:
         if shape is None and key is None:
             return Initialiser(self._formula, **options)
         if shape is None:
-            raise TypeError(f"call {self.__name__}(key, shape), or param(shape, {self.__name__})")
+            raise InputTypeError(
+                f"call {self.__name__}(key, shape), or param(shape, {self.__name__})"
+            )
         draws = _HostDraws() if key is None else _KeyDraws(key)
         values = self._formula(draws, tuple(shape), **options)
         return jax.device_put(values.astype(jax.dtypes.canonicalize_dtype(dtype)))
@@ -227,10 +229,10 @@ def truncated_normal(
         True
     """
     if not (std > 0 and lo < hi):
-        raise ValueError(f"truncated_normal needs std > 0 and lo < hi, got {std=}, {lo=}, {hi=}")
+        raise InputError(f"truncated_normal needs std > 0 and lo < hi, got {std=}, {lo=}, {hi=}")
     low, high = (lo - mean) / std, (hi - mean) / std
     if max(low, -high) > draws.farthest:
-        raise ValueError(
+        raise InputError(
             f"truncated_normal's range, {lo} to {hi}, lies {max(low, -high):.0f} deviations from "
             f"its mean of {mean}, too far to draw from. Move the mean, or raise std"
         )

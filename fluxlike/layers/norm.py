@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fluxlike.core.arrays import at_least_f32, is_inexact
-from fluxlike.core.errors import ShapeError, TooFewValues, public, warn
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TooFewValues, public, warn
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.names import name_of, named
 from fluxlike.inputs import checks, masks, value_checks
@@ -165,7 +165,9 @@ class _RunningNorm(_Norm):
         wide = at_least_f32(x)
         running_mean, running_var = self.running_mean, self.running_var
         if running_mean is not None and jnp.iscomplexobj(x):
-            raise TypeError("running statistics are real; for complex input pass track_stats=False")
+            raise InputTypeError(
+                "running statistics are real; for complex input pass track_stats=False"
+            )
         if running_mean is not None and running_var is not None and not training_or_warn(self):
             mean, variance = (
                 jnp.expand_dims(s, range(x.ndim - 1)) for s in (running_mean, running_var)
@@ -303,7 +305,7 @@ class GroupNorm(_Norm):
     ) -> None:
         count, self.groups = checks.integers(channels=channels, groups=groups)
         if count % groups:
-            raise ValueError(f"groups must divide the {count} channels, got {groups} groups")
+            raise InputError(f"groups must divide the {count} channels, got {groups} groups")
         super().__init__((count,), activation, affine, eps)
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from fluxlike.core.display import header
-from fluxlike.core.errors import public
+from fluxlike.core.errors import InputTypeError, public
 from fluxlike.core.layer import Layer, scope_of
 from fluxlike.core.pass_state import Scope, Topic
 from fluxlike.core.paths import matches, matching
@@ -48,7 +48,9 @@ def activations(
     """
     if at is None:
         if not isinstance(chain, Chain):
-            raise TypeError(f"activations takes a Chain, got {header(chain)}; for others, pass at=")
+            raise InputTypeError(
+                f"activations takes a Chain, got {header(chain)}; for others, pass at="
+            )
         call, outputs = Caller(chain, mask, keywords), []
         keys = chain.layers if isinstance(chain.layers, dict) else range(len(chain))
         for key, layer in zip(keys, chain, strict=True):
@@ -56,7 +58,7 @@ def activations(
             outputs.append(x)
         return tuple(outputs)
     if not isinstance(chain, Layer):
-        raise TypeError(f"activations takes a layer, got {chain!r:.60}")
+        raise InputTypeError(f"activations takes a layer, got {chain!r:.60}")
     globs = [at] if isinstance(at, str) else list(at)
     keywords |= {} if mask is None else {"mask": mask}
     if any(map(scope_of, layers_in(chain).values())):

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core.errors import ShapeError
+from fluxlike.core.errors import InputError, ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.inputs import checks, masks
 from fluxlike.inputs.convert import as_float
@@ -25,7 +25,7 @@ class _Pool(Layer):
         self.stride = checks.per_axis("stride", window if stride is None else stride, len(window))
         self.pad = padding(pad, [size - 1 for size in self.window])
         if any(max(pair) >= size for pair, size in zip(self.pad, self.window, strict=True)):
-            raise ValueError(
+            raise InputError(
                 f"pad must be smaller than the window {self.window}, or some windows would hold "
                 f"only padding; got {pad}"
             )

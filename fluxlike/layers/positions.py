@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.errors import ShapeError
+from fluxlike.core.errors import InputError, ShapeError
 from fluxlike.inputs.convert import as_array, exact
 
 
@@ -17,7 +17,7 @@ def checked_slowing(value: Any, pairs: int) -> tuple[float, ...]:
     """`rotary_scale`, as one factor for each pair of features."""
     factors = np.asarray(exact(value, "rotary_scale"), np.float64)
     if factors.shape not in ((), (pairs,)) or not (factors > 0).all():
-        raise ValueError(
+        raise InputError(
             f"rotary_scale must be one positive number, or {pairs}: one for each pair of a head's "
             f"features. Got {value!r:.60}"
         )

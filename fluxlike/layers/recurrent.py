@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.core.display import header
-from fluxlike.core.errors import ShapeError, public, warn
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.names import name_of
 from fluxlike.core.walk import walk
@@ -154,7 +154,9 @@ class Recurrence(Layer):
             x, kept = now
             result = cell(x, state, mask=kept if told else None)
             if not isinstance(result, tuple) or len(result) != 2:
-                raise TypeError(f"the cell must return (y, state), got {type(result).__name__}")
+                raise InputTypeError(
+                    f"the cell must return (y, state), got {type(result).__name__}"
+                )
             y, new = result
             if kept is None:
                 return new, y
@@ -376,9 +378,9 @@ class Bidirectional(Layer):
         self.forward = checks.function("forward", forward)
         self.backward = checks.function("backward", backward)
         if isinstance(forward, Cell) or isinstance(backward, Cell):
-            raise TypeError("expected recurrent layers, got a cell; wrap it: Recurrence(cell)")
+            raise InputTypeError("expected recurrent layers, got a cell; wrap it: Recurrence(cell)")
         if getattr(forward, "return_state", False) != getattr(backward, "return_state", False):
-            raise ValueError("set return_state on both layers, or on neither")
+            raise InputError("set return_state on both layers, or on neither")
 
     def __call__(self, x: Any, state: Any = None, *, mask: Any = None, **keywords: Any) -> Any:
         """Run over whole sequences in both directions.
@@ -398,7 +400,7 @@ class Bidirectional(Layer):
         x, mask, time = _sequence(x, mask)
         call = Caller(self, mask, keywords)
         if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
-            raise TypeError("the state must be a pair: (forward state, backward state)")
+            raise InputTypeError("the state must be a pair: (forward state, backward state)")
 
         def flipped(tree: Any) -> Any:
             return jax.tree.map(lambda a: jnp.flip(a, time), tree)
@@ -441,7 +443,7 @@ def initialstates(layer: Any, batch: int | None = None) -> Any:
             return initialstates(layer.forward, batch), initialstates(layer.backward, batch)
         case Remat() | SpectralNorm() | WeightNorm():
             return initialstates(layer.layer, batch)
-    raise TypeError(
+    raise InputTypeError(
         f"initialstates knows the state of built-in cells and recurrent layers, not of "
         f"{header(layer)}. For a Chain, ask for each member's; for your own cell, call it once "
         "with state=None"

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.arrays import at_least_f32, is_fixed
-from fluxlike.core.errors import ShapeError
+from fluxlike.core.errors import InputError, ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.inputs import checks, masks, value_checks
 from fluxlike.inputs.convert import as_float
@@ -45,11 +45,11 @@ class Upsample(Layer):
         align_corners: bool = True,
     ) -> None:
         if not isinstance(mode, str) or mode not in _RANKS:
-            raise ValueError(
+            raise InputError(
                 f"mode must be one of {list(_RANKS)}, got {mode!r}; a factor goes in scale="
             )
         if (scale is None) == (size is None):
-            raise ValueError("give either scale= or size=")
+            raise InputError("give either scale= or size=")
         self.mode = mode
         self.size = None if size is None else checks.sizes("size", size)
         self.scale: Any = tuple(scale) if isinstance(scale, Sequence) else scale
@@ -58,10 +58,10 @@ class Upsample(Layer):
             scale is not None
             and min(checks.real("scale", s) for s in np.ravel(scale).tolist()) <= 0
         ):
-            raise ValueError(f"scale must be positive, got {scale}")
+            raise InputError(f"scale must be positive, got {scale}")
         given = self.size or self.scale
         if isinstance(given, tuple) and _RANKS[mode] not in (None, len(given)):
-            raise ValueError(f"{mode} is for {_RANKS[mode]} spatial axes, got {given}")
+            raise InputError(f"{mode} is for {_RANKS[mode]} spatial axes, got {given}")
 
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
         """Resize a batch.
@@ -144,7 +144,7 @@ def _scaled(size: Any, scale: Any) -> Any:
     top, bottom = Fraction(float(scale)).limit_denominator(1000).as_integer_ratio()
     sizes = np.arange(2**16)
     if (np.floor(scale * sizes) != sizes * top // bottom).any():
-        raise ValueError(
+        raise InputError(
             f"scale {scale} does not round like a fraction, as a free size needs; use one that "
             "floats hold exactly, such as 1.25, or size="
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fluxlike.core.error_paths import call_member
+from fluxlike.core.errors import InputTypeError
 from fluxlike.core.layer import Layer
 from fluxlike.core.names import name_of
 from fluxlike.core.tree import branch
@@ -56,7 +57,7 @@ class Caller:
         self.owner, self.mask, self._keywords = owner, mask, keywords
         for name in keywords:
             if not any(takes(member, name) for member in _members(owner)):
-                raise TypeError(
+                raise InputTypeError(
                     f"none of its layers takes {name}=. Check the spelling, or name that keyword "
                     "in the __call__ of the layer that it is for"
                 )

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.errors import InputError, ShapeError, public
 from fluxlike.core.names import named
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import as_array, host_or_jax
@@ -59,7 +59,7 @@ def from_layout(x: Any, layout: str) -> Any:
     x = host_or_jax(x)
     letters = layout.replace("F", "C") if isinstance(layout, str) else "?"
     if len(set(letters)) < len(letters) or not set(letters) <= set(_ORDER):
-        raise ValueError(
+        raise InputError(
             f"a layout names each axis once, with letters from {_ORDER}; got {layout!r}"
         )
     if len(letters) != x.ndim:
@@ -106,11 +106,11 @@ def padding(pad: Pad, same: Sequence[int]) -> Pairs:
     """A `(low, high)` pair for each axis. `same` is each axis's total for `pad="same"`."""
     if isinstance(pad, str):
         if pad != "same":
-            raise ValueError(f'pad must be "same" or integers (0 for none), got {pad!r}')
+            raise InputError(f'pad must be "same" or integers (0 for none), got {pad!r}')
         return tuple((total - total // 2, total // 2) for total in same)
     items = pad if isinstance(pad, tuple | list) else [pad] * len(same)
     if len(items) != len(same):
-        raise ValueError(
+        raise InputError(
             f"pad needs an integer or a (low, high) pair for each of {len(same)} axes, got {pad!r}"
         )
     pairs = (checks.per_axis("pad", item, 2, least=0) for item in items)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from fluxlike.core.arrays import is_inexact, is_traced
 from fluxlike.core.display import header
-from fluxlike.core.errors import ShapeError, TrainingError
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TrainingError
 from fluxlike.core.layer import Layer, remake, scope_of
 from fluxlike.core.paths import flatten
 from fluxlike.core.walk import fields
@@ -23,9 +23,9 @@ from fluxlike.passes.transforms import Loop, checkpointed, is_compiling, vmap
 def _stacked(members: tuple) -> Any:
     """One layer with every member's arrays."""
     if not members:
-        raise ValueError("expected at least one layer")
+        raise InputError("expected at least one layer")
     if odd := [layer for layer in members if not isinstance(layer, Layer)]:
-        raise TypeError(
+        raise InputTypeError(
             f"expected layers, got {odd[0]!r:.60}. Unpack a list with *layers, and put a function "
             "in a Chain"
         )
@@ -41,7 +41,7 @@ def _stacked(members: tuple) -> Any:
             )
         for path, array in zip(form.paths, arrays, strict=True):
             if (owner := owners.setdefault(id(array), index)) != index:
-                raise ValueError(
+                raise InputError(
                     f"members {owner} and {index} share {path}, and stacking would untie it. Build "
                     "each member anew, or use copy.deepcopy; to repeat one layer, use a Chain"
                 )
@@ -85,7 +85,9 @@ class _Members(Layer):
                 lambda x: value_checks.poison(x, good) if is_inexact(x) else x, picked
             )
         if isinstance(index, slice):
-            raise TypeError("members cannot be sliced; pick them, as in Chain(*list(stack)[:2])")
+            raise InputTypeError(
+                "members cannot be sliced; pick them, as in Chain(*list(stack)[:2])"
+            )
         if not -self.count <= operator.index(index) < self.count:
             raise IndexError(f"there is no member {index}: there are {self.count}")
         return member(self.layers, operator.index(index) % self.count)

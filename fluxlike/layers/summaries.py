@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.core.display import header
-from fluxlike.core.errors import public
+from fluxlike.core.errors import InputTypeError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.pass_state import Scope
 from fluxlike.core.paths import flatten
@@ -23,7 +23,7 @@ Shape = Any
 def _inputs(shapes: tuple[Shape, ...], dtype: Any) -> list[jax.ShapeDtypeStruct]:
     """Stand-ins for inputs, each given as a shape or as an example array."""
     if not shapes:
-        raise TypeError("give the shape of the input, with its batch axis")
+        raise InputTypeError("give the shape of the input, with its batch axis")
     return [
         jax.eval_shape(lambda x: x, shape)
         if hasattr(shape, "dtype")
@@ -34,7 +34,9 @@ def _inputs(shapes: tuple[Shape, ...], dtype: Any) -> list[jax.ShapeDtypeStruct]
 
 def _checked(shape: Any) -> tuple[int, ...]:
     if not isinstance(shape, tuple | list):
-        raise TypeError(f"expected an input's shape, such as (1, 28, 28, 1); got {shape!r:.60}")
+        raise InputTypeError(
+            f"expected an input's shape, such as (1, 28, 28, 1); got {shape!r:.60}"
+        )
     return tuple(checks.integer("a size", size, least=0) for size in shape)
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_index
 
 from fluxlike.core.arrays import at_least_f32
+from fluxlike.core.errors import InputTypeError
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import flatten, unknown_path
 from fluxlike.editing.freeze import thaw
@@ -27,7 +28,7 @@ def _norm(x: jax.Array, axes: Any = None) -> jax.Array:
 class _Reparametrised(Layer):
     def __init__(self, layer: Layer, which: str, axis: int) -> None:
         if not isinstance(layer, Layer):
-            raise TypeError(f"expected a layer with a weight, got {layer!r:.60}")
+            raise InputTypeError(f"expected a layer with a weight, got {layer!r:.60}")
         self.layer, self.which = layer, which
         self.axis = normalize_axis_index(axis, self._stored()[0].ndim)
 

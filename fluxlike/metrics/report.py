@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.core.arrays import at_least_f32
-from fluxlike.core.errors import ShapeError, claim, warn
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, warn
 from fluxlike.core.tree import is_layer
 from fluxlike.inputs import checks, value_checks
 from fluxlike.inputs.convert import as_array
@@ -116,13 +116,12 @@ def _called(f: Callable[..., Any], model: Any, args: tuple) -> Any:
     try:
         inspect.signature(f).bind(model, *args)
     except TypeError as error:
-        message = (
+        raise InputTypeError(
             f"the loss is called as loss(model, *batch), here with a batch of {len(args)} "
             f"part{'s' * (len(args) != 1)}, which it does not take ({error}). Write it as "
             "`lambda m, x, y: ...`, call step(x, y), and give validation a tuple (x, y). With "
             "carry=, the first part is the carry"
-        )
-        raise claim(TypeError(message)) from None
+        ) from None
     except ValueError:  # it has no signature to check
         pass
     try:
@@ -148,11 +147,11 @@ def _by_name(result: Any) -> dict[Any, Any]:
         value, extras = loss_and_extras(result)
         loss, metrics = {None: value}, extras[0] if len(extras) == 1 else extras or {}
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
-        raise TypeError(
+        raise InputTypeError(
             f"return the loss, or (loss, {{name: metric}}); got {metrics!r:.60} beside it"
         )
     if loss and "loss" in metrics:
-        raise ValueError('a metric cannot be called "loss"; choose another name')
+        raise InputError('a metric cannot be called "loss"; choose another name')
     return loss | dict(metrics)
 
 
@@ -179,7 +178,9 @@ def measure(
                     or len(result) != 2
                     or isinstance(result[1], Mapping) != isinstance(carry[0], Mapping)
                 ):
-                    raise TypeError("with carry=, the loss must return (its usual result, carry)")
+                    raise InputTypeError(
+                        "with carry=, the loss must return (its usual result, carry)"
+                    )
                 result, new = result[0], (jax.lax.stop_gradient(result[1]),)
             return _by_name(result), counts.noted(), new
 
@@ -234,7 +235,7 @@ def _uneven(sources: list[counts.Mean], uses_data: bool) -> list[jax.Array]:
 def _pair(name: str, value: Any, count: Any, rows: int) -> jax.Array:
     parts = value if isinstance(value, tuple) else (value,)
     if isinstance(value, tuple) and len(value) != 2:
-        raise TypeError(f"a metric is a number or (total, count), got a tuple of {len(value)}")
+        raise InputTypeError(f"a metric is a number or (total, count), got a tuple of {len(value)}")
     parts = tuple(at_least_f32(jnp.asarray(part)) for part in parts)
     shape = parts[0].shape
     if parts[0].size > 1 and (shape[0] != rows or shape == (rows, rows)):

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.errors import InputTypeError, ShapeError, public
 from fluxlike.inputs import checks, masks
 from fluxlike.inputs.convert import host_or_jax
 from fluxlike.interop.tensor_files import Tensor
@@ -152,7 +152,7 @@ class Bert(Configured):
         if segments is None:
             return 0 if self.segments is None else self.segments(jnp.zeros((1, 1), int))
         if self.segments is None:
-            raise TypeError("DistilBERT has no segments; leave segments= out")
+            raise InputTypeError("DistilBERT has no segments; leave segments= out")
         if (segments := host_or_jax(segments, "segments", mask)).shape != shape:
             raise ShapeError(f"expected segments of shape {shape}, got {segments.shape}")
         return self.segments(segments, mask=mask)

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core.errors import CheckpointError, listed
+from fluxlike.core.errors import CheckpointError, InputError, listed
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten
 from fluxlike.inputs import checks
@@ -75,7 +75,7 @@ class Family(abc.ABC):
 
     def classifier(self, config: Config, per_token: bool | None) -> str:
         """The architecture for `classes=`."""
-        raise ValueError(f"{config.source} is a language model, which takes no classes=")
+        raise InputError(f"{config.source} is a language model, which takes no classes=")
 
     @abc.abstractmethod
     def describe(self, model: Any) -> Config:
@@ -118,7 +118,7 @@ class Family(abc.ABC):
         config = self.settled(config)
         for name, size in sizes.items():
             if (own := config.get(self.sizes[name])) != size:
-                raise ValueError(f"{pretrained} has {name}={own}, not {size}; leave {name} out")
+                raise InputError(f"{pretrained} has {name}={own}, not {size}; leave {name} out")
         if dropout is not None:
             rate = checks.real("dropout", dropout, 0, 1)
             config = config.updated(

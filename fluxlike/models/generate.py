@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.compiling.programs import run_compiled
-from fluxlike.core.errors import ShapeError, public, warn
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.pass_state import under_transform
 from fluxlike.core.paths import flatten, substitute
@@ -132,13 +132,13 @@ def _stored_transposed(model: Any, size: int) -> Callable[[], Any]:
 def _token_lists(prompts: Any) -> list[np.ndarray]:
     advice = "prompts must be a list of token lists, such as [tokenizer.encode(text).ids]"
     if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
-        raise TypeError(f"{advice}; got {prompts!r:.60}")
+        raise InputTypeError(f"{advice}; got {prompts!r:.60}")
     rows = []
     for index, prompt in enumerate(prompts):
         if isinstance(prompt, str) or np.ndim(prompt) != 1:
-            raise TypeError(f"{advice}; prompt {index} is {prompt!r:.60}")
+            raise InputTypeError(f"{advice}; prompt {index} is {prompt!r:.60}")
         if not len(prompt):
-            raise ValueError(f"prompt {index} is empty; start it with the tokenizer's first token")
+            raise InputError(f"prompt {index} is empty; start it with the tokenizer's first token")
         rows.append(_tokens(prompt, f"prompt {index}"))
     return rows
 
@@ -146,9 +146,9 @@ def _token_lists(prompts: Any) -> list[np.ndarray]:
 def _tokens(value: Any, name: str) -> np.ndarray:
     array = np.asarray(jax.device_get(host_or_jax(value, name)))
     if array.size and array.dtype.kind not in "iu":
-        raise TypeError(f"{name} must be tokens, which are integers; got {array.dtype}")
+        raise InputTypeError(f"{name} must be tokens, which are integers; got {array.dtype}")
     if array.ndim > 1:
-        raise TypeError(f"{name} must be single tokens, and not sequences of them")
+        raise InputTypeError(f"{name} must be single tokens, and not sequences of them")
     return array.astype(np.int32).ravel()
 
 
@@ -174,7 +174,7 @@ def _layout(model: Any, rows: list[np.ndarray], count: int) -> tuple[int, Any, A
         start = max(bucket(int(lengths.min())) // 2, 1)
         return start, batchseq(rows, lengths=[width + spare])[0], None, lengths
     if model.context is not None and longest + count - 1 > model.context:
-        raise ValueError(
+        raise InputError(
             f"a prompt of {longest} tokens and count={count} do not fit the model's context of "
             f"{model.context}; lower count, or shorten the prompt"
         )
@@ -225,12 +225,14 @@ def generate(
         [5, 5]
     """
     if not (isinstance(model, Layer) and hasattr(model, "cache") and hasattr(model, "decode")):
-        raise TypeError(
+        raise InputTypeError(
             "generate needs a layer with cache(batch, length) and decode(tokens, cache), such as a "
             f"gpt2 or a llama; got a {type(model).__name__}"
         )
     if under_transform():
-        raise TypeError("generate gives lists, and compiles itself; call it outside jit or vmap")
+        raise InputTypeError(
+            "generate gives lists, and compiles itself; call it outside jit or vmap"
+        )
     rows, count = _token_lists(prompts), checks.integer("count", count, least=0)
     samples = bool(np.float32(checks.real("temperature", temperature, 0, 1e30)) > 1e-30)
     top_k = None if top_k is None else checks.integer("top_k", top_k)
@@ -238,7 +240,7 @@ def generate(
     if not samples and (top_k not in (None, 1) or share < 1):
         warn("top_k and top_p change nothing at temperature=0; to sample, pass temperature=1")
     if isinstance(stop, str):
-        raise TypeError(f"stop must be tokens, such as tokenizer.token_to_id({stop!r})")
+        raise InputTypeError(f"stop must be tokens, such as tokenizer.token_to_id({stop!r})")
     stops = _tokens([] if stop is None else list(stop) if isinstance(stop, set) else stop, "stop")
     if not rows or not count:
         return [[] for _ in rows]
@@ -255,7 +257,7 @@ def generate(
         if (result[:, 0] < 0).any():
             for row in rows:
                 model.decode(row[None], model.cache(1, len(row)))  # names a token out of range
-            raise ValueError(
+            raise InputError(
                 "the logits are not finite: the weights hold NaN, float16 overflowed, or the text "
                 "is longer than the model allows"
             )

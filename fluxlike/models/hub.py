@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from fluxlike.core.errors import CheckpointError, warn
+from fluxlike.core.errors import CheckpointError, InputError, InputTypeError, warn
 from fluxlike.interop.tensor_files import Tensor, tensors_in
 from fluxlike.models.config import Config
 from fluxlike.runtime.environment import optional
@@ -35,13 +35,13 @@ class Repository:
         """One of the files on this machine, or None if the model has no such file."""
         source = self.source
         if not isinstance(source, str | os.PathLike):
-            raise TypeError(
+            raise InputTypeError(
                 "a pretrained model is a folder or a Hugging Face name, such as "
                 f"'timm/resnet18.a1_in1k' or 'openai-community/gpt2'; got {source!r:.60}"
             )
         if (folder := Path(source).expanduser()).is_dir():
             if self.revision is not None:
-                raise ValueError(f"{source} is a folder, which has no revisions; leave that out")
+                raise InputError(f"{source} is a folder, which has no revisions; leave that out")
             return folder / name if (folder / name).is_file() else None
         if folder.exists() or not isinstance(source, str) or not re.fullmatch(_HUB_NAME, source):
             raise FileNotFoundError(

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from fluxlike.core.errors import public
+from fluxlike.core.errors import InputError, public
 from fluxlike.inputs import checks
 from fluxlike.interop.tensor_files import Tensor
 from fluxlike.layers import Chain, Dense, Dropout, Embedding, MultiHeadAttention, RMSNorm
@@ -194,7 +194,7 @@ def llama(
     sizes |= {"kv_heads": kv_heads, "hidden": hidden}
     width = 768 if dim is None else checks.integer("dim", dim)
     if pretrained is None and width % checks.integer("heads", heads or 12):
-        raise ValueError(f"heads must divide dim; got dim={width}, heads={heads or 12}")
+        raise InputError(f"heads must divide dim; got dim={width}, heads={heads or 12}")
     fresh = {"hidden_size": width, "intermediate_size": 8 * width // 3, "tie_word_embeddings": True}
     fresh |= {"num_hidden_layers": 12, "num_attention_heads": 12}
     return LlamaFamily().create(pretrained, sizes, dropout, fresh)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.core.arrays import at_least_f32, is_half, is_traced
-from fluxlike.core.errors import listed, public, warn
+from fluxlike.core.errors import InputError, listed, public, warn
 from fluxlike.core.layer import Layer, remake
 from fluxlike.core.paths import flatten, matches, matching
 from fluxlike.core.tree import join
@@ -91,7 +91,7 @@ def _chosen(model: Any, globs: Sequence[str], trained: Sequence[str]) -> list[st
             names = {
                 f"'**.{path.rpartition('.')[2]}'": None for path in dense if not path[-1:].isdigit()
             }
-            raise ValueError(
+            raise InputError(
                 f"{pattern!r} matches nothing that is or holds a Dense, and lora adapts only "
                 f"those. Pass globs one by one, such as {listed(names or dense)}"
             )
@@ -103,11 +103,11 @@ def _chosen(model: Any, globs: Sequence[str], trained: Sequence[str]) -> list[st
     for path in list(chosen):
         if obstacle := _obstacle(path, layers):
             if globs:
-                raise ValueError(f"{path} cannot be adapted, as it {obstacle}")
+                raise InputError(f"{path} cannot be adapted, as it {obstacle}")
             warn(f"{path} is frozen without an adapter, as it {obstacle}")
             chosen.remove(path)
     if not chosen:
-        raise ValueError("the model has no Dense to adapt that is not tied, or trained in full")
+        raise InputError("the model has no Dense to adapt that is not tied, or trained in full")
     return chosen
 
 
@@ -147,7 +147,7 @@ def lora(
     rank, alpha = checks.integer("rank", rank), checks.real("alpha", alpha)
     layers, form = layers_in(model), flatten(model)[1]
     if any(isinstance(layer, LoRA) for layer in layers.values()):
-        raise ValueError("the model already has adapters; call merge_lora first")
+        raise InputError("the model already has adapters; call merge_lora first")
     trained = [train] if isinstance(train, str) else list(train)
     matching(trained, [use.path for use in form.places])
     trained += [
@@ -196,7 +196,7 @@ def merge_lora(model: T) -> T:
     """
     adapters = {path: x for path, x in layers_in(model).items() if isinstance(x, LoRA)}
     if not adapters:
-        raise ValueError("the model has no adapters; pass what lora gave, or training made of it")
+        raise InputError("the model has no adapters; pass what lora gave, or training made of it")
     if any(is_half(adapter.layer.weight) for adapter in adapters.values()):
         warn(
             "merging into half-precision weights, such as bfloat16, rounds most small changes "

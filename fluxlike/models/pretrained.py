@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from fluxlike.checkpoint.compare import outline
 from fluxlike.checkpoint.structure import encode
-from fluxlike.core.errors import CheckpointError, public
+from fluxlike.core.errors import CheckpointError, InputError, InputTypeError, public
 from fluxlike.core.paths import Form, flatten
 from fluxlike.core.tree import join
 from fluxlike.core.walk import layers_in
@@ -64,10 +64,10 @@ def from_pretrained(
         (1, 3)
     """
     if isinstance(dtype, str) and dtype == "auto":
-        raise ValueError("dtype must be a type, such as jnp.bfloat16; the file's own is not taken")
+        raise InputError("dtype must be a type, such as jnp.bfloat16; the file's own is not taken")
     dtype = jnp.dtype(jnp.float32 if dtype is None else dtype)
     if dtype not in map(jax.dtypes.canonicalize_dtype, ("float16", jnp.bfloat16, "float32", float)):
-        raise ValueError(
+        raise InputError(
             f"dtype must be float32, bfloat16, float16, or in 64-bit mode float64; got {dtype}"
         )
     repository = Repository(name_or_folder, revision)
@@ -108,14 +108,14 @@ def save_pretrained(folder: Source, model: Any, *, config: Mapping[str, Any] | N
         'llama'
     """
     if not isinstance(folder, str | os.PathLike):
-        raise TypeError("the folder comes first: save_pretrained(folder, model)")
+        raise InputTypeError("the folder comes first: save_pretrained(folder, model)")
     if (family := next((x for x in _FAMILIES if type(model) is x.model), None)) is None:
-        raise TypeError(
+        raise InputTypeError(
             f"Transformers opens only a bert, vit, gpt2 or llama, not a {type(model).__name__}. "
             "Pass that part alone, or use fluxlike.save"
         )
     if any(isinstance(layer, LoRA) for layer in layers_in(model).values()):
-        raise ValueError("the model has adapters; save merge_lora(model)")
+        raise InputError("the model has adapters; save merge_lora(model)")
     model = unwrapped(model)
     arrays, form = transfer.concrete(model, "save", error=CheckpointError)
     given = json.loads(json.dumps(dict(config or {})))  # as a file would hold them

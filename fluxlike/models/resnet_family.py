@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlike.core.errors import CheckpointError, public
+from fluxlike.core.errors import CheckpointError, InputError, public
 from fluxlike.core.layer import Layer
 from fluxlike.editing.replace import replace
 from fluxlike.interop.torch.keys import read
@@ -112,7 +112,7 @@ def resnet(depth: int, *, classes: int | None = None, pretrained: Source | None 
         (1, 10)
     """
     if depth not in STAGES:
-        raise ValueError(f"depth must be one of {list(STAGES)}, got {depth!r}")
+        raise InputError(f"depth must be one of {list(STAGES)}, got {depth!r}")
     if pretrained is None:
         return _untrained(depth, 1000 if classes is None else classes)
     repository = Repository(pretrained)

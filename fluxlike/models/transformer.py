@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core.errors import ShapeError
+from fluxlike.core.errors import InputTypeError, ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.core.walk import layers_in
 from fluxlike.editing.replace import map_layers
@@ -83,7 +83,7 @@ class GatedMLP(Layer):
 def indices(tokens: Any, mask: Any, context: int | None) -> Any:
     """`(N, T)` tokens as an array of their numbers."""
     if isinstance(tokens, Mapping):
-        raise TypeError(
+        raise InputTypeError(
             "expected (N, T) tokens. From a tokenizer's result, pass input_ids, and attention_mask "
             "as mask="
         )

@@ -11,7 +11,7 @@ import numpy as np
 
 from fluxlike.core.arrays import is_half, is_inexact, is_key
 from fluxlike.core.blueprint import rescoped
-from fluxlike.core.errors import ShapeError, public, warn
+from fluxlike.core.errors import InputTypeError, ShapeError, public, warn
 from fluxlike.core.layer import scope_of
 from fluxlike.core.pass_state import Scope, open_passes, under_transform
 from fluxlike.core.paths import apart, flatten, substitute
@@ -26,14 +26,18 @@ def loss_and_extras(result: Any) -> tuple[jax.Array, tuple]:
     """Split what a loss function returned, and check that the loss is one real number."""
     loss, *extras = result if isinstance(result, tuple) and result else (result,)
     if not isinstance(loss, jax.Array | np.ndarray | np.number | int | float):
-        raise TypeError(f"the function must return a loss, or (loss, extras); got {loss!r:.60}")
+        raise InputTypeError(
+            f"the function must return a loss, or (loss, extras); got {loss!r:.60}"
+        )
     loss = loss if isinstance(loss, jax.Array) else jnp.asarray(loss)
     if loss.shape:
         raise ShapeError(
             f"the loss must be one number, got shape {loss.shape}; take its mean or sum"
         )
     if jnp.iscomplexobj(loss):
-        raise TypeError(f"the loss must be real, got {loss.dtype}; take its real part or modulus")
+        raise InputTypeError(
+            f"the loss must be real, got {loss.dtype}; take its real part or modulus"
+        )
     return loss if is_inexact(loss) else loss.astype(jnp.float32), tuple(extras)
 
 

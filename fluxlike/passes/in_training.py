@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.core.arrays import is_inexact
-from fluxlike.core.errors import TrainingError, public
+from fluxlike.core.errors import InputTypeError, TrainingError, public
 from fluxlike.core.layer import Layer, scope_of
 from fluxlike.core.pass_state import Topic
 from fluxlike.core.walk import layers_in
@@ -38,7 +38,7 @@ def in_training(f: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
         0.1
     """
     if isinstance(f, Layer) or not callable(f):
-        raise TypeError(
+        raise InputTypeError(
             "in_training takes a function of the model, not the model: "
             "in_training(lambda m, x: m(x))(model, x, key=key)"
         )
@@ -82,7 +82,7 @@ def record(layer: Layer, /, **values: Any) -> None:
         3.0
     """
     if not isinstance(layer, Layer):
-        raise TypeError(f"the layer comes first: record(self, name=value); got {layer!r:.60}")
+        raise InputTypeError(f"the layer comes first: record(self, name=value); got {layer!r:.60}")
     if scope := scope_of(layer):
         scope.pass_.check_reach("record()")
         for name, value in values.items():

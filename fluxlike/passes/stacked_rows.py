@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from fluxlike.core.arrays import is_key, is_traced
 from fluxlike.core.blueprint import rescoped
-from fluxlike.core.errors import TrainingError
+from fluxlike.core.errors import InputTypeError, TrainingError
 from fluxlike.core.layer import scope_of
 from fluxlike.core.pass_state import Address, Pass, Scope, Write
 from fluxlike.core.tree import Tied, is_layer
@@ -35,7 +35,7 @@ def member(stacked: Any, index: Any) -> Any:
     """One row of each array of a layer. In a pass, it updates that row."""
     writes = any(p and a and a.cell in p.cells.writable for p, a in _addresses(stacked))
     if is_traced(index) and writes:
-        raise TypeError(
+        raise InputTypeError(
             "a member with buffers needs a Python integer as its index in training. "
             "Run all members, or use fluxlike.scan over them"
         )

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.core.arrays import at_least_f32, is_inexact, is_traced
-from fluxlike.core.errors import TrainingError, public
+from fluxlike.core.errors import InputTypeError, TrainingError, public
 from fluxlike.core.pass_state import Address, under_transform
 from fluxlike.passes.crossing import Crossing, Effects
 from fluxlike.passes.stacked_rows import Members, renewed
@@ -164,7 +164,7 @@ class Loop:
             x = self._members.enter(self._treedef.unflatten(leaves), 0)
             result = self._members.leave(f(renewed(carry), x))
         if not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError(f"scan's function must return (carry, output), got {result!r:.60}")
+            raise InputTypeError(f"scan's function must return (carry, output), got {result!r:.60}")
         return result[0], (result[1], self._members.take(effects), effects.log), effects.writes
 
     def step(self, f: Step, carry: Any) -> Any:

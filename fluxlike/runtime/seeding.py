@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from fluxlike.core.arrays import is_key
-from fluxlike.core.errors import public
+from fluxlike.core.errors import InputError, InputTypeError, public
 from fluxlike.core.pass_state import under_transform
 from fluxlike.inputs.checks import integer
 
@@ -38,7 +38,7 @@ def seed(n: int) -> None:
 def next_raw_key() -> np.ndarray:
     """Two random 32-bit words from the stream: a raw JAX key."""
     if under_transform():
-        raise ValueError(
+        raise InputError(
             "random values are needed under a JAX transform, where the global stream would give "
             "the same ones at every call. Pass key=, or do this outside the transform"
         )
@@ -69,7 +69,7 @@ def checked_key(key: Any) -> jax.Array:
     if hasattr(key, "dtype") and key.dtype == np.uint32 and key.shape == (2,):
         return jax.random.wrap_key_data(key, impl="threefry2x32")
     if not hasattr(key, "dtype") or not is_key(key) or key.shape:
-        raise TypeError(
+        raise InputTypeError(
             f"key must be one JAX random key, such as jax.random.key(0); got {key!r:.60}"
         )
     return key

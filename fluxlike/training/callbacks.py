@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from fluxlike.core.errors import warn
+from fluxlike.core.errors import InputError, warn
 from fluxlike.inputs import checks
 from fluxlike.training.history import History
 from fluxlike.training.resume import numbered
@@ -29,7 +29,7 @@ class _Monitor:
     def __init__(self, monitor: str | None, mode: Mode, min_delta: float = 0.0) -> None:
         is_implied = mode is None and (monitor or "loss").endswith("loss")
         if mode not in ("min", "max") and not is_implied:
-            raise ValueError(
+            raise InputError(
                 f'say whether a good {monitor or "loss"} is low or high: mode="min" or mode="max"'
             )
         self._monitor, self._sign = monitor, -1 if mode == "max" else 1
@@ -38,7 +38,7 @@ class _Monitor:
     def _name(self, history: History) -> str:
         name = self._monitor or ("val_loss" if "val_loss" in history else "loss")
         if name not in history:
-            raise ValueError(
+            raise InputError(
                 f"there is no {name!r} to monitor, only {list(history)}; is validation= given?"
             )
         return name

@@ -11,7 +11,7 @@ import numpy as np
 
 from fluxlike.core.arrays import is_inexact, is_traced
 from fluxlike.core.display import header
-from fluxlike.core.errors import BadValue, TrainingError, claim
+from fluxlike.core.errors import BadValue, TrainingError
 from fluxlike.core.pass_state import Scope
 from fluxlike.core.paths import by_path
 from fluxlike.core.tree import join
@@ -123,6 +123,4 @@ def diagnose(
         "the loss and its gradient are finite when replayed, so the optimiser's update probably is "
         "not. Check its learning rate and schedule"
     )
-    return claim(
-        kind(f"training stopped at step {step}: {cause}. The trainer keeps the last good model")
-    )
+    return kind(f"training stopped at step {step}: {cause}. The trainer keeps the last good model")

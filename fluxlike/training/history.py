@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from fluxlike.core.errors import InputError
 from fluxlike.core.names import named
 from fluxlike.runtime.environment import optional
 
@@ -37,7 +38,7 @@ class History(dict[str, list[float]]):
         pyplot = optional("matplotlib.pyplot", "plot")
         names = list(dict.fromkeys(name.removeprefix("val_") for name in self if name != "step"))
         if not names:
-            raise ValueError("there is nothing to plot: no epoch has finished")
+            raise InputError("there is nothing to plot: no epoch has finished")
         figure, panels = pyplot.subplots(
             1, len(names), figsize=(4.5 * len(names), 3.4), squeeze=False, layout="constrained"
         )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.arrays import at_least_f32
-from fluxlike.core.errors import ShapeError, warn
+from fluxlike.core.errors import InputTypeError, ShapeError, warn
 from fluxlike.core.paths import Form, flatten, substitute
 from fluxlike.core.tree import is_layer
 from fluxlike.editing.casts import cast_arrays
@@ -58,7 +58,7 @@ class Objective:
         carry, data = batch[: self.carries], batch[self.carries :]
         found = measure(self.loss, self.form.build(used), carry, data, key, training=True)
         if found.loss is None:
-            raise TypeError("the function must return a loss, or (loss, {name: metric})")
+            raise InputTypeError("the function must return a loss, or (loss, {name: metric})")
         if self.accumulate == 1:
             found.report.doubts.pop(UNEVEN, None)
         new = flatten(found.model)[0]

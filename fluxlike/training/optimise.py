@@ -11,7 +11,7 @@ import optax
 
 from fluxlike.core import paths as core_paths
 from fluxlike.core.arrays import device_clash
-from fluxlike.core.errors import ShapeError, public, warn
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
 from fluxlike.core.paths import Form, flatten, matches, matching, substitute
 from fluxlike.core.tree import Slot, Tied, split, statics
 from fluxlike.core.walk import warn_of_twins
@@ -35,7 +35,7 @@ class View(NamedTuple):
         warn_of_twins(split(form.build(arrays))[1])
         slots = {index: Slot(index) for index in form.trainable(arrays)}
         if not slots:
-            raise ValueError(
+            raise InputError(
                 "the model has nothing to train: its arrays are frozen, buffers or integers"
             )
         treedef: Any
@@ -55,7 +55,7 @@ class View(NamedTuple):
 
 def checked_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise TypeError(
+        raise InputTypeError(
             f"expected an optax optimiser, such as optax.adam(1e-3); got {optimizer!r:.60}"
         )
     parameters = inspect.signature(optimizer.update).parameters
@@ -70,7 +70,7 @@ def checked_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
 def checked_start(optimizer: Any, params: Any) -> Any:
     """`optimizer.init(params)`, unless that would go wrong in a way that optax does not explain."""
     if "lookahead" in getattr(optimizer.init, "__qualname__", "") and not hasattr(params, "slow"):
-        raise TypeError(
+        raise InputTypeError(
             "lookahead trains a pair of models. Give optax.LookaheadParams(model, "
             "copy.deepcopy(model)) to a step of your own, or for averaged weights use Trainer(ema=)"
         )
@@ -196,14 +196,14 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
         [[0.5]]
     """
     if not isinstance(opt, OptimiserState):
-        raise TypeError(
+        raise InputTypeError(
             f"update takes what setup(optimizer, model) gives, got a {type(opt).__name__}"
         )
     arrays, form = flatten(model, tie=False)
     paths = form.paths
     index = {paths[i]: i for i in form.trainable(arrays)}
     if odd := sorted(index.keys() ^ {path for uses in opt._paths for path in uses}):
-        raise ValueError(
+        raise InputError(
             f"the model's trainable arrays differ from those at setup, in {odd}. "
             "Call setup again after freeze, thaw or a change of layers"
         )
@@ -252,7 +252,7 @@ def by_path(values: Mapping[str, Any], default: Any = _REQUIRED) -> Callable[[An
         [True, False]
     """
     if not isinstance(values, Mapping):
-        raise TypeError(f"by_path takes {{glob: value}}, got {values!r:.60}")
+        raise InputTypeError(f"by_path takes {{glob: value}}, got {values!r:.60}")
 
     def path_of(keys: tuple) -> str:
         return jax.tree_util.keystr(keys, simple=True, separator=".")
@@ -272,7 +272,7 @@ def by_path(values: Mapping[str, Any], default: Any = _REQUIRED) -> Callable[[An
                 if any(matches(glob, path) for path in paths):
                     return chosen
             if default is _REQUIRED:
-                raise ValueError(f"no glob matches {paths[0]}; add one, or pass default=")
+                raise InputError(f"no glob matches {paths[0]}; add one, or pass default=")
             return default
 
         return jax.tree.map_with_path(value, params)

@@ -12,7 +12,7 @@ import numpy as np
 from fluxlike.compiling import programs
 from fluxlike.compiling.outside import Outside
 from fluxlike.core.arrays import at_least_f32, is_half, narrow
-from fluxlike.core.errors import warn
+from fluxlike.core.errors import InputTypeError, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import substitute
 from fluxlike.data.batches import Batch, Span
@@ -60,7 +60,7 @@ class Run:
     def prepare(self, model: Any, status: Status) -> tuple[Step, State, State]:
         """The step for a model, its state with all else new, and the layout of that state."""
         settings, place = self.settings, self.placement
-        arrays, form = concrete(model, "train", error=TypeError, split=place.mesh is not None)
+        arrays, form = concrete(model, "train", error=InputTypeError, split=place.mesh is not None)
         for index, (array, use) in enumerate(zip(arrays, form.first_uses, strict=True)):
             array = narrow(array, use.path) if isinstance(array, np.ndarray) else array
             array = place.put(array, place.for_state(array.shape, self._layout_of(use.path, array)))

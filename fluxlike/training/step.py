@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from fluxlike.core.arrays import at_least_f32, is_inexact
+from fluxlike.core.errors import InputError
 from fluxlike.core.paths import substitute
 from fluxlike.kernels.reduce import squared
 from fluxlike.metrics.report import Report
@@ -117,7 +118,7 @@ class Step:
         )
         if self.grad_norm:
             if "grad_norm" in outcome.report.metrics:
-                raise ValueError('with grad_norm=True, a metric cannot be called "grad_norm"')
+                raise InputError('with grad_norm=True, a metric cannot be called "grad_norm"')
             norm = jnp.sqrt(sum(squared(at_least_f32(g)).sum() for g in outcome.grads))
             outcome.report.metrics["grad_norm"] = jnp.where(taken, jnp.stack([norm, 1]), 0)
         counters = jnp.stack(self._count(status, running, failed, overflow)).astype(jnp.uint32)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from fluxlike import checkpoint
-from fluxlike.core.errors import ShapeError, TrainingError, public
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TrainingError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import matching
 from fluxlike.data.batches import Batch, arguments, is_arrays
@@ -88,17 +88,17 @@ class Trainer:
         grad_norm: bool = False,
     ) -> None:
         if isinstance(loss, Layer) and not isinstance(model, Layer | tuple | list | dict):
-            raise TypeError("the loss comes first: Trainer(loss, model, optimizer)")
+            raise InputTypeError("the loss comes first: Trainer(loss, model, optimizer)")
         if on_nonfinite not in ("raise", "skip"):
-            raise ValueError(f'on_nonfinite must be "raise" or "skip", got {on_nonfinite!r}')
+            raise InputError(f'on_nonfinite must be "raise" or "skip", got {on_nonfinite!r}')
         dtype = None if compute_dtype is None else jnp.dtype(compute_dtype)
         if dtype is not None and dtype.name not in ("bfloat16", "float16", "float32"):
-            raise ValueError(f"compute_dtype must be bfloat16, float16 or float32, got {dtype}")
+            raise InputError(f"compute_dtype must be bfloat16, float16 or float32, got {dtype}")
         if checks.flag("shard_params", shard_params) and devices is None:
-            raise ValueError("shard_params needs devices to split over: devices=jax.devices()")
+            raise InputError("shard_params needs devices to split over: devices=jax.devices()")
         if ema is not None and checks.real("ema", ema, 0, 1) == 1:
-            raise ValueError("with ema=1 the average never moves; use a decay such as 0.999")
-        arrays, form = concrete(model, "train", error=TypeError, split=devices is None)
+            raise InputError("with ema=1 the average never moves; use a decay such as 0.999")
+        arrays, form = concrete(model, "train", error=InputTypeError, split=devices is None)
         place = Placement.around(arrays) if devices is None else Placement.on(devices, shard_params)
         with without_mesh():
             settings = Settings(
@@ -352,7 +352,7 @@ class Trainer:
         if epochs is None and steps is None:
             epochs = 1
         if callable(callbacks):
-            raise TypeError("callbacks must be a list: callbacks=[f]")
+            raise InputTypeError("callbacks must be a list: callbacks=[f]")
         callbacks = [checks.function("a callback", callback) for callback in callbacks]
         every = None if every is None else checks.integer("every", every)
         place, held_out = self._run.placement, None

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from fluxlike.core.arrays import is_half, is_inexact
 from fluxlike.core.error_paths import call_member, observe, place_of, set_place
-from fluxlike.core.errors import TrainingError
+from fluxlike.core.errors import InputError, InputTypeError, TrainingError
 from fluxlike.core.layer import Layer, scope_of
 from fluxlike.core.walk import fields
 from fluxlike.inputs.convert import as_array, as_float
@@ -28,7 +28,7 @@ class TorchPart(Layer):
     _description: str
 
     def __init__(self, module: Any) -> None:
-        raise TypeError("this layer is made by fluxlike.trace_torch")
+        raise InputTypeError("this layer is made by fluxlike.trace_torch")
 
     def __getitem__(self, key: int | str) -> Any:
         """A child, as in an `nn.Sequential`, a `ModuleList` or a `ModuleDict`."""
@@ -36,7 +36,7 @@ class TorchPart(Layer):
         return getattr(self, names[key] if isinstance(key, int) else key)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError(
+        raise InputTypeError(
             "a part of a traced module runs only within it. For its output use "
             "activations(model, x, at=[path]), or trace that submodule by itself"
         )
@@ -80,7 +80,7 @@ def _given(program: Program, args: tuple, kwargs: dict[str, Any]) -> dict[str, A
         or given.keys() & kwargs
         or not (tensors <= (given | kwargs).keys() <= program.inputs.keys())
     ):
-        raise TypeError(
+        raise InputTypeError(
             f"the module was traced with ({', '.join(program.inputs)}), and takes just those; got "
             f"{len(args)} by position and {list(kwargs)} by name. Trace it as you will call it"
         )
@@ -133,7 +133,7 @@ class _ModelRun(Run):
         if jnp.issubdtype(dtype, jnp.inexact):
             return array if self.is_narrow and is_half(array) else as_float(array, dtype)
         if is_inexact(array):
-            raise TypeError(
+            raise InputTypeError(
                 f"{name} was traced as {dtype}, got {array.dtype}. Trace the module with that "
                 f"type, or if the values mean the same, use astype({dtype})"
             )
@@ -150,7 +150,7 @@ class _ModelRun(Run):
     def _array(self, path: str) -> jax.Array:
         owner, _, name = path.rpartition(".")
         if owner not in self.parts:
-            raise ValueError(f"{owner} was replaced, but {path} is read outside it. {_RETRACE}")
+            raise InputError(f"{owner} was replaced, but {path} is read outside it. {_RETRACE}")
         return getattr(self.parts[owner], name)
 
     def _rests(self, graph: Graph, path: str) -> bool:
@@ -212,12 +212,12 @@ class _ModelRun(Run):
     def _call_replacement(self, block: Block, values: dict[int, Any]) -> None:
         if block.path not in self.replaced:
             holder = next(path for path in self.replaced if block.path.startswith(f"{path}."))
-            raise ValueError(
+            raise InputError(
                 f"{holder} was replaced, but the module calls {block.path}, which was in it. "
                 "Replace the parts that are called, one by one"
             )
         if (len(block.inputs), len(block.outputs)) != (1, 1):
-            raise ValueError(
+            raise InputError(
                 f"{block.path} was replaced, but only a part that takes one tensor and gives one "
                 f"can be. {_RETRACE}"
             )

@@ -10,6 +10,8 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from fluxlike.core.errors import InputTypeError
+
 Pattern = dict[str, Any]
 
 
@@ -43,7 +45,7 @@ def pattern_of(value: Any, name: str, is_tensor: Callable[[Any], bool], found: d
         return {"dict": inner(pairs)}
     kind = type(value).__name__
     fix = "Pass use_cache=False" if "Cache" in kind else "Wrap the module in one that converts it"
-    raise TypeError(
+    raise InputTypeError(
         f"{name} is a {kind}, but only tensors, plain values and containers of them can go in "
         f"and out. {fix}"
     )
@@ -82,7 +84,7 @@ def tensors_in(value: Any, name: str, pattern: Pattern) -> Iterator[tuple[str, A
     if expected is None or _pairs(value) is None or given.keys() != expected.keys():
         was = repr(content) if kind == "fixed" else f"a {kind}"
         was += f" with the items {list(expected)}" if expected is not None else ""
-        raise TypeError(
+        raise InputTypeError(
             f"{name} was {was} when the module was traced, and only the values and sizes of "
             f"tensors can change; got {value!r:.60}. Trace it again with such an example"
         )

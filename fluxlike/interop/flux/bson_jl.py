@@ -15,7 +15,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.errors import CheckpointError
+from fluxlike.core.errors import CheckpointError, InputError
 from fluxlike.interop.flux.records import Budget, Record
 from fluxlike.runtime.environment import optional
 
@@ -43,7 +43,7 @@ class _Reader:
         if not _is_backref(node):
             return node
         if not 1 <= node["ref"] <= len(self.backrefs):
-            raise ValueError(f"there is no shared value {node['ref']}")
+            raise InputError(f"there is no shared value {node['ref']}")
         return self.backrefs[node["ref"] - 1]
 
     def value(self, node: Any, depth: int = 0) -> Any:
@@ -92,7 +92,7 @@ class _Reader:
             return Record({}, (f"an array of {kind[-1]}",))
         shape, flat = self._target(node["size"]), np.frombuffer(data, _NUMBERS[kind[-1]])
         if not all(isinstance(n, int) for n in shape) or math.prod(shape[:64]) != flat.size:
-            raise ValueError(f"an array of size {shape!s:.60} has {flat.size} numbers")
+            raise InputError(f"an array of size {shape!s:.60} has {flat.size} numbers")
         if kind[-1] == "BFloat16":
             flat = flat.astype(np.float32)
         return flat.reshape(shape, order="F") if flat.size else None

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fluxlike import layers
-from fluxlike.core.errors import CheckpointError, public
+from fluxlike.core.errors import CheckpointError, InputTypeError, public
 from fluxlike.core.paths import flatten
 from fluxlike.core.tree import join
 from fluxlike.core.walk import layers_in
@@ -87,12 +87,12 @@ def load_flux(
         >>> model = fl.load_flux(twin, "lenet.jld2")  # doctest: +SKIP
     """
     if not isinstance(path, str | os.PathLike) or not has_arrays(model):
-        raise TypeError(
+        raise InputTypeError(
             "load_flux takes a fluxlike model with arrays to fill, then the path of a file; got "
             f"{type(model).__name__} and {type(path).__name__}"
         )
     if not isinstance(name, str | None):
-        raise TypeError(f"name must be the name of a variable in the file, got {name!r:.60}")
+        raise InputTypeError(f"name must be the name of a variable in the file, got {name!r:.60}")
     saved = Item(*read(os.fspath(path), name))
     orders, images = reorderings(model, flattened or {}, "Flux")
     twins = Twins(images)

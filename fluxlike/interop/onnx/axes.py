@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlike.core.errors import ShapeError, public
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public
 from fluxlike.core.paths import flatten
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import with_data_as_arrays
@@ -44,14 +44,16 @@ def dynamic(example: Any, /, **axes: int | Sequence[int]) -> Any:
         ['batch', 'height', 'width', 4]
     """
     if not axes:
-        raise TypeError("dynamic needs a name for each free axis: dynamic(example, length=1)")
+        raise InputTypeError("dynamic needs a name for each free axis: dynamic(example, length=1)")
     for name in axes:
         if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or _is_reserved(name):
-            raise ValueError(f"{name!r} cannot name a size; use a plain word, such as length")
+            raise InputError(f"{name!r} cannot name a size; use a plain word, such as length")
     example = with_data_as_arrays(example)
     arrays, form = flatten(example, tie=False)
     if not arrays:
-        raise TypeError(f"dynamic marks an array, got {example!r:.60}. For a shape, pass np.zeros")
+        raise InputTypeError(
+            f"dynamic marks an array, got {example!r:.60}. For a shape, pass np.zeros"
+        )
     leaves = jax.tree.leaves(example, is_leaf=lambda x: isinstance(x, OneHotArray))
     shapes = {id(x.indices): x.shape for x in leaves if isinstance(x, OneHotArray)}
     return form.build(_marked(x, shapes.get(id(x), x.shape), axes) for x in arrays)
@@ -74,7 +76,7 @@ def _marked(array: Any, shape: tuple[int, ...], axes: Mapping[str, Any]) -> Mark
             if axis == array.ndim:
                 raise ShapeError(f"{name} is a one-hot array's classes, whose number is fixed")
             if names.setdefault(axis, name) != name:
-                raise ValueError(f"axis {axis} is named both {names[axis]} and {name}; keep one")
+                raise InputError(f"axis {axis} is named both {names[axis]} and {name}; keep one")
     marked = np.asarray(jax.device_get(array)).view(Marked)
     marked.names = names
     return marked
@@ -102,7 +104,7 @@ class Example:
     def _name_the_batch(self) -> None:
         inputs = [(x, names) for x, names in zip(self.arrays, self.names, strict=True) if x.ndim]
         if not inputs:
-            raise TypeError(
+            raise InputTypeError(
                 "the example must be a batch of inputs: an array, or a tuple with one for each "
                 "argument. For a shape, pass np.zeros(shape)"
             )
@@ -144,7 +146,7 @@ def _names(label: str, array: Any) -> dict[int, str]:
     if not isinstance(array, Marked):
         return {}
     if array.names is None:
-        raise ValueError(
+        raise InputError(
             f"{label} was made from an array that dynamic had marked, so its free axes are not "
             "known. Call dynamic last, on the array that is passed"
         )

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from fluxlike.core.arrays import narrow
-from fluxlike.core.errors import public, warn
+from fluxlike.core.errors import InputError, InputTypeError, public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten
 from fluxlike.inputs import checks
@@ -75,7 +75,7 @@ def export_onnx(
     # With real sizes first, so that an example that does not fit gets the model's own error.
     jax.eval_shape(program.run, inputs.arrays)
     if not program.outputs:
-        raise ValueError("the model returns no arrays, so there is nothing to export")
+        raise InputError("the model returns no arrays, so there is nothing to export")
     freedom = find_freedom(program.run, inputs)
     with files.drafts(target.parent) as folder:
         draft = folder / target.name
@@ -122,7 +122,7 @@ class _Program:
             program = jax.make_jaxpr(self.forward)(self.weights, example.specs(freedom.symbols))
         names = [*example.labels, *self.outputs]
         if len(set(names)) < len(names):
-            raise ValueError(f"the names {names} repeat; rename a key or a keyword")
+            raise InputError(f"the names {names} repeat; rename a key or a keyword")
         graph, operands = Graph(), []
         for name, weight in zip(self.form.paths, self.weights, strict=True):
             while name in names or name in graph.tensors:
@@ -135,7 +135,7 @@ class _Program:
             graph.output(graph.cast(result, aval.dtype), name)
         graph.prune()
         if problems := graph.problems():
-            raise ValueError(
+            raise InputError(
                 f"export_onnx has no translation for {'; nor for '.join(problems[:3])}. Write that "
                 "step with other jax.numpy operations, or leave it out of the exported model"
             )
@@ -187,7 +187,7 @@ def _disagreement(mismatch: Mismatch, culprit: str | None, freedom: Freedom) -> 
 
 def _target(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(
+        raise InputTypeError(
             f"the path comes first: export_onnx(path, model, example); got {type(path).__name__}"
         )
     target = Path(path).resolve()
@@ -209,5 +209,5 @@ def _widened(array: Any) -> Any:
 
 def _input(name: str, array: Any) -> np.ndarray:
     if jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True) not in CARRIERS:
-        raise TypeError(f"{name} is {array.dtype}; inputs must be real numbers or booleans")
+        raise InputTypeError(f"{name} is {array.dtype}; inputs must be real numbers or booleans")
     return _widened(narrow(np.asarray(jax.device_get(array)), name))

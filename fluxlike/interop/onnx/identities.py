@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from fluxlike.core.errors import InputError
+
 _LONGEST_PERIOD = 2**16
 
 
@@ -77,4 +79,4 @@ def _evaluated(term: ast.expr, n: np.ndarray) -> Any:
             return _evaluated(left, n) * _evaluated(right, n)
         case ast.Call(func=ast.Name(id=name), args=[top, ast.Constant(value=int(divisor))]):
             return divmod(_evaluated(top, n), divisor)[["floordiv", "mod"].index(name)]
-    raise ValueError(f"{ast.unparse(term)} is not periodic")
+    raise InputError(f"{ast.unparse(term)} is not periodic")

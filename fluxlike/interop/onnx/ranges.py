@@ -17,7 +17,7 @@ import jax
 from jax.extend.core import jaxprs_in_params
 
 from fluxlike.core.error_paths import place_of
-from fluxlike.core.errors import warn
+from fluxlike.core.errors import InputError, warn
 from fluxlike.interop.onnx.axes import BATCH, Example
 from fluxlike.interop.onnx.identities import identities
 
@@ -254,7 +254,7 @@ def _reason(error: Exception) -> str:
 
 def _fixed_batch(specs: list[jax.ShapeDtypeStruct], error: Exception) -> ValueError:
     shapes = ", ".join(str(spec.shape) for spec in specs)
-    return ValueError(
+    return InputError(
         f"the model needs a fixed batch size, but the file must take {shapes}. In {_reason(error)}"
         "\nGive the example a batch axis, first. In the model, write x.shape[0] for len(x), and "
         "neither loop over the batch size nor compare it"
@@ -262,7 +262,7 @@ def _fixed_batch(specs: list[jax.ShapeDtypeStruct], error: Exception) -> ValueEr
 
 
 def _not_free(name: str, error: Exception) -> ValueError:
-    return ValueError(
+    return InputError(
         f"{name} cannot be free in {_reason(error)}\nLeave that axis fixed, or give one name to "
         "all the axes that must be equal, a mask's too. Before flatten, pool to a fixed size. In "
         "your own layers, compute with a free size in jax.numpy, and neither loop over it nor "

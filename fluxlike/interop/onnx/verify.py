@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from fluxlike.core.errors import InputError
 from fluxlike.interop.onnx.graph import Graph
 from fluxlike.runtime.environment import optional
 
@@ -38,7 +39,7 @@ def first_mismatch(
         with jax.default_matmul_precision("highest"), warnings.catch_warnings(action="ignore"):
             expected = jax.device_get(reference(inputs))
         if trial == 0 and all(y.size and (y != y).all() for y in expected):
-            raise ValueError(
+            raise InputError(
                 "the model gives only NaN for the example, so the export cannot be checked. "
                 "Pass valid data, with every index in range, and check the weights"
             )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fluxlike.core.arrays import is_half
-from fluxlike.core.errors import CheckpointError, listed
+from fluxlike.core.errors import CheckpointError, InputTypeError, listed
 from fluxlike.core.tree import is_array, join
 from fluxlike.inputs.convert import from_foreign, is_foreign
 from fluxlike.interop.tensor_files import tensors_in
@@ -48,14 +48,14 @@ def read(weights: Weights) -> dict[str, np.ndarray]:
     if isinstance(weights, str | os.PathLike):
         return {tensor.key: tensor.read() for tensor in tensors_in(Path(weights))}
     if not isinstance(weights, Mapping):
-        raise TypeError(
+        raise InputTypeError(
             "weights must be a state dict or the path of a safetensors file, got "
             f"{type(weights).__name__}. For a PyTorch module, pass module.state_dict()"
         )
     arrays = {}
     for key, value in weights.items():
         if not is_array(array := to_numpy(value)):
-            raise TypeError(
+            raise InputTypeError(
                 f"weights[{key!r}] is a {type(value).__name__}, not an array. If this is a "
                 "training checkpoint, pass only the state dict inside it"
             )
@@ -74,7 +74,7 @@ def renamed(arrays: Mapping[str, np.ndarray], rename: Rename) -> list[tuple[str,
             )
         names = [_with_prefix(key, rename) for key in arrays]
     else:
-        raise TypeError(f"rename must be a dict of prefixes or a function, got {rename!r:.60}")
+        raise InputTypeError(f"rename must be a dict of prefixes or a function, got {rename!r:.60}")
     entries = map(Entry, arrays, arrays.values())
     return [(name, entry) for name, entry in zip(names, entries, strict=True) if name is not None]
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from fluxlike import layers
-from fluxlike.core.errors import ShapeError, public, warn
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
 from fluxlike.core.layer import Layer, remake
 from fluxlike.core.tree import join
 from fluxlike.core.walk import fields
@@ -103,7 +103,7 @@ def _naming(path: str, module: Any) -> Iterator[None]:
     except Inexact as error:
         name = f"{type(module).__name__}({module.extra_repr()})"
         place = f"module {path}, " if path else ""
-        raise ValueError(f"cannot convert {place}{name}: {error}") from None
+        raise InputError(f"cannot convert {place}{name}: {error}") from None
 
 
 class _Converter:
@@ -347,7 +347,7 @@ def from_torch(module: Any, example: Any = None) -> Any:
     """
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(module, torch.nn.Module):
-        raise TypeError(
+        raise InputTypeError(
             f"from_torch takes a torch.nn.Module, got {type(module).__name__}. "
             "For a state dict or a file, build the model and use load_torch"
         )

@@ -8,7 +8,7 @@ import numpy as np
 from fluxlike import layers
 from fluxlike.core.arrays import is_inexact
 from fluxlike.core.display import header
-from fluxlike.core.errors import CheckpointError, public
+from fluxlike.core.errors import CheckpointError, InputTypeError, public
 from fluxlike.core.paths import flatten
 from fluxlike.core.tree import is_array, join
 from fluxlike.core.walk import walk
@@ -145,7 +145,7 @@ def load_torch(
         [3.5]
     """
     if hasattr(model, "state_dict") or isinstance(model, str):
-        raise TypeError(
+        raise InputTypeError(
             "load_torch takes a fluxlike model, then the weights. To convert a PyTorch module "
             "as a whole, use from_torch"
         )

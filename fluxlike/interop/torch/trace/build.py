@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fluxlike.core.arrays import narrow
-from fluxlike.core.errors import warn
+from fluxlike.core.errors import InputError, warn
 from fluxlike.core.layer import Layer, assemble
 from fluxlike.core.tree import join
 from fluxlike.interop.aten.layer import TorchModule, TorchPart
@@ -41,7 +41,7 @@ def traced(module: torch.nn.Module, args: tuple, keywords: dict[str, Any]) -> To
             draft = _Draft(subject, captures)
             draft.add(captures[0])
         except Refusal as error:
-            raise ValueError(f"{name} cannot be traced: {error}") from error.__cause__
+            raise InputError(f"{name} cannot be traced: {error}") from error.__cause__
         try:
             if failure:
                 raise failure
@@ -51,7 +51,7 @@ def traced(module: torch.nn.Module, args: tuple, keywords: dict[str, Any]) -> To
             message = draft.data["train"] = f"{name} cannot be traced in train() mode: {error}"
             if module.training:
                 fix = "If it is for inference alone, trace module.eval()"
-                raise ValueError(f"{message}. {fix}") from error.__cause__
+                raise InputError(f"{message}. {fix}") from error.__cause__
             warn(f"{message}. It runs in test mode only")
     if isinstance(draft.data["train"], dict):
         _warn_of_mixed_modes(subject)
@@ -161,7 +161,7 @@ def _part(module: torch.nn.Module, path: str, arrays: dict[str, Any], program: s
         if child is not None:
             attributes[name] = _part(child, join(path, name), arrays)
     if taken := attributes.keys() & _RESERVED:
-        raise ValueError(f"a layer uses the name {join(path, min(taken))} itself; rename it")
+        raise InputError(f"a layer uses the name {join(path, min(taken))} itself; rename it")
     is_parameter = {name: isinstance(x, torch.nn.Parameter) for name, x in own.items()}
     attributes["buffers"] = tuple(name for name in own if not is_parameter[name])
     attributes["full_precision"] = any(

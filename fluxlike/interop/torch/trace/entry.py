@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from fluxlike.core.errors import public
+from fluxlike.core.errors import InputTypeError, public
 from fluxlike.interop.aten.layer import TorchModule
 
 
@@ -43,7 +43,7 @@ def trace_torch(module: Any, /, *example: Any, **keywords: Any) -> TorchModule:
     """
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(module, torch.nn.Module):
-        raise TypeError(
+        raise InputTypeError(
             f"trace_torch takes a torch.nn.Module, got {type(module).__name__}. Wrap a function "
             "in a module; for a state dict or a file, build the model and use load_torch"
         )

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fluxlike.core.errors import InputError, InputTypeError
 from fluxlike.core.tree import is_array, join
 from fluxlike.inputs.convert import from_foreign
 from fluxlike.interop.aten.patterns import Pattern, filled, pattern_of
@@ -19,7 +20,7 @@ from fluxlike.interop.aten.patterns import Pattern, filled, pattern_of
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
 
-class Refusal(ValueError):
+class Refusal(InputError):
     """The module does something that a trace cannot keep, whichever sizes are free."""
 
 
@@ -58,7 +59,7 @@ class Subject:
         del self._by_position[len(args) :]
         given = dict(zip(self._by_position, args, strict=True))
         if twice := given.keys() & keywords:
-            raise TypeError(f"the example has {min(twice)} both by position and by name")
+            raise InputTypeError(f"the example has {min(twice)} both by position and by name")
         # What the example gave by name may later come by position, if the module allows that.
         more = itertools.takewhile(keywords.__contains__, names[len(args) :])
         self.positional = [*self._by_position, *more]
@@ -68,7 +69,9 @@ class Subject:
             for name, value in (given | keywords).items()
         }
         if not found:
-            raise TypeError("trace_torch needs an example with a tensor: trace_torch(module, x)")
+            raise InputTypeError(
+                "trace_torch needs an example with a tensor: trace_torch(module, x)"
+            )
         types = [p.dtype for p in module.parameters() if p.is_floating_point()]
         self.floats = max(types or [torch.float32], key=types.count)
         self.names = list(found)
