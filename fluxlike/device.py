@@ -51,7 +51,7 @@ def _warn_once(message: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Mover:
-    """Moves every array in a structure to one device: `mover(tree)`, or `tree | mover`.
+    """A function that moves a structure's arrays to one device: `mover(tree)`, or `tree | mover`.
 
     polars takes `|` for itself on a column, so call the mover on one.
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fluxlike.compiling.plain_calls import loss
+from fluxlike.compiling.plain_calls import compiled_loss
 from fluxlike.core.arrays import at_least_f32, is_inexact, is_traced
 from fluxlike.core.errors import InputTypeError, ShapeError
 from fluxlike.inputs import checks, masks, value_checks
@@ -43,7 +43,7 @@ def focus(miss: jax.Array, gamma: float) -> jax.Array:
     return jnp.where(miss <= 0, float(gamma == 0), jnp.where(miss <= 0, 1, miss) ** gamma)
 
 
-@loss
+@compiled_loss
 def mae(prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None) -> jax.Array:
     """The absolute error, `abs(prediction - target)`.
 
@@ -66,7 +66,7 @@ def mae(prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None) 
     return items.total(jnp.where(error == 0, 0, jnp.abs(error)), agg)
 
 
-@loss
+@compiled_loss
 def mse(prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None) -> jax.Array:
     """The squared error, `abs(prediction - target) ** 2`.
 
@@ -89,7 +89,7 @@ def mse(prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None) 
     return items.total((error * error.conj()).real, agg)
 
 
-@loss
+@compiled_loss
 def msle(
     prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None, eps: float | None = None
 ) -> jax.Array:
@@ -116,7 +116,7 @@ def msle(
     return items.total(jnp.square(jnp.log((items.prediction + eps) / (items.target + eps))), agg)
 
 
-@loss
+@compiled_loss
 def huber_loss(
     prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None, delta: float = 1.0
 ) -> jax.Array:
@@ -142,7 +142,7 @@ def huber_loss(
     return items.total(jnp.where(error < delta, error**2 / 2, delta * (error - delta / 2)), agg)
 
 
-@loss
+@compiled_loss
 def poisson_loss(
     prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None
 ) -> jax.Array:
@@ -171,7 +171,7 @@ def _log(x: jax.Array) -> jax.Array:
     return jnp.where(x == 0, -jnp.inf, jnp.log(jnp.where(x == 0, 1, x)))
 
 
-@loss
+@compiled_loss
 def label_smoothing(target: Any, alpha: float, *, axis: int | None = -1) -> jax.Array:
     """`(1 - alpha) * target + alpha / classes`: targets that are less certain.
 
@@ -194,11 +194,11 @@ def label_smoothing(target: Any, alpha: float, *, axis: int | None = -1) -> jax.
     classed = ((array < 0) | (array > 1)) & (array == array.round())
     if not is_traced(classed) and jax.device_get(classed.any()):
         raise InputTypeError("expected one-hot targets, got integer classes; use onehotbatch first")
-    value_checks.doubt(classed, "label_smoothing got integer classes; use onehotbatch first")
+    value_checks.warn_if(classed, "label_smoothing got integer classes; use onehotbatch first")
     return array * (1 - alpha) + alpha / (2 if axis is None else array.shape[axis])
 
 
-@loss
+@compiled_loss
 def crossentropy(
     prediction: Any,
     target: Any,
@@ -239,7 +239,7 @@ def crossentropy(
     return items.total(items.expected(-_log(p), weight, smoothing), agg)
 
 
-@loss
+@compiled_loss
 def logitcrossentropy(
     prediction: Any,
     target: Any,
@@ -287,7 +287,7 @@ def logitcrossentropy(
     )
 
 
-@loss
+@compiled_loss
 def kldivergence(
     prediction: Any,
     target: Any,
@@ -327,7 +327,7 @@ def kldivergence(
     return items.total(losses, agg)
 
 
-@loss
+@compiled_loss
 def focal_loss(
     prediction: Any,
     target: Any,
@@ -367,7 +367,7 @@ def focal_loss(
     return items.total(items.expected(-focus(1 - p, gamma) * _log(p), weight), agg)
 
 
-@loss
+@compiled_loss
 def accuracy(
     prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None, axis: int = -1
 ) -> jax.Array:
@@ -412,7 +412,7 @@ def accuracy(
     return items.total(jnp.where(broken, jnp.nan, hits), agg)
 
 
-@loss
+@compiled_loss
 def binarycrossentropy(
     prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None, eps: float | None = None
 ) -> jax.Array:
@@ -441,7 +441,7 @@ def binarycrossentropy(
     return items.total(-xlogy(y, p + eps) - xlogy(1 - y, miss + eps), agg)
 
 
-@loss
+@compiled_loss
 def logitbinarycrossentropy(
     prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None
 ) -> jax.Array:
@@ -467,7 +467,7 @@ def logitbinarycrossentropy(
     return items.total(times(y, jax.nn.softplus(-x)) + times(1 - y, jax.nn.softplus(x)), agg)
 
 
-@loss
+@compiled_loss
 def binary_focal_loss(
     prediction: Any,
     target: Any,
@@ -505,7 +505,7 @@ def binary_focal_loss(
 
 
 def _hinge(items: Items) -> jax.Array:
-    value_checks.doubt(
+    value_checks.warn_if(
         (items.target == 0) | (jnp.abs(items.target) > 1),
         "a hinge loss takes labels of -1 and 1, and got others. For labels of 0 and 1, pass "
         "2 * target - 1",
@@ -513,7 +513,7 @@ def _hinge(items: Items) -> jax.Array:
     return jax.nn.relu(1 - items.prediction * items.target)
 
 
-@loss
+@compiled_loss
 def hinge_loss(prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None) -> jax.Array:
     """`max(0, 1 - prediction * target)`, for targets of -1 and 1.
 
@@ -535,7 +535,7 @@ def hinge_loss(prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any =
     return items.total(_hinge(items), agg)
 
 
-@loss
+@compiled_loss
 def squared_hinge_loss(
     prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None
 ) -> jax.Array:
@@ -559,7 +559,7 @@ def squared_hinge_loss(
     return items.total(_hinge(items) ** 2, agg)
 
 
-@loss
+@compiled_loss
 def siamese_contrastive_loss(
     prediction: Any, target: Any, *, agg: Agg = jnp.mean, mask: Any = None, margin: float = 1.0
 ) -> jax.Array:
@@ -601,7 +601,7 @@ def _overlap_loss(
     return items._replace(mask=counted).total(losses, agg)
 
 
-@loss
+@compiled_loss
 def dice_coeff_loss(
     prediction: Any,
     target: Any,
@@ -638,7 +638,7 @@ def dice_coeff_loss(
     return _overlap_loss(items, 2 * p * t, p**2 + t**2, checks.real("smooth", smooth), axis, agg)
 
 
-@loss
+@compiled_loss
 def tversky_loss(
     prediction: Any,
     target: Any,

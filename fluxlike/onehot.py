@@ -226,7 +226,7 @@ class OneHotArray:
         if table.shape[:1] != (self.count,):
             raise ShapeError(f"cannot multiply a one-hot array {self.shape} by shape {table.shape}")
         good = value_checks.in_range(self.indices, self.count, "class")
-        return value_checks.poison(look_up(table, self.indices), good)
+        return value_checks.nan_unless(look_up(table, self.indices), good)
 
     def __abs__(self) -> jax.Array:
         return self.dense()
@@ -379,7 +379,7 @@ def onecold(y: Any, labels: Labels | None = None) -> Any:
 
 
 class _CallableModule(ModuleType):
-    """Lets `fluxlike.onehot` be both this module and its function of that name."""
+    """A module that can be called, so that `fluxlike.onehot` is also its function of that name."""
 
     __call__ = staticmethod(onehot)
 

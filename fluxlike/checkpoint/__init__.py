@@ -10,12 +10,15 @@ import numpy as np
 
 from fluxlike.checkpoint import file
 from fluxlike.checkpoint.compare import differences, outline
+from fluxlike.checkpoint.migrations import migrate
 from fluxlike.checkpoint.structure import MAX_DEPTH, check_depth, children, decode, encode, marks
 from fluxlike.checkpoint.tensors import from_tensor, to_tensors, type_name
 from fluxlike.core.errors import CheckpointError, InputTypeError, public
+from fluxlike.core.layer import Layer, remake
 from fluxlike.core.paths import flatten
 from fluxlike.core.tree import Slot, join, map_items
-from fluxlike.editing.rewrite import rewrite, with_arrays
+from fluxlike.core.walk import fields
+from fluxlike.editing.rewrite import marked, with_arrays
 from fluxlike.runtime.transfer import concrete
 
 __all__ = ["load", "save"]
@@ -49,8 +52,11 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def _with_values(node: Any, values: dict[tuple, Any], keys: tuple = ()) -> Any:
+    """By keys and not by paths, since `1` and `"1"` may both be keys of one dict."""
     if keys in values:
         return values[keys]
+    if isinstance(node, Layer):
+        return remake(node, _with_values(fields(node), values, keys))
     return map_items(lambda key, item: _with_values(item, values, (*keys, key)), node)
 
 
@@ -60,7 +66,7 @@ class VerifiedFile:
     def __init__(self, path: Path) -> None:
         self.path = os.fspath(path)
         with reading(path):
-            self._tensors, text = file.read(path)
+            self._tensors, text, self._version = file.read(path)
             document = json.loads(text)
             check_depth(document)
             self._root, self._table = document["root"], document["arrays"]
@@ -79,6 +85,7 @@ class VerifiedFile:
         wanted = outline(encode(form.slots()), [(type_name(x), x.shape) for x in arrays])
         with reading(self.path):
             root = self._root if entry is None else dict(children(self._root))[entry]
+            migrate(root, self._table, self._version, like)
             if like is None:
                 slots: dict[int, Slot] = {}
                 slotted, host = decode(root, slots), np.zeros(()) if on_host else None
@@ -100,7 +107,7 @@ class VerifiedFile:
             flags = {join(*keys): marks(x.node) for keys, x in saved.items() if x.role == "layer"}
             values = {keys: decode(x.node) for keys, x in saved.items() if x.role == "value"}
             slotted = _with_values(form.slots(), values)
-            return with_arrays(rewrite(slotted, lambda path, _: flags.get(path, {}), {}), found)
+            return with_arrays(marked(slotted, lambda path, _: flags.get(path, {})), found)
 
 
 def write(path: Path, x: Any, kind: str) -> None:

@@ -41,8 +41,10 @@ def outline(root: Any, arrays: Sequence[tuple[str, Sequence[int]]]) -> dict[tupl
             entries[keys] = Entry("array", f"{dtype} {tuple(shape)}{tie}", node)
         elif not types & {"array", "layer", "opaque", "object"}:
             # A layer's settings must match; a value beside the layers, such as a count, is data.
-            text = code(decode(node)) if in_layer else "a plain value"
-            entries[keys] = Entry("setting" if in_layer else "value", text, node)
+            # So is a pretrained model's config, which only describes those settings.
+            is_setting = in_layer and keys[-1] != "_config"
+            text = code(decode(node)) if is_setting else "a plain value"
+            entries[keys] = Entry("setting" if is_setting else "value", text, node)
         elif kind == "opaque":
             text = node["name"] if node["exact"] else "a function or object of your own"
             entries[keys] = Entry(
@@ -52,7 +54,7 @@ def outline(root: Any, arrays: Sequence[tuple[str, Sequence[int]]]) -> dict[tupl
             entries[keys] = Entry(
                 "layer" if kind == "layer" else "group", node.get("name", kind), node
             )
-            inside = in_layer or kind in ("layer", "onehot")
+            inside = in_layer or kind in ("layer", "onehot") or "target" in node
             stack += [((*keys, key), item, inside) for key, item in reversed(children(node))]
     return entries
 

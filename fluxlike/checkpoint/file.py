@@ -12,7 +12,7 @@ import safetensors
 from fluxlike.core.errors import CheckpointError
 from fluxlike.runtime import files
 
-VERSION = 1
+VERSION = 2
 MAX_HEADER_BYTES = 32 << 20
 _BLANK = b"0" * 64
 # Quotes inside JSON strings are escaped, so only the real entry can match this.
@@ -105,8 +105,8 @@ def _check_version(raw: bytes, metadata: Any) -> None:
         )
 
 
-def read(path: str | os.PathLike[str]) -> tuple[dict[str, dict[str, Any]], str]:
-    """A verified file's tensors, each with its `dtype`, `shape` and `data`, and its structure."""
+def read(path: str | os.PathLike[str]) -> tuple[dict[str, dict[str, Any]], str, int]:
+    """A verified file's tensors (each a `dtype`, `shape` and `data`), structure and format."""
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         raw, header = _header(file, size)
@@ -132,6 +132,7 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, dict[str, Any]], str]:
     if digest.hexdigest().encode() != content[at : at + len(_BLANK)]:
         raise CheckpointError("it is corrupt: its checksum does not match. Use another copy")
     try:
-        return dict(safetensors.deserialize(content)), metadata["fluxlike_structure"]
+        tensors, version = dict(safetensors.deserialize(content)), metadata["fluxlike_version"]
+        return tensors, metadata["fluxlike_structure"], int(version)
     except (safetensors.SafetensorError, KeyError) as error:
         raise CheckpointError(f"it is corrupt: {error}") from None

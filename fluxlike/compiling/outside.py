@@ -47,7 +47,7 @@ def _item(items: list, index: int) -> Any:
     return items[index] if index < len(items) else None
 
 
-class Outside:
+class OutsideValues:
     """The values that some functions and models read, as they were when this was made."""
 
     def __init__(self, *roots: Any) -> None:

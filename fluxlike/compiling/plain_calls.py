@@ -16,9 +16,8 @@ import jax
 import numpy as np
 
 from fluxlike.compiling.signature import Signature
-from fluxlike.core import error_paths
 from fluxlike.core.arrays import device_clash, is_traced
-from fluxlike.core.blueprint import Blueprint, flatten_layer, unflatten_layer
+from fluxlike.core.blueprint import Blueprint, rescoped
 from fluxlike.core.error_paths import place_of, set_place
 from fluxlike.core.errors import WARNINGS_RAISE, FluxlikeError
 from fluxlike.core.pass_state import Address, Log, Pass, open_passes, under_transform
@@ -29,6 +28,7 @@ from fluxlike.passes import mode_warning
 from fluxlike.passes.run import run_pass
 from fluxlike.runtime import transfer
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 _MOST_STRUCTURES = 1024
 _MOST_VARIANTS = 8  # a number that takes more values than this, as on a schedule, is no constant
 _DECLINED = object()
@@ -51,23 +51,21 @@ class _Effects:
     in_test_mode: tuple[int, ...]  # the layers that might have to warn of it
 
 
-def _bare(layer: Any, blueprints: list[Blueprint]) -> Any:
-    """A copy outside any pass, whose new blueprints are listed, parents first."""
-    children, blueprint = flatten_layer(layer)
-    blueprints.append(blueprint := dataclasses.replace(blueprint, scope=None))
-    inner = [_bare(child, blueprints) if is_layer(child) else child for child in children]
-    return unflatten_layer(type(layer), blueprint, inner)
+def _blueprints(layer: Any) -> list[Blueprint]:
+    """Those of a layer and of all inside it, parents first."""
+    inner = filter(is_layer, layer._children)
+    return [layer._blueprint, *itertools.chain.from_iterable(map(_blueprints, inner))]
 
 
-class _Program:
+class _CompiledCall:
     """One function, for one signature. It holds no arrays."""
 
     def __init__(
         self, f: Callable[..., Any], layer: Any, arguments: tuple, origins: tuple, mode: Any
     ) -> None:
         self._f, self._origins, self._training = f, origins, mode
-        self._blueprints: list[Blueprint] = []
-        bare = None if layer is None else _bare(layer, self._blueprints)
+        bare = rescoped(layer, lambda *_: None)  # a copy outside any pass
+        self._blueprints = [] if bare is None else _blueprints(bare)
         self._treedef: Any = jax.tree.structure(bare)
         self._arguments = split(arguments, frozen=True)[0]
         self.run = jax.jit(self._traced)
@@ -101,7 +99,7 @@ class _Program:
         # An input that is handed through must stay the same object, as it does in Python.
         if not all(map(is_traced, results.values())) or results.keys() & map(id, arrays):
             raise _Unsuitable
-        if any(topic.kind not in ("check", "doubt", "mean", "test mode") for topic, _ in log):
+        if any(topic.kind not in ("check", "warning", "mean", "test mode") for topic, _ in log):
             raise _Unsuitable
         places = {identity: index for index, identity in enumerate(results)}
         layers = {id(blueprint): index for index, blueprint in enumerate(self._blueprints)}
@@ -114,7 +112,7 @@ class _Program:
             next(counter),
             tuple(layers[id(topic.detail)] for topic, _ in _of(log, "test mode")),
         )
-        return list(results.values()), value_checks.answers(log).all_quiet()
+        return list(results.values()), value_checks.results(log).all_quiet()
 
 
 def _of(log: Log, kind: str) -> Log:
@@ -122,19 +120,19 @@ def _of(log: Log, kind: str) -> Log:
 
 
 @functools.lru_cache(maxsize=_MOST_STRUCTURES)
-def _variants(structure: tuple) -> dict[tuple, _Program | None]:
+def _variants(structure: tuple) -> dict[tuple, _CompiledCall | None]:
     """The programs that differ only in their numbers. None stands for one that must be Python."""
     return {}
 
 
 def _program(
     f: Callable[..., Any], layer: Any, arguments: tuple, call: Signature, pass_: Pass | None
-) -> _Program | None:
+) -> _CompiledCall | None:
     origins = tuple(map(probabilities.origin_of, call.arrays[len(call.homes) :]))
     mode, key = (pass_.training, pass_.key) if pass_ else (None, None)
     variants = _variants((f, mode, key is None, _config.jax_enable_x64, origins, *call.structure))
     if (numbers := tuple(call.numbers)) not in variants and len(variants) < _MOST_VARIANTS:
-        program: Any = _Program(f, layer, arguments, origins, mode)
+        program: Any = _CompiledCall(f, layer, arguments, origins, mode)
         try:
             program.run.eval_shape(call.arrays, key, None if key is None else np.uint32(0))
         except Exception:
@@ -159,7 +157,7 @@ def _addresses(call: Signature, written: tuple[int, ...], pass_: Pass) -> list[A
     return addresses
 
 
-def _run(program: _Program, call: Signature, pass_: Pass | None) -> Any:
+def _run(program: _CompiledCall, call: Signature, pass_: Pass | None) -> Any:
     """The call's output, with its effects. If it is declined, nothing has changed."""
     effects, key = program.effects, pass_ and pass_.key
     addresses = _addresses(call, effects.written, pass_) if pass_ else []
@@ -216,19 +214,18 @@ def call_function(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return f(*args, **kwargs) if output is _DECLINED else output
 
 
-def call_layer(method: Callable[..., Any], layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`method(layer, *args, **kwargs)`, for any layer's `__call__`."""
-    output = _attempt(method, layer, args, kwargs)
-    return method(layer, *args, **kwargs) if output is _DECLINED else output
+def compiled(method: _F) -> _F:
+    """Compile the plain calls of a built-in layer's `__call__`, which reads only its arguments."""
+
+    @functools.wraps(method)
+    def call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        output = _attempt(method, layer, args, kwargs)
+        return method(layer, *args, **kwargs) if output is _DECLINED else output
+
+    return cast(_F, call)
 
 
-error_paths.call_layer = call_layer
-
-
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-
-def loss(function: _F) -> _F:
+def compiled_loss(function: _F) -> _F:
     """Compile a loss's plain calls, and make its errors start with its name."""
 
     @functools.wraps(function)

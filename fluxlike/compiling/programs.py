@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
 
-from fluxlike.compiling.outside import Outside
+from fluxlike.compiling.outside import OutsideValues
 from fluxlike.core.arrays import is_key, is_traced
 from fluxlike.core.blueprint import flatten_layer, unflatten_layer
 from fluxlike.core.errors import warn
@@ -135,7 +135,7 @@ def signature(args: Any) -> tuple:
 
 
 class Compilations:
-    """Counts the programs for new kinds of input, and warns once if there are many."""
+    """A count of the programs for new kinds of input, which warns once if there are many."""
 
     def __init__(self) -> None:
         self._seen: list[str] = []
@@ -157,7 +157,7 @@ class _ProgramCache:
 
     def __init__(self, model: Layer) -> None:
         self.programs: dict[tuple, Callable[..., Any]] = {}
-        self.outside, self.compilations = Outside(model), Compilations()
+        self.outside, self.compilations = OutsideValues(model), Compilations()
 
 
 _CACHES: dict[int, _ProgramCache] = {}  # by the id of the model's blueprint
@@ -188,7 +188,7 @@ def run_compiled(
 
     if (kind := (f, signature((children, args)))) not in cache.programs:
         cache.programs[kind] = compiled(call, children, *args, options=options)
-        cache.outside = Outside(model)  # tracing may itself have counted or logged something
+        cache.outside = OutsideValues(model)  # tracing may itself have counted or logged something
         if noted:
             cache.compilations.note(noted)
     return cache.programs[kind](children, *args)

@@ -113,7 +113,7 @@ def _placed(children: Sequence[Any], values: dict[Route, Any]) -> tuple:
 
 @dataclasses.dataclass
 class Clock:
-    """When a copy of a layer was made. It takes later writes, and keeps earlier edits."""
+    """The time at which a copy of a layer was made. It takes later writes, and keeps its edits."""
 
     cells: Cells | None = None  # held here too, for a copy that outlives its pass
     time: float = 0

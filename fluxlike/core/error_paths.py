@@ -1,7 +1,6 @@
 """Saying where in a model something happened: an error, or an output that is being watched."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,9 +11,6 @@ from fluxlike.core.display import header
 from fluxlike.core.errors import FluxlikeError, trim
 from fluxlike.core.tree import is_layer, join
 from fluxlike.core.walk import layers_in
-
-# How a layer's `__call__` is run. `compiled_calls` puts its quicker way here.
-call_layer: Callable[..., Any] = operator.call
 
 
 class Place(NamedTuple):
@@ -83,7 +79,7 @@ def located(call: Callable[..., Any]) -> Callable[..., Any]:
         if is_tree and all(type(leaf) in (str, bool, int) for leaf in leaves):
             return self
         try:
-            output = call_layer(call, self, *args, **kwargs)
+            output = call(self, *args, **kwargs)
         except Exception as error:
             if clash := device_clash(error, layer=self, input=(args, kwargs)):
                 _locate(clash, self)

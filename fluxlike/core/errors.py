@@ -63,7 +63,7 @@ class DeviceError(FluxlikeError, RuntimeError):
 
 
 class TrainingError(FluxlikeError, RuntimeError):
-    """Training cannot go on, or a training feature was used outside training."""
+    """An error that stops training, or for a training feature that is used outside it."""
 
 
 def _in_library(frame: FrameType) -> bool:

@@ -43,7 +43,7 @@ _TORCH_METHODS = {
 
 
 class _Built(abc.ABCMeta):
-    """Seals a layer when its constructor returns."""
+    """The metaclass of layers, which seals one when its constructor returns."""
 
     @property
     def __signature__(cls) -> inspect.Signature:

@@ -41,6 +41,8 @@ class Address(NamedTuple):
 
 
 class Write(NamedTuple):
+    """One value that a cell was given, and when."""
+
     time: int
     value: Any
     happened: Any = True  # in a loop it is traced: an earlier step may or may not have written

@@ -75,7 +75,7 @@ def substitute(arrays: Sequence[Any], indices: Iterable[int], values: Iterable[A
     return [changes.get(index, array) for index, array in enumerate(arrays)]
 
 
-def apart(arrays: Iterable[Any], form: Form) -> list[Any]:
+def without_new_ties(arrays: Iterable[Any], form: Form) -> list[Any]:
     """The arrays, copied where one object would make a new tie: outside layers, identity is one."""
     seen: dict[int, Any] = {}
     if form.outside.skeleton is None:  # a single layer knows its own ties
@@ -86,7 +86,7 @@ def apart(arrays: Iterable[Any], form: Form) -> list[Any]:
     ]
 
 
-def by_path(tree: Any) -> dict[str, Any]:
+def arrays_by_path(tree: Any) -> dict[str, Any]:
     """The array at every path, ties at each of their uses."""
     arrays, form = flatten(tree, tie=False)
     return {use.path: arrays[use.value.index] for use in form.uses}

@@ -22,7 +22,7 @@ from fluxlike.core.names import KNOWN, name_of
 
 @dataclasses.dataclass(eq=False)
 class Slot:
-    """Stands in for an array while a structure is examined or edited."""
+    """A numbered stand-in for an array, while a structure is examined or edited."""
 
     index: int
 
@@ -197,6 +197,8 @@ class Static:
 
 
 class _Named(NamedTuple):
+    """A known function in a pickle, by its name."""
+
     name: str
 
     def __reduce__(self) -> tuple:

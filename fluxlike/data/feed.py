@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Iterator, Sized
 from typing import Any
 
 import jax
@@ -126,15 +126,24 @@ class Feed:
             self._uploaded = move(arguments(loader.data, copy=False), device)
         return self._uploaded
 
+    def first_batch_on_device(self) -> Batch | None:
+        """A full batch, if the data is on the device and has more, so that steps can be joined."""
+        data: Any = self._data
+        if not _is_plain_loader(data) or len(data) < 2 or (whole := self._on_device(data)) is None:
+            return None
+        rows = np.arange(data._count, dtype=np.int32)
+        order = jax.device_put(rows, self._placement.local)
+        return Span(whole, order, 0, 1, data.batchsize, rows).batch(0)
+
     def epoch(
         self,
         number: int,
         entropy: list[int] | None,
         start: int = 0,
         limit: int | None = None,
-        span: Callable[[Batch], int] = lambda _: 1,
+        at_once: int = 1,
     ) -> Generator[Batch | Span, None, None]:
-        """Up to `limit` batches from `start`. `span(batch)` says how many may go at once."""
+        """Up to `limit` batches from `start`. On the device, up to `at_once` go together."""
         data, placement = self._data, self._placement
         if not _is_plain_loader(data):
             fresh = (
@@ -155,7 +164,7 @@ class Feed:
                 start,
                 stop,
                 data.batchsize,
-                span,
+                at_once,
             )
             return
 
@@ -187,14 +196,13 @@ def _spans(
     start: int,
     stop: int,
     size: int,
-    span: Callable[[Batch], int],
+    most: int,
 ) -> Iterator[Batch | Span]:
     def piece(index: int, count: int) -> Span:
         rows = epoch.order[index * size : (index + count) * size]
         return Span(data, order, index * size, count, len(rows) // count, rows)
 
     full = len(epoch.order) // size
-    most = span(piece(start, 1).batch(0)) if min(stop, full) - start > 1 else 1
     # One length for all spans means one compilation; this one leaves the fewest single steps.
     count = full // math.ceil(full / most) if full else 1
     while start < stop:

@@ -27,7 +27,7 @@ from fluxlike.device import Mover, cpu, get_device
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    """Batches are split over `devices`. With `shard_params`, so are the arrays of the state."""
+    """A run's devices. Batches are split over them, and with `shard_params` so is the state."""
 
     devices: tuple[jax.Device, ...]
     shard_params: bool = False

@@ -39,7 +39,7 @@ def untrained(form: Form, arrays: Sequence[Any]) -> Untrained:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Restructure(Generic[T]):
-    """Builds a model from a flat vector. It is a pytree of the model's other arrays.
+    """A function from a flat vector to a model. It is a pytree of the model's other arrays.
 
     A layer may hold it. In that layer's pass, the model that it builds is in the pass too.
     """

@@ -8,7 +8,7 @@ from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten, matching
 from fluxlike.core.tree import is_array, join, split
 from fluxlike.core.walk import fields, layers_in
-from fluxlike.editing.rewrite import remark
+from fluxlike.editing.rewrite import with_marks
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def _set_frozen(model: T, globs: Sequence[str], frozen: bool) -> T:
         old = layer._blueprint.frozen
         return {"frozen": old | reached if frozen else old - reached}
 
-    return remark(arrays, form, marks)
+    return with_marks(arrays, form, marks)
 
 
 @public
@@ -103,7 +103,7 @@ def testmode(model: T, *globs: str, on: bool = True) -> T:
     """
     arrays, form = flatten(model)
     covered = matching(globs, layers_in(model)) if globs else layers_in(model)
-    return remark(arrays, form, lambda path, _: {"testmode": on} if path in covered else {})
+    return with_marks(arrays, form, lambda path, _: {"testmode": on} if path in covered else {})
 
 
 testmode.__test__ = False  # type: ignore[attr-defined]  # pytest collects imported test* names

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from fluxlike.core import hidden
 from fluxlike.core.arrays import is_inexact, is_key, is_traced
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
-from fluxlike.core.layer import Layer, remake
+from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten, matches, matching
-from fluxlike.core.tree import Slot, join, map_items, split
-from fluxlike.core.walk import check_ties, fields, layers_in, walk
-from fluxlike.editing.rewrite import append_slots, swapped, uses_of_parts
+from fluxlike.core.tree import Slot, join, split
+from fluxlike.core.walk import check_ties, layers_in, walk
+from fluxlike.editing.rewrite import append_slots, rewrite, swapped, uses_of_parts
 from fluxlike.editing.state import params
 from fluxlike.inputs.convert import host_or_jax, with_data_as_arrays
 
@@ -128,26 +128,32 @@ def map_layers(f: Callable[[Any], Any], model: T, *which: type | str) -> T:
     chosen = {uses[path][0] for path in (*found, *matching(globs, layers, beneath=False))}
     made: dict[str, Any] = {}
 
-    def visit(node: Any, path: str) -> Any:
-        if not isinstance(node, Layer):
-            return map_items(lambda key, item: visit(item, join(path, key)), node)
+    def is_made(path: str, part: Any) -> bool:
+        return isinstance(part, Layer) and uses[path][0] in made
+
+    def by_member(path: str, part: Any) -> bool:
+        """Whether it is a `Stack` or an `Ensemble` that has a chosen layer in its members."""
+        is_stacked = isinstance(part, Layer) and hasattr(part, "_with_members")
+        return is_stacked and any(matches(join(path, "layers"), p) for p in chosen)
+
+    def edit(path: str, part: Any) -> Any:
+        if not isinstance(part, Layer):
+            return part
         if (first := uses[path][0]) in made:
             return made[first]
-        if hasattr(node, "_with_members") and any(matches(join(path, "layers"), p) for p in chosen):
-            layer = node._with_members([visit_member(x, join(path, "layers")) for x in node])  # type: ignore[attr-defined]
-        else:
-            layer = remake(node, {k: visit(x, join(path, k)) for k, x in fields(node).items()})
-        return made.setdefault(first, _checked(f(layer), path)) if first in chosen else layer
+        if by_member(path, part):
+            part = part._with_members([edited(x, join(path, "layers")) for x in part])  # type: ignore[attr-defined]
+        return made.setdefault(first, _checked(f(part), path)) if first in chosen else part
 
-    def visit_member(member: Layer, path: str) -> Any:
+    def edited(tree: Any, path: str) -> Any:
         for inner in [inner for inner in made if matches(path, inner)]:
             del made[inner]  # they were the previous member's
-        return visit(member, path)
+        return rewrite(tree, edit, whole=lambda *at: is_made(*at) or by_member(*at), path=path)
 
     # Ties are found again by identity, so arrays that are not tied must be different objects.
     seen: dict[int, int] = {}
     distinct = [x if seen.setdefault(id(x), i) == i else x.copy() for i, x in enumerate(arrays)]
-    result = visit(form.build(distinct), "")
+    result = edited(form.build(distinct), "")
     check_ties(list(walk(result)))
     return result
 

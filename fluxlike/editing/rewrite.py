@@ -11,7 +11,7 @@ from fluxlike.core import hidden
 from fluxlike.core.display import recorded
 from fluxlike.core.errors import InputError, InputTypeError
 from fluxlike.core.layer import Layer, remake
-from fluxlike.core.paths import Form, apart, flatten, unknown_path
+from fluxlike.core.paths import Form, flatten, unknown_path, without_new_ties
 from fluxlike.core.tree import Slot, attribute_of, join, map_items, split
 from fluxlike.core.walk import fields, walk
 
@@ -19,19 +19,35 @@ T = TypeVar("T")
 
 
 def rewrite(
-    node: Any,
-    marks: Callable[[str, Layer], dict[str, Any]],
-    swaps: dict[str, Any],
+    tree: Any,
+    edit: Callable[[str, Any], Any],
+    *,
+    whole: Callable[[str, Any], bool] = lambda path, part: False,
     path: str = "",
 ) -> Any:
-    """Rebuild a structure of slots, giving each layer new `marks` and using up the `swaps`."""
-    if path in swaps:
-        return swaps.pop(path)
-    if isinstance(node, Layer):
-        changes = marks(path, node)
-        inner = {k: rewrite(x, marks, swaps, join(path, k)) for k, x in fields(node).items()}
-        return remake(node, inner, **changes)
-    return map_items(lambda key, item: rewrite(item, marks, swaps, join(path, key)), node)
+    """A structure with `edit(path, part)` in the place of each part, the innermost first.
+
+    A part for which `whole(path, part)` is true goes to `edit` as it is, without being entered.
+    """
+
+    def inner(key: Any, item: Any) -> Any:
+        return rewrite(item, edit, whole=whole, path=join(path, key))
+
+    if whole(path, tree):
+        return edit(path, tree)
+    if isinstance(tree, Layer):
+        return edit(path, remake(tree, {key: inner(key, x) for key, x in fields(tree).items()}))
+    return edit(path, map_items(inner, tree))
+
+
+def marked(slotted: Any, marks: Callable[[str, Layer], dict[str, Any]]) -> Any:
+    """A structure of slots, with `marks(path, layer)` set on each layer's blueprint."""
+
+    def mark(path: str, part: Any) -> Any:
+        changes = isinstance(part, Layer) and marks(path, part)
+        return remake(part, fields(part), **changes) if changes else part
+
+    return rewrite(slotted, mark)
 
 
 def with_arrays(slotted: Any, arrays: Sequence[Any] | Mapping[int, Any]) -> Any:
@@ -54,9 +70,9 @@ def append_slots(value: Any, arrays: list[Any], path: str = "") -> Any:
     return form.build(map(Slot, range(start, len(arrays))))
 
 
-def remark(arrays: Sequence[Any], form: Form, marks: Callable[[str, Layer], dict]) -> Any:
+def with_marks(arrays: Sequence[Any], form: Form, marks: Callable[[str, Layer], dict]) -> Any:
     """The model, with `marks(path, layer)` set on each layer's blueprint."""
-    return with_arrays(rewrite(form.slots(), marks, {}), arrays)
+    return with_arrays(marked(form.slots(), marks), arrays)
 
 
 def uses_of_parts(form: Form) -> dict[str, list[str]]:
@@ -74,19 +90,28 @@ def swapped(arrays: list[Any], form: Form, parts: dict[str, Any]) -> Any:
     uses = uses_of_parts(form) if parts else {}
     swaps = {use: part for path, part in parts.items() for use in uses.get(path, [path])} | parts
 
-    def marks(path: str, layer: Layer) -> dict[str, Any]:
-        shown = {k: recorded(swaps[join(path, k)]) for k in fields(layer) if join(path, k) in swaps}
-        return {"arguments": layer._blueprint.arguments | shown} if shown else {}
+    unused = dict(swaps)
 
-    edited = rewrite(form.slots(), marks, swaps) if swaps else form.slots()
-    for path in swaps:
+    def swap(path: str, part: Any) -> Any:
+        if path in swaps:
+            return unused.pop(path, swaps[path])
+        names = fields(part) if isinstance(part, Layer) else ()
+        shown = {k: recorded(swaps[join(path, k)]) for k in names if join(path, k) in swaps}
+        return (
+            remake(part, fields(part), arguments=part._blueprint.arguments | shown)
+            if shown
+            else part
+        )
+
+    edited = rewrite(form.slots(), swap, whole=lambda path, _: path in swaps or not swaps)
+    for path in unused:
         if any(path.startswith(f"{other}.") for other in parts):
             raise InputError(
                 f"{path} lies inside another replaced part; replace it in a second call"
             )
         raise unknown_path(path, [use.path for use in form.places])
     flatten(edited)[1].places  # noqa: B018 (checks the ties)
-    return with_arrays(edited, apart(arrays, form))
+    return with_arrays(edited, without_new_ties(arrays, form))
 
 
 def sliced(layer: T, attribute: str, index: slice) -> T:

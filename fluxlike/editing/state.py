@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 
 from fluxlike.core.errors import InputError, ShapeError, public
-from fluxlike.core.paths import apart, by_path, flatten, matching
+from fluxlike.core.paths import arrays_by_path, flatten, matching, without_new_ties
 from fluxlike.inputs import checks
 
 T = TypeVar("T")
@@ -83,8 +83,8 @@ def fmap(f: Callable[..., Any], model: T, *others: Any) -> T:
     """
     arrays, form = flatten(model)
     columns = []
-    for other in map(by_path, others):
+    for other in map(arrays_by_path, others):
         if odd := sorted(other.keys() ^ {use.path for use in form.uses}):
             raise ShapeError(f"fmap needs structures with the same paths; only one has {odd}")
         columns.append([other[path] for path in form.paths])
-    return form.build(apart(map(f, arrays, *columns), form))
+    return form.build(without_new_ties(map(f, arrays, *columns), form))

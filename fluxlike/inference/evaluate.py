@@ -29,7 +29,7 @@ def batch_key(key_data: Any, index: Any) -> jax.Array:
 
 
 class Evaluator:
-    """Averages a function of a model over batches. It keeps the programs that it has traced."""
+    """The mean of a function of a model over batches, with the programs that it has traced."""
 
     def __init__(self, f: Callable[..., Any], form: Form, carry: tuple = ()) -> None:
         self._f, self._form, self._carry = f, form, carry
@@ -53,7 +53,7 @@ class Evaluator:
             nonlocal has_loss
             args, rows, results = waiting.popleft()
             loss, report, good = jax.device_get(results)
-            give_warnings(report.doubts, warned)
+            give_warnings(report.warnings, warned)
             if good is not None and not good:
                 self._measure(*placement.readable(args))  # names the bad value
             has_loss = loss is not None

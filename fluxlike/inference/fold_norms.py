@@ -7,35 +7,39 @@ import numpy as np
 
 from fluxlike.core.layer import Layer, remake
 from fluxlike.core.names import name_of
-from fluxlike.core.tree import is_array, map_items
+from fluxlike.core.tree import is_array
 from fluxlike.core.walk import fields
+from fluxlike.editing.rewrite import rewrite
 from fluxlike.layers import BatchNorm, Chain, Conv, CrossCor, Dense, DepthwiseConv, identity
 
 _LINEAR = (Dense, Conv, CrossCor, DepthwiseConv)  # the last axis of their weight is the output's
 
 
-def folded(node: Any) -> Any:
-    """A model with the same output when there is no mask. It is `node` if nothing folds.
+def folded(model: Any) -> Any:
+    """A model with the same output when there is no mask.
 
     A user's layer may run part of a chain, and a layer with arrays of its own may compute its
     child's weight from them, so what is inside those stays as it is.
     """
-    if not isinstance(node, Layer):
-        return map_items(lambda _, item: folded(item), node)
-    if not name_of(type(node)) or any(map(is_array, node._children)):
-        return node
-    old = fields(node)
-    new = folded(old)
-    if type(node) is Chain:
-        layers = new["layers"]
-        items = list(layers.values() if isinstance(layers, dict) else layers)
-        pairs = [index for index in range(len(items) - 1) if _folds(*items[index : index + 2])]
-        for index in pairs:
+    return rewrite(model, _folded_chain, whole=_is_closed)
+
+
+def _is_closed(_: str, part: Any) -> bool:
+    is_layer = isinstance(part, Layer)
+    return is_layer and (not name_of(type(part)) or any(map(is_array, part._children)))
+
+
+def _folded_chain(path: str, part: Any) -> Any:
+    if type(part) is not Chain or _is_closed(path, part):
+        return part
+    items = list(part)
+    for index in range(len(items) - 1):
+        if _folds(*items[index : index + 2]):
             items[index : index + 2] = _joined(*items[index : index + 2]), identity
-        if pairs:
-            named = isinstance(layers, dict)
-            new = {"layers": dict(zip(layers, items, strict=True)) if named else tuple(items)}
-    return node if new is old else remake(node, new)
+    named = isinstance(part.layers, dict)
+    return remake(
+        part, {"layers": dict(zip(part.layers, items, strict=True)) if named else (*items,)}
+    )
 
 
 def _folds(linear: Any, norm: Any) -> bool:

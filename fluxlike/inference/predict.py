@@ -44,7 +44,7 @@ class _Forward:
             batch_key(key_data, index),
             training=False,
         )
-        return result, answers.all_good(), answers.doubts
+        return result, answers.all_good(), answers.warnings
 
 
 def _predict(model: Layer, key_data: Any, index: int, batch: tuple, keywords: dict) -> Any:
@@ -54,10 +54,10 @@ def _predict(model: Layer, key_data: Any, index: int, batch: tuple, keywords: di
         output, good, _ = forward(*args)
         return output if good is None else jax.tree.map(lambda y: _spoilt(y, good), output)
     try:
-        output, good, doubts = run_compiled(forward, *args, noted=(*batch, *options))
+        output, good, warnings = run_compiled(forward, *args, noted=(*batch, *options))
     except ValueError as error:
         raise device_clash(error, model=model, input=batch) or error from error.__cause__
-    give_warnings(jax.device_get(doubts) if doubts else {}, set())
+    give_warnings(jax.device_get(warnings) if warnings else {}, set())
     if good is not None and not jax.device_get(good):
         forward(*args)  # names the index that is out of range
     return output
@@ -67,7 +67,7 @@ def _spoilt(y: jax.Array, good: jax.Array) -> jax.Array:
     """Under the user's own transform nothing can be raised, so a failed check shows here."""
     if jnp.issubdtype(y.dtype, jnp.signedinteger):
         return jnp.where(good, y, jnp.iinfo(y.dtype).min)
-    return value_checks.poison(y, good) if is_inexact(y) else y
+    return value_checks.nan_unless(y, good) if is_inexact(y) else y
 
 
 def as_layer(model: Callable[..., Any]) -> Layer:

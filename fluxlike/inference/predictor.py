@@ -44,7 +44,7 @@ def _refuse_changeable(request: tuple) -> None:
             )
 
 
-class _Program:
+class _CompiledRequest:
     """A model compiled for one kind of request: a `Form` of its inputs and keywords."""
 
     def __init__(self, model: Layer, device: jax.Device, request: Form, inputs: list) -> None:
@@ -53,9 +53,8 @@ class _Program:
         arrays, form = flatten(model)
         self._is_constant = sum(array.nbytes for array in arrays) <= _CONSTANT_BYTES
         if self._is_constant and request.build(inputs)[1].get("mask") is None:
-            if (lean := folded(model)) is not model:
-                jax.eval_shape(self._forward, model, _UNUSED_KEY, inputs)  # for the norms' errors
-            arrays, form = flatten(lean)
+            jax.eval_shape(self._forward, model, _UNUSED_KEY, inputs)  # for the norms' errors
+            arrays, form = flatten(folded(model))
         self._weights = [] if self._is_constant else arrays
         constants = [x if is_key(x) else jax.device_get(x) for x in arrays if self._is_constant]
 
@@ -129,7 +128,7 @@ class Predictor:
             arrays = [narrow(x) if isinstance(x, np.ndarray) else x for x in arrays]
             arrays = transfer.send(arrays, self._device)
         self._model = form.build(arrays)
-        self._programs: dict[tuple, _Program] = {}
+        self._programs: dict[tuple, _CompiledRequest] = {}
         self._lock = threading.Lock()
 
     @public
@@ -162,10 +161,10 @@ class Predictor:
             return narrow(array, "the input")
         return jax.device_put(array, self._device)
 
-    def _compile(self, kind: tuple, inputs: list) -> _Program:
+    def _compile(self, kind: tuple, inputs: list) -> _CompiledRequest:
         with self._lock:
             if kind not in self._programs:
-                self._programs[kind] = _Program(self._model, self._device, kind[0], inputs)
+                self._programs[kind] = _CompiledRequest(self._model, self._device, kind[0], inputs)
             if len(self._programs) > _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
             return self._programs[kind]

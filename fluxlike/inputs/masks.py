@@ -24,7 +24,7 @@ def boolean(mask: Any) -> Any:
         raise InputTypeError(f"mask must be boolean, True where an item counts; got {mask.dtype}")
     if isinstance(mask, np.ndarray) and (mask < 0).any():
         raise InputError("mask must be boolean, True where an item counts; got negative numbers")
-    value_checks.doubt(
+    value_checks.warn_if(
         (mask < 0) | (mask > 1),
         "the mask holds integers other than 0 and 1, which are all read as True. For lengths, "
         "pass np.arange(T) < lengths[:, None]; for tokens, tokens != 0",
@@ -77,7 +77,7 @@ def zeroed(x: jax.Array, mask: Any) -> jax.Array:
     return x if mask is None else jnp.where(mask, x, 0)
 
 
-def tamed(x: Any, mask: Any) -> Any:
+def zero_unsafe_padding(x: Any, mask: Any) -> Any:
     """`x` with zeros in place of masked values that are not finite, or are huge.
 
     A layer that takes no mask works on padding too, and its zero gradient times NaN would be NaN.
@@ -85,7 +85,7 @@ def tamed(x: Any, mask: Any) -> Any:
     is not an array of floats that the mask fits stays too: a user's layer may take any `mask`.
     """
     if isinstance(x, tuple) and not hasattr(x, "_fields"):
-        return tuple(tamed(item, mask) for item in x)
+        return tuple(zero_unsafe_padding(item, mask) for item in x)
     if not (_is_data(mask) and _is_data(x)):
         return x
     try:

@@ -26,31 +26,31 @@ def within(indices: Any, count: int) -> Any:
 
 
 @dataclasses.dataclass
-class Answers:
+class CheckResults:
     """What the checks in traced code found, as traced booleans."""
 
     good: list[jax.Array] = dataclasses.field(default_factory=list)
-    doubts: dict[str, jax.Array] = dataclasses.field(default_factory=dict)  # by their warning
+    warnings: dict[str, jax.Array] = dataclasses.field(default_factory=dict)  # by their warning
 
     def all_good(self) -> jax.Array | None:
         return functools.reduce(jnp.logical_and, self.good) if self.good else None
 
     def all_quiet(self) -> jax.Array | None:
         """Whether there is nothing to raise, and nothing to warn of."""
-        return Answers([*self.good, *(~found for found in self.doubts.values())]).all_good()
+        return CheckResults([*self.good, *(~found for found in self.warnings.values())]).all_good()
 
 
-def answers(log: Log) -> Answers:
+def results(log: Log) -> CheckResults:
     """What a pass's checks found. Those that are concrete by now raise or warn."""
-    found = Answers()
+    found = CheckResults()
     for topic, value in log:
         if topic.kind == "check" and is_traced(value[0]):
             found.good.append(~value[0].any())
         elif topic.kind == "check":
             _complain(value[0], value[1], topic.detail, has_rows=False)
-        elif topic.kind == "doubt" and is_traced(value):
-            found.doubts[topic.detail] = found.doubts.get(topic.detail, False) | value.any()
-        elif topic.kind == "doubt" and jax.device_get(value.any()):
+        elif topic.kind == "warning" and is_traced(value):
+            found.warnings[topic.detail] = found.warnings.get(topic.detail, False) | value.any()
+        elif topic.kind == "warning" and jax.device_get(value.any()):
             warn(topic.detail)
     return found
 
@@ -61,7 +61,7 @@ def require(
     """Check that `good(values)` is true wherever a mask keeps an item.
 
     Concrete values raise at once, with `complaint(value, position)`. For traced ones the answer is
-    a traced boolean, for `poison`. It goes into the log too, since an `argmax` would hide a NaN.
+    a traced boolean, for `nan_unless`. It is logged too, since an `argmax` would hide a NaN.
     """
     if is_traced(values):
         values = jax.lax.stop_gradient(values)  # concrete again, if only a gradient traced it
@@ -88,12 +88,12 @@ def _complain(bad: Any, values: Any, complaint: Callable[..., str], has_rows: bo
         raise error.at(where if has_rows else ())
 
 
-def doubt(suspect: Any, message: str) -> None:
+def warn_if(suspect: Any, message: str) -> None:
     """Warn if any of `suspect` is true. `Trainer`, `evaluate` and `predict` do it when traced."""
     found = suspect.any()
     if is_traced(found):
         for pass_ in filter(Pass.in_reach, open_passes()):
-            pass_.log.append((Topic("doubt", message, detail=message), found))
+            pass_.log.append((Topic("warning", message, detail=message), found))
     elif jax.device_get(found):
         warn(message)
 
@@ -121,6 +121,6 @@ def in_range(indices: Any, count: int, what: str, mask: Any = None) -> jax.Array
     return require(lambda x: within(x, count), indices, out_of_range(what, count), mask)
 
 
-def poison(result: jax.Array, good: jax.Array | None) -> jax.Array:
+def nan_unless(result: jax.Array, good: jax.Array | None) -> jax.Array:
     """Turn a result and its gradient to NaN if a traced check failed."""
     return result if good is None else result * jnp.where(good, 1, jnp.nan).astype(result.dtype)

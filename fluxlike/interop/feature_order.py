@@ -91,13 +91,13 @@ def _probed(f: Any, flow: _Flow) -> _Flow:
 
 
 class _Tracer:
-    """Follows the data through a model, and notes the weights that must be permuted."""
+    """A walk along the data's way through a model, which notes the weights to permute."""
 
     def __init__(self, flattened: Mapping[str, int], library: str) -> None:
         self.flattened, self.library = flattened, library
         self.orders: Orders = {}
         self.images: set[str] = set()
-        self.doubts: dict[str, None] = {}
+        self.warnings: dict[str, None] = {}
         self.readers: set[str] = set()
         self.counts: list[int] = []  # the channels of each convolution so far
         self.width = 0  # the number of outputs of the latest layer
@@ -239,12 +239,12 @@ class _Tracer:
             return flow
         if not flow.channels:  # the flattened input, whose order matters if it is in colour
             if size > 3 and size == 3 * math.isqrt(size // 3) ** 2:
-                self.doubts[path] = None
+                self.warnings[path] = None
         elif flow.kind == "flat" or any(
             n > 1 and size % n == 0 for n in (*flow.channels, *self.counts)
         ):
-            self.doubts[path] = None
-        return flow._replace(kind="flat") if path in self.doubts else _PLAIN
+            self.warnings[path] = None
+        return flow._replace(kind="flat") if path in self.warnings else _PLAIN
 
     def _shuffle(self, node: Any, path: str, flow: _Flow) -> _Flow:
         block = node.factor**flow.rank
@@ -290,12 +290,12 @@ def reorderings(model: Any, flattened: Mapping[str, int], library: str) -> tuple
     tracer.visit(model, "", _Flow("input"))
     if unread := flattened.keys() - tracer.readers:
         raise unknown_path(min(unread, key=str), sorted(tracer.readers))
-    if tracer.doubts:
+    if tracer.warnings:
         asked = ", ".join(
-            f"{path!r}: {flattened.get(path, '...')}" for path in (*flattened, *tracer.doubts)
+            f"{path!r}: {flattened.get(path, '...')}" for path in (*flattened, *tracer.warnings)
         )
         raise CheckpointError(
-            f"{', '.join(tracer.doubts)} may read a flattened image, which {library} orders by "
+            f"{', '.join(tracer.warnings)} may read a flattened image, which {library} orders by "
             "channel and we by pixel, but the model does not show how many channels it has. Say "
             f"so with flattened={{{asked}}}: the channels of the image that is flattened, or 1 "
             f"for a layer whose features already come in {library}'s order"

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.kernels.meshes import is_split
-from fluxlike.kernels.reverse_only import completed
+from fluxlike.kernels.reverse_only import with_all_derivatives
 
 _MOST_READERS = 17  # of one input. That is enough to enlarge eight times
 
@@ -45,4 +45,4 @@ def interpolate(x: jax.Array, axis: int, below: Any, above: Any, share: Any) -> 
 
     kernel = jax.custom_vjp(forward)
     kernel.defvjp(lambda xs, _: (forward(xs, []), None), backward)
-    return completed(kernel, forward)([x], [])
+    return with_all_derivatives(kernel, forward)([x], [])

@@ -51,7 +51,7 @@ def _no_tangent(array: jax.Array) -> Any:
     return jax.numpy.zeros_like(array) if inexact else np.zeros(array.shape, jax.dtypes.float0)
 
 
-def completed(
+def with_all_derivatives(
     kernel: Callable[..., jax.Array], plain: Callable[..., jax.Array]
 ) -> Callable[..., jax.Array]:
     """`kernel(inputs, constants)`, as differentiable in the list `inputs` as `plain` is."""

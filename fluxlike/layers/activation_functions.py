@@ -13,7 +13,7 @@ from fluxlike.core.arrays import at_least_f32, is_half
 from fluxlike.core.names import named
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import as_float
-from fluxlike.kernels.lean import lean
+from fluxlike.kernels.activations import recomputing
 from fluxlike.metrics.probabilities import note_output
 
 P = ParamSpec("P")
@@ -189,9 +189,9 @@ def selu(x: jax.Array) -> jax.Array:
     return jax.nn.selu(x)
 
 
-_lean_gelu = lean(jax.nn.gelu)
+_half_gelu = recomputing(jax.nn.gelu)
 # `jax.nn.gelu` uses erfc, which is slower, for digits that half precision does not have.
-_lean_gelu_erf = lean(lambda x: x / 2 * (1 + jax.lax.erf(x * math.sqrt(0.5))))
+_half_gelu_erf = recomputing(lambda x: x / 2 * (1 + jax.lax.erf(x * math.sqrt(0.5))))
 
 
 @_activation
@@ -208,7 +208,7 @@ def gelu(x: jax.Array) -> jax.Array:
         >>> round(float(fl.gelu(1.0)), 3)
         0.841
     """
-    return _lean_gelu(x) if is_half(x) else jax.nn.gelu(x)
+    return _half_gelu(x) if is_half(x) else jax.nn.gelu(x)
 
 
 @_activation
@@ -225,7 +225,7 @@ def gelu_erf(x: jax.Array) -> jax.Array:
         >>> round(float(fl.gelu_erf(-1.0)), 3)
         -0.159
     """
-    return _lean_gelu_erf(x) if is_half(x) else jax.nn.gelu(x, approximate=False)
+    return _half_gelu_erf(x) if is_half(x) else jax.nn.gelu(x, approximate=False)
 
 
 @_activation

@@ -1,17 +1,16 @@
 """Multi-head attention."""
 
-import contextlib
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.arrays import is_fixed, is_traced
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.names import named
-from fluxlike.editing.freeze import testmode
 from fluxlike.inputs import checks, masks, value_checks
 from fluxlike.inputs.convert import as_array, as_float
 from fluxlike.kernels import attention
@@ -34,11 +33,11 @@ class KVCache(NamedTuple):
     length: jax.Array
 
 
-def _doubt_if_causal(mask: Any) -> None:
+def _warn_if_causal(mask: Any) -> None:
     """PyTorch's `(T, T)` mask fits as padding if `N` is `T`. Few rows may look so by chance."""
     if is_fixed(*mask.shape) and len(mask) >= 8:
         past = jnp.tri(len(mask), dtype=bool)
-        value_checks.doubt(
+        value_checks.warn_if(
             (mask == past).all() | (mask != past).all(),
             "this mask looks causal, but one of rank 2 is read as (N, keys). Pass causal=True; or "
             "if it is padding, pass mask[:, None, None]",
@@ -97,13 +96,6 @@ class MultiHeadAttention(Layer):
         (2, 5, 16)
     """
 
-    # A layer holds these settings only if they were given, so that older files fit it.
-    _head_dim: int | None = None
-    _slowing: Any = 1
-    _window: int | None = None
-    _normed = False
-    _scale: float | None = None
-
     def __init__(
         self,
         dim: Size,
@@ -149,18 +141,15 @@ class MultiHeadAttention(Layer):
             for shape, has_bias, part in zip(shapes, biases, split_key(key, 4), strict=True)
         )
         self.dropout = checks.real("dropout", dropout, 0, 1)
-        if inner != size:
-            self._head_dim = each
-        if rotary_scale is not None:
-            self._slowing = checked_slowing(rotary_scale, each // 2)
-        if window is not None:
-            self._window = checks.integer("window", window)
-        if qk_norm is not None:
-            eps, self._normed = checks.real("qk_norm, an eps such as 1e-6,", qk_norm), True
-            self.q_norm, self.k_norm = RMSNorm(each, eps=eps), RMSNorm(each, eps=eps)
-        if scale is not None:
-            self._scale = checks.real("scale", scale)
+        self._head_dim = each
+        self._slowing = 1 if rotary_scale is None else checked_slowing(rotary_scale, each // 2)
+        self._window = None if window is None else checks.integer("window", window)
+        eps = None if qk_norm is None else checks.real("qk_norm, an eps such as 1e-6,", qk_norm)
+        self.q_norm = None if eps is None else RMSNorm(each, eps=eps)
+        self.k_norm = None if eps is None else RMSNorm(each, eps=eps)
+        self._scale = None if scale is None else checks.real("scale", scale)
 
+    @compiled
     def __call__(
         self,
         q: Any,
@@ -244,8 +233,7 @@ class MultiHeadAttention(Layer):
                 the `length` filled so far, which is 0.
         """
         batch, length = checks.integers(batch=batch, length=length)
-        each = self._head_dim or self._width() // self.heads
-        empty = jnp.zeros((batch, length, self.kv_heads, each), self._input_type())
+        empty = jnp.zeros((batch, length, self.kv_heads, self._head_dim), self._input_type())
         return KVCache(empty, jnp.zeros_like(empty), jnp.zeros((), jnp.int32))
 
     def decode(
@@ -272,7 +260,7 @@ class MultiHeadAttention(Layer):
         end, slots = cache.length + count, cache.length + jnp.arange(count)
         if mask is not None and (mask := masks.boolean(mask)).ndim == 2 and x.ndim == 3:
             # Or the padding's NaN would stay in the cache.
-            x = masks.tamed(x, jnp.take(mask, slots, 1, mode="clip"))
+            x = masks.zero_unsafe_padding(x, jnp.take(mask, slots, 1, mode="clip"))
         (q, k, v), _ = self._heads(x, x, x, None)
         if q.shape[0] != batch:
             raise ShapeError(f"the cache is for a batch of {batch}, got {q.shape[0]}")
@@ -290,27 +278,16 @@ class MultiHeadAttention(Layer):
         if self._window is not None:
             seen &= within(self._window, here, everywhere)
         y = self._attend(self._rotated(q, here), k, v, seen, False, bias)
-        return value_checks.poison(y, end <= room), KVCache(k, v, end)
+        return value_checks.nan_unless(y, end <= room), KVCache(k, v, end)
 
     def _input_type(self) -> Any:
         return next(x for x in jax.tree.leaves(self.q_proj) if x.ndim == 2).dtype
-
-    def _width(self) -> int:
-        """The width of the queries. An adapter around their projection may hide it."""
-        projection = testmode(self.q_proj)
-        sizes = {size for x in jax.tree.leaves(projection) for size in x.shape}
-        for size in sorted(sizes, reverse=True):
-            x = jax.ShapeDtypeStruct((1, 1, size), self._input_type())
-            with contextlib.suppress(TypeError, ValueError):
-                if jax.eval_shape(lambda x: projection(x), x).shape == x.shape:
-                    return size
-        raise ShapeError("q_proj must give as many features as it takes")
 
     def _mask(self, mask: Any, batch: int, queries: int, keys: int) -> jax.Array:
         full = (batch, self.heads, queries, keys)
         if mask.shape == (batch, keys):
             if batch == queries == keys:
-                _doubt_if_causal(mask)
+                _warn_if_causal(mask)
             return jnp.asarray(mask)[:, None, None]
         if mask.ndim != 4 or any(n not in (1, m) for n, m in zip(mask.shape, full, strict=True)):
             raise ShapeError(
@@ -356,14 +333,14 @@ class MultiHeadAttention(Layer):
             # Padding may hold anything, even NaN.
             asks = jnp.broadcast_to(mask.any((1, 3)), (batch, queries))
             used = jnp.broadcast_to(mask.any((1, 2)), (batch, keys))
-            q = masks.tamed(inputs[0], asks & used if attends_itself else asks)
+            q = masks.zero_unsafe_padding(inputs[0], asks & used if attends_itself else asks)
             inputs = [q, *(masks.zeroed(x, used[..., None]) for x in inputs[1:])]
         counts = self.heads, self.kv_heads, self.kv_heads
         heads = [
             x.reshape(*x.shape[:2], n, x.shape[-1] // n)
             for x, n in zip(self._project(inputs), counts, strict=False)
         ]
-        if self._normed:
+        if self.q_norm is not None and self.k_norm is not None:
             heads[:2] = self.q_norm(heads[0]), self.k_norm(heads[1])
         if self._scale is not None:  # the kernels divide by that root
             heads[0] *= self._scale * heads[0].shape[-1] ** 0.5

@@ -1,6 +1,5 @@
 """Building the layers whose sizes were given as `...`."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -9,7 +8,6 @@ from fluxlike.core.display import header
 from fluxlike.core.errors import InputError, public
 from fluxlike.core.layer import Layer, Unsized, remake
 from fluxlike.core.paths import flatten, matches
-from fluxlike.core.tree import map_items
 from fluxlike.core.walk import fields, walk
 from fluxlike.editing.rewrite import append_slots, rewrite, with_arrays
 from fluxlike.layers.embedding import Embedding, EmbeddingBag
@@ -49,9 +47,14 @@ def autosize(shape: Shape, model: T, *, dtype: Any = None) -> T:
                 built[layer.token] = layer.build(*inputs)
         return built[layer.token](*inputs, **options)
 
+    def with_builder(_: str, part: Any) -> Any:
+        return (
+            remake(part, fields(part) | {"builder": build}) if isinstance(part, Unsized) else part
+        )
+
     several = isinstance(shape, list) and all(isinstance(item, tuple) for item in shape)
     arrays, form = flatten(model)
-    builders = _with_builder(form.slots(), build)
+    builders = rewrite(form.slots(), with_builder)
     abstract_output(with_arrays(builders, arrays), tuple(shape) if several else (shape,), dtype)
     for path, layer in pending.items():
         if layer.token not in built:
@@ -59,12 +62,5 @@ def autosize(shape: Shape, model: T, *, dtype: Any = None) -> T:
     outer = [path for path in pending if not any(matches(p, path) for p in pending if p != path)]
     slotted = {name: append_slots(layer, arrays) for name, layer in built.items()}
     swaps = {path: slotted[pending[path].token] for path in outer}
-    return with_arrays(rewrite(form.slots(), lambda *_: {}, swaps), arrays)
-
-
-def _with_builder(node: Any, builder: Callable[..., Any]) -> Any:
-    """A structure in which every unsized layer calls `builder` to run."""
-    if not isinstance(node, Layer):
-        return map_items(lambda _, item: _with_builder(item, builder), node)
-    attributes = _with_builder(fields(node), builder)
-    return remake(node, attributes | ({"builder": builder} if isinstance(node, Unsized) else {}))
+    sized = rewrite(form.slots(), swaps.get, whole=lambda path, _: path in swaps)
+    return with_arrays(sized, arrays)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.errors import InputTypeError, ShapeError
 from fluxlike.core.layer import Layer, Size
 from fluxlike.inputs import checks
@@ -70,6 +71,7 @@ class Dense(Layer):
         self.bias = new_bias(bias, shape[1], self.weight.dtype)
         self.activation = checks.function("activation", activation)
 
+    @compiled
     def __call__(self, x: Any) -> jax.Array:
         """Apply the layer to the last axis.
 
@@ -113,6 +115,7 @@ class Scale(Layer):
         self.bias = new_bias(bias, self.weight.shape, self.weight.dtype)
         self.activation = checks.function("activation", activation)
 
+    @compiled
     def __call__(self, x: Any) -> jax.Array:
         """Scale and shift each value.
 
@@ -166,6 +169,7 @@ class Bilinear(Layer):
         self.bias = new_bias(bias, shape[0], self.weight.dtype)
         self.activation = checks.function("activation", activation)
 
+    @compiled
     def __call__(self, x: Any, y: Any = None) -> jax.Array:
         """Combine two inputs.
 
@@ -207,6 +211,7 @@ class PReLU(Layer):
         count = checks.integer("channels", channels)
         self.weight: Any = np.full(count, checks.real("slope", slope, -math.inf), np.float32)
 
+    @compiled
     def __call__(self, x: Any) -> jax.Array:
         """Scale the negative values.
 

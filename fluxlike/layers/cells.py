@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.nn import sigmoid
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.errors import InputTypeError, ShapeError
 from fluxlike.core.layer import Layer, Size
 from fluxlike.inputs import checks
@@ -69,6 +70,7 @@ class Cell(Layer):
     def _state_out(self, state: State) -> Any:
         return state if self._states > 1 else state[0]
 
+    @compiled
     def __call__(self, x: Any, state: Any = None) -> tuple[jax.Array, Any]:
         """Take one step.
 

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.editing.rewrite import sliced
@@ -83,6 +84,7 @@ class Chain(_Series):
     def __init__(self, /, *layers: Function, **named: Function) -> None:
         self.layers = _members(layers, named)
 
+    @compiled
     def __call__(self, x: Any, *more: Any, mask: Any = None, **keywords: Any) -> Any:
         """Run the layers in order.
 
@@ -106,7 +108,9 @@ class Chain(_Series):
 
 
 def _connect(call: Caller, connection: Function, *outputs: Any) -> Any:
-    outputs = masks.tamed(outputs, call.mask)  # what skipped the layers still holds its padding
+    outputs = masks.zero_unsafe_padding(
+        outputs, call.mask
+    )  # what skipped the layers still holds its padding
     if any(connection is known for known in _FOLDED):
         return call("connection", lambda: functools.reduce(connection, outputs))
     return call("connection", connection, *outputs)
@@ -128,6 +132,7 @@ class SkipConnection(Layer):
         self.layer = checks.function("layer", layer)
         self.connection = checks.function("connection", connection)
 
+    @compiled
     def __call__(self, x: Any, *, mask: Any = None, **keywords: Any) -> Any:
         """Run the layer, and join its output with its input.
 
@@ -188,6 +193,7 @@ class Parallel(_Series):
         self.connection = checks.function("connection", connection)
         self.layers = _some(_members(layers, named))
 
+    @compiled
     def __call__(self, *inputs: Any, mask: Any = None, **keywords: Any) -> Any:
         """Run every branch, and connect their outputs.
 
@@ -229,6 +235,7 @@ class Maxout(_Series):
     def __init__(self, /, *layers: Function, **named: Function) -> None:
         self.layers = _some(_members(layers, named))
 
+    @compiled
     def __call__(self, x: Any, *, mask: Any = None, **keywords: Any) -> jax.Array:
         """Run every layer, and keep the largest value at each place.
 
@@ -265,6 +272,7 @@ class PairwiseFusion(_Series):
         self.connection = checks.function("connection", connection)
         self.layers = _some(_members(layers, named))
 
+    @compiled
     def __call__(self, *inputs: Any, mask: Any = None, **keywords: Any) -> tuple:
         """Run the layers in order, joining an input in before each but the first.
 
@@ -304,6 +312,7 @@ class Remat(Layer):
     def __init__(self, layer: Function) -> None:
         self.layer = checks.function("layer", layer)
 
+    @compiled
     def __call__(self, *inputs: Any, mask: Any = None, **options: Any) -> Any:
         """Call the wrapped layer.
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.errors import InputError, ShapeError
 from fluxlike.core.layer import Layer, Size
 from fluxlike.inputs import checks, masks
@@ -70,6 +71,7 @@ class _Convolution(Layer):
         geometry = Geometry(self.stride, self.pad, self.dilation, self.groups)
         return correlate(x, weight.astype(x.dtype), geometry)
 
+    @compiled
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
         """Convolve a batch.
 

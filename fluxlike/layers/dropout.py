@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.inputs import checks
@@ -19,6 +20,8 @@ _MOST_AXES = 64  # NumPy's limit; the input's own rank is not known until the ca
 
 
 class _Dropout(Layer):
+    """A layer that draws which values to drop; a subclass says what becomes of them."""
+
     def __init__(self, p: float, *, axis: int | Sequence[int] | None = None) -> None:
         self.p = checks.real("the probability p", p, 0, 1)
         axes = axis if isinstance(axis, Sequence | None) else [axis]
@@ -31,6 +34,7 @@ class _Dropout(Layer):
     def _drop(self, x: jax.Array, kept: jax.Array) -> jax.Array:
         raise NotImplementedError
 
+    @compiled
     def __call__(self, x: Any) -> jax.Array:
         """Drop values in training, with new random choices at each call.
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.errors import InputError, ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.inputs import checks, masks, value_checks
@@ -31,7 +32,9 @@ def _indices(x: Any, vocab: int, mask: Any) -> tuple[Any, Any]:
 def _rows(table: jax.Array, indices: Any, mask: Any) -> jax.Array:
     good = value_checks.in_range(indices, len(table), "index", mask)
     rows = look_up(table, indices)
-    return value_checks.poison(rows if mask is None else jnp.where(mask[..., None], rows, 0), good)
+    return value_checks.nan_unless(
+        rows if mask is None else jnp.where(mask[..., None], rows, 0), good
+    )
 
 
 def _is_ragged(x: Any) -> bool:
@@ -73,6 +76,7 @@ class Embedding(Layer):
             if callable(init):
                 self.weight = self.weight.at[padding_idx].set(0)
 
+    @compiled
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
         """Look up a row for each index.
 
@@ -122,6 +126,7 @@ class EmbeddingBag(Layer):
         self.weight = param(checks.integers(vocab=vocab, dim=dim), init, key=key)
         self.reduction = checks.function("reduction", reduction)
 
+    @compiled
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
         """Give one vector for each bag.
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.arrays import at_least_f32, is_inexact
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TooFewValues, public, warn
 from fluxlike.core.layer import Layer, Size
@@ -106,7 +107,7 @@ def _positions(x: jax.Array, mask: Any) -> tuple[jax.Array, Any]:
     mask = masks.boolean(mask)
     pooled = math.prod(x.shape[1:-1]) == 1 and (x.ndim == 2 or not masks.fits(mask, x.shape))
     if x.ndim == 2 and mask.shape == x.shape:
-        value_checks.doubt(
+        value_checks.warn_if(
             mask != mask[:, :1],
             f"a norm got a mask of its input's own shape, {x.shape}, and reads it as that of "
             "sequences that were pooled: a row counts if any of it is True. If that is meant, put "
@@ -146,6 +147,7 @@ class _RunningNorm(_Norm):
         self.running_var = param(self.shape, ones) if track_stats else None
         self.momentum = checks.real("momentum", momentum, 0, 1)
 
+    @compiled
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
         """Standardise a batch, and in training update any running statistics.
 
@@ -193,7 +195,7 @@ class _RunningNorm(_Norm):
             y = self._output(_standardised(wide, mean, variance, self.eps), x.dtype, mask)
         if mask is not None:
             count = jnp.broadcast_to(mask, x.shape).sum(axes, keepdims=True)
-            value_checks.doubt(
+            value_checks.warn_if(
                 count == 1,
                 f"the mask leaves {type(self).__name__} one value a channel, which gives zeros "
                 "whatever it is. Leave out such a " + ("batch" if self._over_batch else "row"),
@@ -308,6 +310,7 @@ class GroupNorm(_Norm):
             raise InputError(f"groups must divide the {count} channels, got {groups} groups")
         super().__init__((count,), activation, affine, eps)
 
+    @compiled
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
         """Standardise each sample, in the same way in training and in test mode.
 
@@ -344,7 +347,7 @@ def _last_axes(x: jax.Array, count: int, mask: Any) -> tuple[jax.Array, tuple[in
     """The input made safe, its last `count` axes, and the mask if it reaches into those."""
     axes = tuple(range(x.ndim - count, x.ndim))
     if count == 1 or mask is None or np.ndim(mask) <= axes[0]:
-        return masks.tamed(x, mask), axes, None
+        return masks.zero_unsafe_padding(x, mask), axes, None
     mask = masks.windowed(mask, x.shape)
     return masks.zeroed(x, mask), axes, mask
 
@@ -375,6 +378,7 @@ class LayerNorm(_Norm):
     ) -> None:
         super().__init__(_shape(size), activation, affine, eps, bias)
 
+    @compiled
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
         """Standardise the last axes, in the same way in training and in test mode.
 
@@ -418,6 +422,7 @@ class RMSNorm(_Norm):
     ) -> None:
         super().__init__(_shape(size), activation, affine, eps, bias=False)
 
+    @compiled
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
         """Rescale the last axes, in the same way in training and in test mode.
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.errors import InputError, ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.inputs import checks, masks
@@ -16,6 +17,8 @@ from fluxlike.layers.shapes import Pad, check_fit, check_image, padding
 
 
 class _Pool(Layer):
+    """A pool with a window of a given size."""
+
     _kernel: ClassVar[Callable[..., jax.Array]]
 
     def __init__(
@@ -30,6 +33,7 @@ class _Pool(Layer):
                 f"only padding; got {pad}"
             )
 
+    @compiled
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
         """Pool each channel's windows.
 
@@ -100,12 +104,15 @@ def _adapted(x: jax.Array, size: Sequence[int]) -> Window:
 
 
 class _AdaptivePool(Layer):
+    """A pool with an output of a given size."""
+
     _kernel: ClassVar[Callable[..., jax.Array]]
     _masked_kernel: ClassVar[Callable[..., jax.Array]]
 
     def __init__(self, size: Sequence[int]) -> None:
         self.size = checks.sizes("the output size", size)
 
+    @compiled
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
         """Pool each channel to the layer's `size`.
 
@@ -156,12 +163,15 @@ class AdaptiveMeanPool(_AdaptivePool):
 
 
 class _GlobalPool(Layer):
+    """A pool over all positions."""
+
     _kernel: ClassVar[Callable[..., jax.Array]]
     _masked_kernel: ClassVar[Callable[..., jax.Array]]
 
     def __init__(self) -> None:
         pass
 
+    @compiled
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
         """Pool each channel to one value.
 

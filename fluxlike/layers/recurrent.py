@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.display import header
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
 from fluxlike.core.layer import Layer, Size
@@ -112,6 +113,7 @@ class Recurrence(Layer):
         self.cell = checks.function("cell", cell)
         self.return_state = checks.flag("return_state", return_state)
 
+    @compiled
     def __call__(self, x: Any, state: Any = None, *, mask: Any = None, **keywords: Any) -> Any:
         """Run over whole sequences. The layer keeps no state from one call to the next.
 
@@ -246,6 +248,8 @@ class RNN(Recurrence):
 
 
 class _Gated(Recurrence):
+    """A recurrent layer whose cell has no options of its own."""
+
     _cell: type[Cell]
 
     def __init__(
@@ -382,6 +386,7 @@ class Bidirectional(Layer):
         if getattr(forward, "return_state", False) != getattr(backward, "return_state", False):
             raise InputError("set return_state on both layers, or on neither")
 
+    @compiled
     def __call__(self, x: Any, state: Any = None, *, mask: Any = None, **keywords: Any) -> Any:
         """Run over whole sequences in both directions.
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.arrays import at_least_f32, is_fixed
 from fluxlike.core.errors import InputError, ShapeError
 from fluxlike.core.layer import Layer
@@ -63,6 +64,7 @@ class Upsample(Layer):
         if isinstance(given, tuple) and _RANKS[mode] not in (None, len(given)):
             raise InputError(f"{mode} is for {_RANKS[mode]} spatial axes, got {given}")
 
+    @compiled
     def __call__(self, x: Any, *, mask: Any = None) -> jax.Array:
         """Resize a batch.
 
@@ -75,7 +77,7 @@ class Upsample(Layer):
         Returns:
             An array of shape `(N, *new_spatial, channels)`.
         """
-        x = as_float(masks.tamed(x, mask))
+        x = as_float(masks.zero_unsafe_padding(x, mask))
         given = self.size or self.scale
         rank = len(given) if isinstance(given, tuple) else _RANKS[self.mode] or max(x.ndim - 2, 1)
         check_image(x, rank)
@@ -85,7 +87,7 @@ class Upsample(Layer):
         repeats = self.mode == "nearest" and self.size is None and not np.mod(self.scale, 1).any()
         if mask is not None and not repeats:
             mask = masks.boolean(mask)
-            value_checks.doubt(
+            value_checks.warn_if(
                 mask != mask.any(tuple(range(1, mask.ndim)), keepdims=True),
                 "Upsample stretches a row's padding along with its items, unless it repeats each "
                 "one: use mode='nearest' with a whole scale, or resize rows before padding them",
@@ -167,6 +169,7 @@ class PixelShuffle(Layer):
     def __init__(self, factor: int) -> None:
         self.factor = checks.integer("factor", factor)
 
+    @compiled
     def __call__(self, x: Any) -> jax.Array:
         """Rearrange a batch.
 

@@ -46,12 +46,14 @@ def run(
     if mask is not None and takes(f, "mask"):
         keywords["mask"] = mask
     elif mask is not None and (isinstance(f, Layer) or name_of(f)):
-        inputs = masks.tamed(inputs, mask)  # a function of the user's may want to see the NaN
+        inputs = masks.zero_unsafe_padding(
+            inputs, mask
+        )  # a function of the user's may want to see the NaN
     return note_output(f, call_member(owner, path, f, *inputs, **keywords))
 
 
 class Caller:
-    """Hands the keywords of one call of a container to those of its members that take them."""
+    """One call of a container, which hands its keywords to the members that take them."""
 
     def __init__(self, owner: Layer, mask: Any, keywords: dict[str, Any]) -> None:
         self.owner, self.mask, self._keywords = owner, mask, keywords

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.arrays import is_inexact, is_traced
 from fluxlike.core.display import header
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TrainingError
@@ -62,6 +63,8 @@ def _type(x: Any) -> str:
 
 
 class _Members(Layer):
+    """Layers of one structure, held as one with a first axis for the members."""
+
     def __init__(self, members: tuple) -> None:
         self.layers, self.count = _stacked(members), len(members)
 
@@ -82,7 +85,7 @@ class _Members(Layer):
             )
             picked = member(self.layers, index)
             return jax.tree.map(
-                lambda x: value_checks.poison(x, good) if is_inexact(x) else x, picked
+                lambda x: value_checks.nan_unless(x, good) if is_inexact(x) else x, picked
             )
         if isinstance(index, slice):
             raise InputTypeError(
@@ -119,6 +122,7 @@ class Stack(_Members):
         super().__init__(layers)
         self.remat = checks.flag("remat", remat)
 
+    @compiled
     def __call__(self, x: Any, *more: Any, mask: Any = None, **keywords: Any) -> Any:
         """Run the members in order.
 
@@ -182,6 +186,7 @@ class Ensemble(_Members):
     def __init__(self, /, *layers: Layer) -> None:
         super().__init__(layers)
 
+    @compiled
     def __call__(self, *inputs: Any, mask: Any = None, **keywords: Any) -> Any:
         """Run all the members at once.
 

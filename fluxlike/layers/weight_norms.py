@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_index
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.arrays import at_least_f32
 from fluxlike.core.errors import InputTypeError
 from fluxlike.core.layer import Layer
@@ -26,6 +27,8 @@ def _norm(x: jax.Array, axes: Any = None) -> jax.Array:
 
 
 class _Reparametrised(Layer):
+    """A wrapper that computes its layer's weight before each call."""
+
     def __init__(self, layer: Layer, which: str, axis: int) -> None:
         if not isinstance(layer, Layer):
             raise InputTypeError(f"expected a layer with a weight, got {layer!r:.60}")
@@ -54,6 +57,7 @@ class _Reparametrised(Layer):
         layer = thaw(self.layer, self.which) if frozen else self.layer
         return replace(layer, {self.which: self._weight(stored)})
 
+    @compiled
     def __call__(self, *inputs: Any, mask: Any = None, **options: Any) -> Any:
         """Compute the weight, and call the wrapped layer with it.
 

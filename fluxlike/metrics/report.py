@@ -80,20 +80,20 @@ class Fixed:
 
 
 class Report(NamedTuple):
-    """A count is negative where it stands for the batch's rows, which a loader may know better."""
+    """What one batch says of a model: a total and a count for each number, and collected rows."""
 
     count: Any  # of the items that the loss is a mean of
     metrics: dict[str, jax.Array]  # for each name, a total and a count
     collected: dict[str, Collect]
-    doubts: dict[str, jax.Array]  # by their warning
+    warnings: dict[str, jax.Array]  # by their warning
 
     def weight(self) -> Any:
         return self.count.count if isinstance(self.count, Fixed) else self.count
 
 
-def give_warnings(doubts: Mapping[str, Any], given: set[str]) -> None:
-    """Warn of the doubts, on the host, that are true and were not `given` before."""
-    for message, found in doubts.items():
+def give_warnings(warnings: Mapping[str, Any], given: set[str]) -> None:
+    """Warn of the warnings, on the host, that are true and were not `given` before."""
+    for message, found in warnings.items():
         if message not in given and found.any():
             given.add(message)
             warn(message)
@@ -156,6 +156,8 @@ def _by_name(result: Any) -> dict[Any, Any]:
 
 
 class Measurement(NamedTuple):
+    """All that one pass of a loss over one batch gives."""
+
     loss: jax.Array | None  # NaN if a check on values failed
     report: Report
     model: Any  # with its new buffers
@@ -200,12 +202,12 @@ def measure(
             if any(mean.kept is not None for mean in used):
                 sources[name] = sorted(used, key=lambda mean: mean.kept is None)
                 mixed |= {name} if _DATA in parts else set()
-    size, doubts = batch_size(batch), dict(answers.doubts)
+    size, warnings = batch_size(batch), dict(answers.warnings)
     weights = {name: _count(found, size) for name, found in sources.items()}
     if odd := [flag for name, found in sources.items() for flag in _uneven(found, name in mixed)]:
-        doubts[UNEVEN] = jnp.stack(odd).any()
+        warnings[UNEVEN] = jnp.stack(odd).any()
     if curved:
-        doubts[UNEVEN] = jnp.array(True)
+        warnings[UNEVEN] = jnp.array(True)
     metrics = {
         name: _pair(name, x, weights.get(name), size)
         for name, x in values.items()
@@ -213,8 +215,8 @@ def measure(
     }
     collected = {name: x for name, x in values.items() if isinstance(x, Collect)}
     good, loss = answers.all_good(), values.get(None)
-    loss = None if loss is None else value_checks.poison(at_least_f32(loss), good)
-    report = Report(weights.get(None, Fixed(-size)), metrics, collected, doubts)
+    loss = None if loss is None else value_checks.nan_unless(at_least_f32(loss), good)
+    report = Report(weights.get(None, Fixed(-size)), metrics, collected, warnings)
     return Measurement(loss, report, after, new, good)
 
 

@@ -30,7 +30,7 @@ class Items(NamedTuple):
 
     def total(self, losses: jax.Array, agg: Agg) -> jax.Array:
         """The losses joined by `agg`. The pass is told how many items a mean was over."""
-        losses = value_checks.poison(losses, self.good)
+        losses = value_checks.nan_unless(losses, self.good)
         if agg is None:
             return masks.zeroed(losses, self.mask)
         checks.function("agg", agg)
@@ -50,7 +50,7 @@ class Items(NamedTuple):
 
     def probabilities(self, instead: str) -> jax.Array:
         """The prediction in at least float32, with a warning if it cannot be probabilities."""
-        value_checks.doubt(
+        value_checks.warn_if(
             _outside_0_and_1(self.prediction),
             "the prediction has values outside 0 to 1, but this loss takes probabilities. "
             f"For logits, {instead}",
@@ -111,7 +111,7 @@ def _binary_labels(target: Any, mask: Any) -> jax.Array | None:
         lambda value, at: value_checks.out_of_range("label", 2)(f"{float(value):g}", at),
         mask,
     )
-    value_checks.doubt(
+    value_checks.warn_if(
         _outside_0_and_1(masks.zeroed(jnp.asarray(target), mask)),
         "the target has values outside 0 to 1, but this loss takes labels or probabilities. "
         "Scale the target, or use mse",
@@ -180,7 +180,7 @@ def distributions(prediction: Any, target: Any, mask: Any, axis: int) -> Items:
     """`classes`, with a warning about a target that is no distribution over them."""
     items = classes(prediction, target, mask, axis)
     if is_inexact(items.target):
-        value_checks.doubt(
+        value_checks.warn_if(
             _outside_0_and_1(items.target).any(-1) | ((items.target == 1).sum(-1) > 1),
             "the target has the prediction's shape, but a row of it is neither one-hot nor "
             "probabilities. Give classes as integers; for one score a row, or several labels a "

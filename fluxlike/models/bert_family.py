@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.errors import InputTypeError, ShapeError, public
 from fluxlike.inputs import checks, masks
 from fluxlike.inputs.convert import host_or_jax
@@ -93,7 +94,7 @@ def _head(config: Config, init: Init) -> Chain:
 
 
 class Bert(Configured):
-    """See `bert`."""
+    """A BERT-like encoder; see `bert`."""
 
     def __init__(self, config: Config, *, init: Init) -> None:
         kind, eps = config.get("model_type"), config.real("layer_norm_eps")
@@ -132,6 +133,7 @@ class Bert(Configured):
         self.per_token = _task(config) != _ROW
         self._config = config.text()
 
+    @compiled
     def __call__(self, tokens: Any, *, mask: Any = None, segments: Any = None) -> jax.Array:
         skipped = self.positions.padding_idx
         first = 0 if skipped is None else skipped + 1
@@ -159,6 +161,8 @@ class Bert(Configured):
 
 
 class BertFamily(Family):
+    """How BERT and its relatives are described in Transformers' files."""
+
     model, types = Bert, tuple(_NAMES)
     dropouts = "hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"
 

@@ -27,7 +27,7 @@ _BLANK = Initialiser(lambda draws, shape: jnp.zeros(shape))
 class Configured(Layer):
     """A model that keeps the config that it was built from."""
 
-    _config = "{}"  # as text, since a layer's settings are compared and hashed
+    _config: str  # as text, since a layer's settings are compared and hashed
 
     @property
     def config(self) -> Mapping[str, Any]:

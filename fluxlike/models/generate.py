@@ -28,7 +28,7 @@ _SMALLEST_BUCKET = 16
 
 
 class _Job(NamedTuple):
-    """All that can change without a new compilation."""
+    """The arguments of a generating program: all that can change without a new compilation."""
 
     tokens: Any  # (N, room): the prompts, and after them the new tokens
     mask: Any  # (N, room), or None if every prompt starts in the first slot
@@ -41,6 +41,8 @@ class _Job(NamedTuple):
 
 
 class _State(NamedTuple):
+    """What the loop carries from one token to the next."""
+
     at: Any  # the slot of the next token
     tokens: Any
     caches: Any
@@ -51,7 +53,7 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Loop:
-    """Reads `start` slots at once, and then one at a time. A row still in its prompt keeps it."""
+    """The program that generates. It reads `start` slots at once, and then one at a time."""
 
     start: int
     samples: bool

@@ -35,7 +35,7 @@ _TABLE = Table(
 
 
 class GPT2(LanguageModel, Configured):
-    """See `gpt2`."""
+    """A GPT-2 language model; see `gpt2`."""
 
     def __init__(self, config: Config, *, init: Init) -> None:
         dim, eps = config.integer("n_embd"), config.real("layer_norm_epsilon")
@@ -58,9 +58,7 @@ class GPT2(LanguageModel, Configured):
         self.dropout = Dropout(config.rate("embd_pdrop"))
         self.blocks = Chain(*(block() for _ in range(config.integer("n_layer"))))
         self.norm = LayerNorm(dim, eps=eps)
-        # Models from `gpt2` differ only in their sizes, so that any two can be combined.
-        if "_generation" in config.fields:
-            self._config = config.text()
+        self.output, self._config = None, config.text()
 
     @property
     def context(self) -> int:
@@ -71,6 +69,8 @@ class GPT2(LanguageModel, Configured):
 
 
 class GPT2Family(Family):
+    """How GPT-2 is described in Transformers' files."""
+
     model, types, dropouts = GPT2, ("gpt2",), ("embd_pdrop", "attn_pdrop", "resid_pdrop")
     sizes: ClassVar = {
         **{"vocab": "vocab_size", "context": "n_positions", "dim": "n_embd"},

@@ -68,7 +68,7 @@ def _windows(config: Config) -> list[int | None]:
 
 
 class Llama(LanguageModel, Configured):
-    """See `llama`."""
+    """A Llama-like language model; see `llama`."""
 
     def __init__(self, config: Config, *, init: Init) -> None:
         kind, eps = config.get("model_type"), config.real("rms_norm_eps")
@@ -114,6 +114,8 @@ class Llama(LanguageModel, Configured):
 
 
 class LlamaFamily(Family):
+    """How Llama and its relatives are described in Transformers' files."""
+
     model, types, dropouts = Llama, tuple(_OWN_DEFAULTS), ("attention_dropout",)
 
     def settled(self, config: Config) -> Config:

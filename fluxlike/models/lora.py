@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.arrays import at_least_f32, is_half, is_traced
 from fluxlike.core.errors import InputError, listed, public, warn
 from fluxlike.core.layer import Layer, remake
@@ -16,7 +17,7 @@ from fluxlike.core.tree import join
 from fluxlike.core.walk import fields, layers_in
 from fluxlike.editing.freeze import freeze, thaw
 from fluxlike.editing.replace import map_layers
-from fluxlike.editing.rewrite import remark, uses_of_parts
+from fluxlike.editing.rewrite import uses_of_parts, with_marks
 from fluxlike.inputs import checks
 from fluxlike.kernels.precision import matmul
 from fluxlike.layers import Dense, SpectralNorm, WeightNorm
@@ -56,6 +57,7 @@ class LoRA(Layer):
     def merged(self) -> Dense:
         return remake(self.layer, fields(self.layer) | {"weight": self.weight})
 
+    @compiled
     def __call__(self, x: Any) -> jax.Array:
         weight = self.layer.weight
         x = input_of(weight, x)
@@ -162,7 +164,7 @@ def lora(
         own = None if key is None else jax.random.fold_in(checked_key(key), next(counter))
         return LoRA(layer, rank=rank, alpha=alpha, key=own)
 
-    model = freeze(remark(*flatten(model), _remembered))
+    model = freeze(with_marks(*flatten(model), _remembered))
     model = thaw(model, *trained) if trained else model
     return map_layers(adapted, model, *(glob.escape(path) or Dense for path in chosen))
 
@@ -205,4 +207,4 @@ def merge_lora(model: T) -> T:
     uses = uses_of_parts(flatten(model)[1])
     if tied := [x for x in adapters if len(uses[join(x, "layer.weight")]) > len(uses[x])]:
         warn(f"the weight of {tied[0]} was tied, and only this use of it changes, so it is untied")
-    return remark(*flatten(map_layers(LoRA.merged, model, LoRA)), _recalled)
+    return with_marks(*flatten(map_layers(LoRA.merged, model, LoRA)), _recalled)

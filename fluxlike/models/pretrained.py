@@ -29,8 +29,8 @@ from fluxlike.models.vit_family import ViTFamily
 from fluxlike.runtime import files, transfer
 
 _FAMILIES = BertFamily(), GPT2Family(), LlamaFamily(), ViTFamily()
-# Settings that do not change the outputs in test mode. The last three are dropout's.
-_FREE = "_config", "dropout", "p", "axis"
+# Settings that do not change the outputs in test mode, since they are dropout's.
+_FREE = "dropout", "p", "axis"
 
 
 @public

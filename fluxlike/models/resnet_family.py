@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.errors import CheckpointError, InputError, public
 from fluxlike.core.layer import Layer
 from fluxlike.editing.replace import replace
@@ -71,7 +72,7 @@ def _conv_norm(
 
 
 class ResidualBlock(Layer):
-    """`relu(body(x) + shortcut(x))`."""
+    """A block of a ResNet: `relu(body(x) + shortcut(x))`."""
 
     def __init__(self, inputs: int, outputs: int, *, stride: int, bottleneck: bool) -> None:
         if bottleneck:
@@ -88,6 +89,7 @@ class ResidualBlock(Layer):
         reshapes = stride > 1 or inputs != outputs
         self.shortcut = Chain(*_conv_norm(1, inputs, outputs, stride)) if reshapes else identity
 
+    @compiled
     def __call__(self, x: jax.Array) -> jax.Array:
         return relu(self.body(x) + self.shortcut(x))
 

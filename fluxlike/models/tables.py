@@ -59,7 +59,7 @@ def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """From our paths, without the `layers` that containers add, to Transformers' keys.
+    """A map from our paths, without the `layers` that containers add, to Transformers' keys.
 
     A name stands for all that is beneath it. Several that have one key share its tensor.
     """

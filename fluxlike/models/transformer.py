@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.errors import InputTypeError, ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.core.walk import layers_in
@@ -20,16 +21,11 @@ from fluxlike.onehot import OneHotArray
 
 
 class TransformerBlock(Layer):
-    """Attention and then `mlp`, each added to its input after `dropout`.
+    """A transformer's block: attention and then `mlp`, each added to its input after `dropout`.
 
     `norm` comes before the attention, and `mlp` starts with its own. With a `last_norm`, the two
     norms come after the two sums instead, as in BERT. `gain` scales what attention gives.
     """
-
-    # A block holds these only if they differ from GPT-2's, so that its older files fit.
-    causal = True
-    last_norm: Any = None
-    gain: Any = None
 
     def __init__(
         self,
@@ -43,13 +39,9 @@ class TransformerBlock(Layer):
         gain: Layer | None = None,
     ) -> None:
         self.norm, self.attention, self.mlp, self.dropout = norm, attention, mlp, dropout
-        if not causal:
-            self.causal = False
-        if last_norm is not None:
-            self.last_norm = last_norm
-        if gain is not None:
-            self.gain = gain
+        self.causal, self.last_norm, self.gain = causal, last_norm, gain
 
+    @compiled
     def __call__(self, x: jax.Array, *, mask: Any = None, **keywords: Any) -> jax.Array:
         y = self.norm(x) if self.last_norm is None else x
         return self._finish(x, self.attention(y, mask=mask, causal=self.causal, **keywords))
@@ -67,7 +59,7 @@ class TransformerBlock(Layer):
 
 
 class GatedMLP(Layer):
-    """`down(activation(gate(x)) * up(x))`."""
+    """A feed-forward part with a gate: `down(activation(gate(x)) * up(x))`."""
 
     def __init__(
         self, dim: int, hidden: int, activation: Callable[..., Any], *, bias: bool, init: Init
@@ -76,6 +68,7 @@ class GatedMLP(Layer):
         self.up = Dense(dim, hidden, bias=bias, init=init)
         self.down = Dense(hidden, dim, bias=bias, init=init)
 
+    @compiled
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.down(self.gate(x) * self.up(x))
 
@@ -105,12 +98,12 @@ def count_positions(mask: Any, shape: tuple[int, ...]) -> jax.Array:
 
 
 class LanguageModel(Layer):
-    """From `(N, T)` tokens to `(N, T, vocab)` logits for each next token."""
+    """A model from `(N, T)` tokens to `(N, T, vocab)` logits for each next token."""
 
     tokens: Embedding
     blocks: Any
     norm: Layer
-    output: Any = None  # None if the embedding serves
+    output: Any  # None if the embedding serves
 
     @property
     def context(self) -> int | None:
@@ -124,6 +117,7 @@ class LanguageModel(Layer):
     def _for_attention(self, mask: Any, positions: jax.Array) -> dict[str, Any]:
         return {} if mask is None else {"mask": mask}
 
+    @compiled
     def __call__(self, tokens: Any, *, mask: Any = None) -> jax.Array:
         x = self.tokens(indices(tokens, mask, self.context), mask=mask)
         positions = count_positions(mask, x.shape[:2])

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.arrays import is_fixed
 from fluxlike.core.errors import ShapeError, public
 from fluxlike.inputs import checks
@@ -111,7 +112,7 @@ def _bicubic(old: int, new: int) -> Any:
 
 
 class ViT(Configured):
-    """See `vit`."""
+    """A vision transformer; see `vit`."""
 
     buffers = ("mask_token",)  # only pre-training reads it, but a saved file must have it
 
@@ -139,6 +140,7 @@ class ViT(Configured):
             self.head = Chain(classifier=Dense(inputs, config.classes(), init=init))
         self._config = config.text()
 
+    @compiled
     def __call__(self, images: Any, *, resize: bool = False) -> jax.Array:
         images = as_float(images, self.positions.dtype)
         x = self.patches(images)
@@ -166,6 +168,8 @@ class ViT(Configured):
 
 
 class ViTFamily(Family):
+    """How ViT and DINOv2 are described in Transformers' files."""
+
     model, types = ViT, tuple(_NAMES)
     dropouts = "hidden_dropout_prob", "attention_probs_dropout_prob"
 

@@ -20,7 +20,7 @@ class Effects(NamedTuple):
 
 
 class Crossing:
-    """Make it outside a transform, run the body in `entered`, and `commit` what comes out.
+    """The open passes' way into a transform. Run the body in `entered`, then `commit` outside.
 
     If it is `indexed`, as a map or a loop is, each index gets keys of its own.
     """

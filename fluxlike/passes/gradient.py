@@ -14,7 +14,7 @@ from fluxlike.core.blueprint import rescoped
 from fluxlike.core.errors import InputTypeError, ShapeError, public, warn
 from fluxlike.core.layer import scope_of
 from fluxlike.core.pass_state import Scope, open_passes, under_transform
-from fluxlike.core.paths import apart, flatten, substitute
+from fluxlike.core.paths import flatten, substitute, without_new_ties
 from fluxlike.core.tree import is_array, map_items, statics
 from fluxlike.inputs.convert import as_array, from_foreign, is_foreign, with_data_as_arrays
 from fluxlike.kernels.precision import with_wide_sums
@@ -75,7 +75,7 @@ class _Argument:
                 zip(self.arrays, self.form.first_uses, strict=True)
             )
         )
-        grads = _without_constants(self.form.build(apart(arrays, self.form)))
+        grads = _without_constants(self.form.build(without_new_ties(arrays, self.form)))
         return rescoped(grads, _not_following) if open_passes() else grads
 
 

@@ -58,7 +58,7 @@ def _with_loss_poisoned(result: Any, good: jax.Array | None) -> Any:
     if type(result) is tuple and result:
         return _with_loss_poisoned(result[0], good), *result[1:]
     is_loss = isinstance(result, jax.Array) and is_inexact(result) and not result.ndim
-    return value_checks.poison(result, good) if is_loss else result
+    return value_checks.nan_unless(result, good) if is_loss else result
 
 
 @public

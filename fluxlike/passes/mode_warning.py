@@ -15,6 +15,8 @@ from fluxlike.core.walk import layers_in
 
 
 class _Gradient(NamedTuple):
+    """A call of `gradient` that is under way."""
+
     models: Any
     trace: Any  # None if another transform is around it
 

@@ -66,7 +66,7 @@ SECOND_TRACE = "fluxlike_second_trace"
 
 def checked_pass(
     f: Callable[[Any], Any], model: Any, key: jax.Array | None, *, training: bool
-) -> tuple[Any, Any, value_checks.Answers]:
+) -> tuple[Any, Any, value_checks.CheckResults]:
     """`f(copy)`, the model with its new buffers, and the answers of the traced checks."""
     try:
         result, after, log = run_pass(f, model, key, training=training)
@@ -77,7 +77,7 @@ def checked_pass(
                 "them. Use fluxlike.fmap(f, a, b), or hold the blocks in a fluxlike.Stack"
             )
         raise
-    answers = value_checks.answers(log)
+    answers = value_checks.results(log)
     if any(topic == value_checks.UNSEEN for topic, _ in log):
         answers.good += _unseen_answers(f, model, key, training)
     return result, after, answers

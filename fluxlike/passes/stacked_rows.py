@@ -122,7 +122,7 @@ class Members:
             if value.shape != shape:
                 raise TrainingError(_OUT_OF_ORDER)
             for good in goods if jnp.issubdtype(value.dtype, jnp.inexact) else ():
-                value = value_checks.poison(value, good)
+                value = value_checks.nan_unless(value, good)
             pass_.cells.write(address, value)
 
 

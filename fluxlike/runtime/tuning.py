@@ -16,6 +16,8 @@ Options = tuple[tuple[str, Any], ...]
 
 
 class Tuning(NamedTuple):
+    """A platform's choices for a trainer's programs."""
+
     packed_size: int = 0  # arrays up to this many values share one buffer of their type
     steps_a_dispatch: int = 1
     unroll: int = 1
@@ -53,7 +55,7 @@ def tuning_for(devices: Sequence[jax.Device], half: bool) -> Tuning:
 
 
 class Decoding(NamedTuple):
-    """For `generate`. A GPU must stop to tell the host whether to go on, so it is asked seldom.
+    """A platform's choices for `generate`. A GPU is seldom asked whether to go on: that stops it.
 
     XLA multiplies one row by a matrix of under ten million values as a sum, which on a GPU is
     several times faster along the last axis.
@@ -132,7 +134,7 @@ def is_light(jaxpr: Any) -> bool:
 
 
 class Packing:
-    """Turns a pytree into few buffers, and back."""
+    """A layout of a pytree in few buffers."""
 
     def __init__(self, tree: Any, packed_size: int) -> None:
         self._treedef: Any

@@ -23,6 +23,8 @@ Mode = Literal["min", "max"] | None
 
 
 class _Monitor:
+    """A callback that watches one metric for its best value."""
+
     # The last search, for the next to go on from: its values, start and stop, and its two results.
     _scan: tuple = (None, 0, 0, math.inf, 0)
 

@@ -46,7 +46,7 @@ class Cursor:
 
 
 @dataclasses.dataclass
-class Books:
+class FitState:
     """What a trainer keeps on the host from one `fit` to the next."""
 
     cursor: Cursor = dataclasses.field(default_factory=Cursor)

@@ -13,7 +13,7 @@ from fluxlike.core.arrays import is_inexact, is_traced
 from fluxlike.core.display import header
 from fluxlike.core.errors import BadValue, TrainingError
 from fluxlike.core.pass_state import Scope
-from fluxlike.core.paths import by_path
+from fluxlike.core.paths import arrays_by_path
 from fluxlike.core.tree import join
 from fluxlike.passes.run import watching
 from fluxlike.training.objective import Objective, part_of
@@ -27,7 +27,7 @@ class BadBatch(TrainingError, ValueError):
 
 def _flaws(tree: Any) -> Iterator[tuple[str, float, tuple[int, ...]]]:
     """For each array with a value that is not finite: its path, the first such value, and where."""
-    for path, array in by_path(tree).items():
+    for path, array in arrays_by_path(tree).items():
         if (
             is_inexact(array)
             and not is_traced(array)

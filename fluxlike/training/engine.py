@@ -83,7 +83,7 @@ def _shapes(state: State) -> State:
 
 
 class Engine:
-    """Runs a `Step` on its own donated copy of a `State`, without waiting for the results."""
+    """A run's donated `State` on the devices, on which steps are dispatched without waiting."""
 
     def __init__(self, step: Step, state: State, layout: State, placement: Placement) -> None:
         self.step, self.placement = step, placement
@@ -313,7 +313,7 @@ class Engine:
                 for _ in records:
                     self._sent.popleft()
         for _, report in results:
-            give_warnings(report.doubts, self._warned)
+            give_warnings(report.warnings, self._warned)
         if failed:
             raise self._explain(records, state, status)
 

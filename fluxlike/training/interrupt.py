@@ -1,4 +1,4 @@
-"""Holding signals back while a trainer's books are half written."""
+"""Holding signals back while a trainer's records are half written."""
 
 import contextlib
 import signal

@@ -20,6 +20,8 @@ _FORMULA = ("=", "+", "-", "@", "\t", "\r", "'")  # how a cell starts that a spr
 
 
 class _Logger:
+    """A callback that writes each entry of the history somewhere."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path)
         self._written: int | None = None  # the step of the last entry that this wrote

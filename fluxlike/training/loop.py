@@ -13,7 +13,7 @@ from fluxlike.data.feed import Feed
 from fluxlike.inference.evaluate import Evaluator
 from fluxlike.metrics.report import batch_size
 from fluxlike.metrics.tally import Tally
-from fluxlike.training.cursor import Books
+from fluxlike.training.cursor import FitState
 from fluxlike.training.history import History
 from fluxlike.training.interrupt import uninterrupted
 from fluxlike.training.progress import Progress
@@ -29,13 +29,13 @@ class Fit:
         self,
         trainer: Any,
         run: Run,
-        books: Books,
+        fit_state: FitState,
         feed: Feed,
         held_out: Feed | None,
         callbacks: Sequence[Callable[..., Any]],
         every: int | None,
     ) -> None:
-        self._trainer, self._run, self._books = trainer, run, books
+        self._trainer, self._run, self._fit_state = trainer, run, fit_state
         self._feed, self._held_out = feed, held_out
         self._callbacks, self._every = callbacks, every
         self._evaluator: tuple[int, Evaluator] | None = None
@@ -44,17 +44,17 @@ class Fit:
 
     def _attach(self) -> None:
         """Keep the place if it means the same in this data, and start an epoch otherwise."""
-        books, feed, cursor = self._books, self._feed, self._books.cursor
-        cursor.take_back(books.history)
-        cursor.compare_anew(feed, books.history, validation=False)
+        fit_state, feed, cursor = self._fit_state, self._feed, self._fit_state.cursor
+        cursor.take_back(fit_state.history)
+        cursor.compare_anew(feed, fit_state.history, validation=False)
         if self._held_out is not None:
-            cursor.compare_anew(self._held_out, books.history, validation=True)
+            cursor.compare_anew(self._held_out, fit_state.history, validation=True)
         same = feed.signature == cursor.signature
         if feed.one_shot:
-            same &= feed.is_read_by(books.reader)
+            same &= feed.is_read_by(fit_state.reader)
         elif same and cursor.position and cursor.digest is not None:
             same = feed.digest() in (cursor.digest, None)
-        elif same and cursor.position and {*map(id, books.origins)} - {*map(id, feed.origins)}:
+        elif same and cursor.position and {*map(id, fit_state.origins)} - {*map(id, feed.origins)}:
             warn(
                 f"this goes on at batch {cursor.position + 1}, where the last fit stopped, but in "
                 "another data set of that size. If it holds other data, finish the epoch first"
@@ -63,7 +63,7 @@ class Fit:
             cursor.signature, cursor.position, cursor.tally = feed.signature, 0, Tally()
 
     def __call__(self, epochs: int | None, steps: int | None, progress: bool) -> History:
-        books, run, feed = self._books, self._run, self._feed
+        fit_state, run, feed = self._fit_state, self._run, self._feed
         self._attach()
         run.begin_fit()
         skipped = (
@@ -71,11 +71,11 @@ class Fit:
             if run.settings.skip or run.engine.step.scales_loss
             else None
         )
-        ahead = epochs * feed.length - books.cursor.position if epochs and feed.length else None
+        ahead = epochs * feed.length - fit_state.cursor.position if epochs and feed.length else None
         self._total = min((n for n in (steps, ahead) if n is not None), default=None)
         place = run.placement
         self._bar = Progress(progress and place.leads, self._total, epochs, str(place))
-        books.fitting, books.stop_asked, books.stopped = True, False, False
+        fit_state.fitting, fit_state.stop_asked, fit_state.stopped = True, False, False
         with contextlib.ExitStack() as stack:
             stack.callback(self._bar.close)
             for callback in self._callbacks:
@@ -93,31 +93,31 @@ class Fit:
         return self._history
 
     def _detach(self) -> None:
-        books = self._books
+        fit_state = self._fit_state
         # After a failure the user may mend the data, and it is the same epoch all the same.
-        known = books.cursor.position and not self._failed
-        books.fitting, books.origins = False, self._feed.origins if known else []
-        books.cursor.digest = self._feed.digest() if known else None
+        known = fit_state.cursor.position and not self._failed
+        fit_state.fitting, fit_state.origins = False, self._feed.origins if known else []
+        fit_state.cursor.digest = self._feed.digest() if known else None
 
     def _must_stop(self) -> bool:
-        books = self._books
-        books.stopped = books.stopped or self._run.placement.anyone(books.stop_asked)
-        return books.stopped
+        fit_state = self._fit_state
+        fit_state.stopped = fit_state.stopped or self._run.placement.anyone(fit_state.stop_asked)
+        return fit_state.stopped
 
     def _stretch(self, epochs: int | None, steps: int | None) -> bool:
         """Train up to the next entry or the end of the epoch, and say whether a callback stops."""
-        books, run, feed, every = self._books, self._run, self._feed, self._every
+        fit_state, run, feed, every = self._fit_state, self._run, self._feed, self._every
         run.refresh()
-        before, cursor = run.engine.steps, books.cursor
+        before, cursor = run.engine.steps, fit_state.cursor
         limits = [steps and steps - self._done, every and every - before % every]
         limit = min(filter(None, limits), default=None)
-        if run.settings.carry and not cursor.position and not books.carry_assigned:
+        if run.settings.carry and not cursor.position and not fit_state.carry_assigned:
             run.engine.set_carry(run.settings.carry)
-        books.carry_assigned = False
+        fit_state.carry_assigned = False
         self._train(limit)
         count = run.engine.steps - before
         self._done += count
-        if books.stopped:
+        if fit_state.stopped:
             return True
         if not cursor.position:
             raise TrainingError(
@@ -153,10 +153,10 @@ class Fit:
 
     def _close(self, ended: bool, values: dict | None, *, provisional: bool = False) -> None:
         """Enter the values in the run's history, and start the next epoch if this one ended."""
-        cursor = self._books.cursor
+        cursor = self._fit_state.cursor
         with uninterrupted():
             if values is not None:
-                self._books.history._record(values)
+                self._fit_state.history._record(values)
                 cursor.steps.append(self._run.engine.steps)
                 cursor.provisional = list(values) if provisional else []
                 cursor.tally = cursor.tally if provisional else Tally()
@@ -164,7 +164,7 @@ class Fit:
                 cursor.epoch, cursor.position = cursor.epoch + 1, 0
 
     def _call_back(self, values: dict, ended: bool) -> bool:
-        books, history, stops = self._books, self._history, False
+        fit_state, history, stops = self._fit_state, self._history, False
         for callback in self._callbacks:
             lengths = {name: len(column) for name, column in history.items()}
             answer = callback(self._trainer, history)
@@ -176,8 +176,8 @@ class Fit:
                 for name in history
                 if name not in values and len(history[name]) > lengths.get(name, 0)
             ]
-            books.history._record({name: _plain(history[name][-1]) for name in added})
-            books.cursor.provisional += added if books.cursor.provisional else []
+            fit_state.history._record({name: _plain(history[name][-1]) for name in added})
+            fit_state.cursor.provisional += added if fit_state.cursor.provisional else []
         if self._callbacks and ended:  # they may have changed the data
             for source in filter(None, (self._feed, self._held_out)):
                 source.refresh()
@@ -188,7 +188,7 @@ class Fit:
         if self._held_out is None:
             return {}
         if self._evaluator is None or self._evaluator[0] != run.version:
-            form = run.engine.step.objective.form
+            form = run.form
             self._evaluator = run.version, Evaluator(run.settings.loss, form, run.settings.carry)
         # One fixed key, apart from the steps' own, makes entries comparable.
         key_data = ~np.array(run.key, np.uint32)
@@ -201,14 +201,14 @@ class Fit:
 
         However this returns or raises, the cursor is left at the first batch not trained on.
         """
-        books, engine, cursor = self._books, self._run.engine, self._books.cursor
+        fit_state, engine, cursor = self._fit_state, self._run.engine, self._fit_state.cursor
         before = engine.steps
 
-        def span(batch: Batch) -> int:
-            return min(engine.steps_at_once(batch, self._total or 0), self._every or 1 << 30)
-
-        pieces = self._feed.epoch(cursor.epoch, self._run.key, cursor.position, limit, span)
-        books.zero = before - cursor.position
+        first = self._feed.first_batch_on_device()
+        at_once = 1 if first is None else engine.steps_at_once(first, self._total or 0)
+        at_once = min(at_once, self._every or at_once)
+        pieces = self._feed.epoch(cursor.epoch, self._run.key, cursor.position, limit, at_once)
+        fit_state.zero = before - cursor.position
         try:
             try:
                 with contextlib.closing(pieces):
@@ -216,7 +216,7 @@ class Fit:
                         with uninterrupted():
                             self._dispatch(piece, cursor.tally)
                         engine.poll(throttle=True)
-                        books.reader.confirm(engine.waiting)
+                        fit_state.reader.confirm(engine.waiting)
                         taken = engine.steps - before
                         self._bar.show(self._epochs + 1, self._done, taken, cursor.tally.means())
                         if self._stops_after(taken, limit):
@@ -228,18 +228,18 @@ class Fit:
             raise
         finally:
             with uninterrupted():
-                cursor.position, books.zero = engine.steps - books.zero, None
+                cursor.position, fit_state.zero = engine.steps - fit_state.zero, None
                 if self._feed.is_read:
-                    books.reader.give_back(cursor.position, failed=self._failed)
+                    fit_state.reader.give_back(cursor.position, failed=self._failed)
 
     def _stops_after(self, taken: int, limit: int | None) -> bool:
         """A stop waits for the entry that is due at this very step."""
-        steps, zero = self._run.engine.steps, self._books.zero or 0
+        steps, zero = self._run.engine.steps, self._fit_state.zero or 0
         if taken == limit or steps - zero == self._feed.length:
             return False
         if self._run.placement.spans_processes:
             return steps % _AGREE_STEPS == 0 and self._must_stop()
-        return self._books.stop_asked and self._must_stop()
+        return self._fit_state.stop_asked and self._must_stop()
 
     def _dispatch(self, piece: Batch | Span, tally: Tally) -> None:
         try:

@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """`loss(model, *batch)` in a training pass, on the arrays of a model of one form.
+    """A user's loss in a training pass, as a function of the arrays of a model of one form.
 
     If it `carries` state, that is the first part of each batch here.
     """
@@ -60,7 +60,7 @@ class Objective:
         if found.loss is None:
             raise InputTypeError("the function must return a loss, or (loss, {name: metric})")
         if self.accumulate == 1:
-            found.report.doubts.pop(UNEVEN, None)
+            found.report.warnings.pop(UNEVEN, None)
         new = flatten(found.model)[0]
         buffers = [new[index] for index in kept]
         return Outcome(found.loss, found.report, buffers, _like(carry, found.carry), [])
@@ -121,7 +121,7 @@ class Objective:
         loss = (jnp.concatenate([part.loss for part in parts]) * weights).sum() / total
         report = _merged([part.report for part in parts], jnp.concatenate(counts).sum())
         if _is_sum(parts[0]):
-            report.doubts.pop(UNEVEN)
+            report.warnings.pop(UNEVEN)
         carry = jax.tree.map(_rows, *(part.carry for part in parts))
         grads = [(g / total).astype(x.dtype) for g, x in zip(grads, params, strict=True)]
         return Outcome(loss, report, buffers, carry, grads)
@@ -149,12 +149,12 @@ def _rows(*stacks: jax.Array) -> jax.Array:
 def _merged(reports: list[Report], count: jax.Array) -> Report:
     """One report from those of the parts, which are stacked by their size."""
     metrics = jax.tree.map(lambda *xs: jnp.concatenate(xs).sum(0), *(r.metrics for r in reports))
-    doubts = jax.tree.map(lambda *xs: jnp.concatenate(xs).any(), *(r.doubts for r in reports))
+    warnings = jax.tree.map(lambda *xs: jnp.concatenate(xs).any(), *(r.warnings for r in reports))
     collected = {
         name: Collect(first.f, *map(_rows, *(r.collected[name].arrays for r in reports)))
         for name, first in reports[0].collected.items()
     }
-    return Report(count, metrics, collected, doubts)
+    return Report(count, metrics, collected, warnings)
 
 
 def part_of(batch: tuple, key: jax.Array, start: Any, size: int) -> tuple[tuple, jax.Array]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import optax
+from optax.contrib import SAMState
 
 from fluxlike.core import paths as core_paths
 from fluxlike.core.arrays import device_clash
@@ -16,6 +17,7 @@ from fluxlike.core.paths import Form, flatten, matches, matching, substitute
 from fluxlike.core.tree import Slot, Tied, split, statics
 from fluxlike.core.walk import warn_of_twins
 from fluxlike.inputs.convert import as_array
+from fluxlike.training.optimiser_state import holds
 
 T = TypeVar("T")
 _GAPS = (Tied, optax.MaskedNode)
@@ -60,11 +62,14 @@ def checked_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
         )
     parameters = inspect.signature(optimizer.update).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-    if takes_any or parameters.keys() & {"value", "grad_fn"}:
+    if takes_any:
         return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-    return optax.with_extra_args_support(
-        optax.GradientTransformation(optimizer.init, optimizer.update)
-    )
+
+    def update(updates: Any, state: Any, params: Any = None, **extras: Any) -> Any:
+        named = {name: x for name, x in extras.items() if name in parameters}
+        return optimizer.update(updates, state, params, **named)
+
+    return optax.GradientTransformationExtraArgs(optimizer.init, update)
 
 
 def checked_start(optimizer: Any, params: Any) -> Any:
@@ -75,20 +80,6 @@ def checked_start(optimizer: Any, params: Any) -> Any:
             "copy.deepcopy(model)) to a step of your own, or for averaged weights use Trainer(ema=)"
         )
     return optimizer.init(params)
-
-
-def _update(optimizer: Any, *args: Any, **extras: Any) -> tuple[Any, Any]:
-    """`optimizer.update`, without the extras that a part of it, such as `sam`, turns down."""
-    while True:
-        try:
-            return optimizer.update(*args, **extras)
-        except TypeError as error:
-            refused = [
-                name for name in extras if f"unexpected keyword argument {name!r}" in str(error)
-            ]
-            if not refused:
-                raise
-            del extras[refused[0]]
 
 
 def descend(
@@ -106,9 +97,13 @@ def descend(
     extras = {**extras, "grad": gradient}
     if value_fn is not None:
         extras["value_fn"] = lambda view: value_fn(treedef.flatten_up_to(view))
-    if grad_fn is not None:
-        extras["grad_fn"] = lambda view, _: treedef.unflatten(grad_fn(treedef.flatten_up_to(view)))
-    updates, state = _update(optimizer, gradient, state, tree, **extras)
+    if holds(state, SAMState):  # it takes no other extra, and a line search refuses this one
+        extras = {name: x for name, x in extras.items() if name == "grad_fn"}
+        if grad_fn is not None:
+            extras["grad_fn"] = lambda view, _: treedef.unflatten(
+                grad_fn(treedef.flatten_up_to(view))
+            )
+    updates, state = optimizer.update(gradient, state, tree, **extras)
     return state, treedef.flatten_up_to(optax.apply_updates(tree, updates))
 
 
@@ -207,7 +202,7 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
             f"the model's trainable arrays differ from those at setup, in {odd}. "
             "Call setup again after freeze, thaw or a change of layers"
         )
-    found = core_paths.by_path(grads)
+    found = core_paths.arrays_by_path(grads)
     params = [as_array(arrays[index[uses[0]]]) for uses in opt._paths]
     sums = [
         functools.reduce(jax.numpy.add, [_gradient(found, path, param) for path in uses])

@@ -48,8 +48,13 @@ def leaves(state: Any, treedef: Any) -> list[Leaf]:
     return found
 
 
-def by_path(state: Any) -> dict[str, Any]:
+def leaves_by_path(state: Any) -> dict[str, Any]:
     return {_text(keys): leaf for keys, leaf in jax.tree.leaves_with_path(state)}
+
+
+def holds(state: Any, cls: type) -> bool:
+    """Whether a state has a part of one of optax's classes, and so follows that class's rule."""
+    return any(isinstance(x, cls) for x in jax.tree.leaves(state, lambda x: isinstance(x, cls)))
 
 
 def kind(array: Any) -> str:
@@ -118,7 +123,10 @@ def matched(old: list[Leaf], new: list[Leaf]) -> list[Leaf | None]:
 
 
 def rules(optimizer: Any) -> list[str]:
-    """The names of optax's update rules in an optimiser. Adam and Adamax have one kind of state."""
+    """The names of optax's update rules in an optimiser, as a label that a saved run keeps.
+
+    Nothing is computed by it. It tells apart rules with one class of state, as Adam and Adamax.
+    """
     names, seen, level = set(), set(), [optimizer.update]
     while level:
         if id(item := level.pop()) in seen:

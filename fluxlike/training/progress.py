@@ -11,6 +11,8 @@ _FORMAT = "{desc} |{bar:10}| {n_fmt}/{total_fmt}, {remaining} left, {rate_fmt}{p
 
 
 class _Bar(tqdm):
+    """tqdm's bar, without its thread."""
+
     monitor_interval = 0  # tqdm's watcher thread would outlive the loop
 
 

@@ -15,7 +15,7 @@ from fluxlike.core.paths import flatten
 from fluxlike.core.tree import join
 from fluxlike.metrics.tally import Tally
 from fluxlike.training import optimiser_state
-from fluxlike.training.cursor import Books, Cursor
+from fluxlike.training.cursor import Cursor, FitState
 from fluxlike.training.history import History
 from fluxlike.training.interrupt import uninterrupted
 from fluxlike.training.run import Run, carry_over
@@ -24,31 +24,31 @@ from fluxlike.training.step import Status
 VERSION = 2  # of a trainer's entries; the first had no "version"
 
 
-def write(path: checkpoint.Path, run: Run, books: Books) -> None:
-    engine, cursor = run.engine, books.cursor
+def write(path: checkpoint.Path, run: Run, fit_state: FitState) -> None:
+    engine, cursor = run.engine, fit_state.cursor
     state, status = run.placement.to_host(engine.state()), engine.status()
     if status.halted:
         warn(f"step {status.steps + 1} failed, so this saves the run before it; sync() says why")
     # In a signal handler, steps may be under way that the cursor does not know of yet.
     tally = engine.settled(cursor.tally)
-    position = cursor.position if books.zero is None else status.steps - books.zero
+    position = cursor.position if fit_state.zero is None else status.steps - fit_state.zero
     rows = {
         name: [[np.concatenate(column) for column in zip(*parts, strict=True)]] if parts else []
         for name, parts in tally.rows.items()
     }
     content = {
-        "model": engine.step.objective.form.build(state.arrays),
-        "optimizer": optimiser_state.by_path(state.optimizer),
+        "model": run.form.build(state.arrays),
+        "optimizer": optimiser_state.leaves_by_path(state.optimizer),
         "status": status._replace(halted=0)._asdict(),
         "cursor": vars(cursor) | {"position": position, "tally": tally.sums},
-        "history": dict(books.history),
+        "history": dict(fit_state.history),
         "version": VERSION,
         "rules": optimiser_state.rules(run.settings.optimizer),
         "cohorts": [tuple(cohort) for cohort in engine.step.cohorts],
         "average": dict(zip(engine.step.paths, state.average, strict=False)),
-        "carry": optimiser_state.by_path(state.carry),
+        "carry": optimiser_state.leaves_by_path(state.carry),
         "rows": rows,
-        "notes": books.notes,
+        "notes": fit_state.notes,
     }
     run.placement.lead(lambda: checkpoint.write(path, content, "trainer"))
 
@@ -78,7 +78,7 @@ def _outline(run: Run, saved: checkpoint.VerifiedFile) -> Any:
     return form.build(arrays)
 
 
-def restore(path: checkpoint.Path, run: Run, books: Books) -> None:
+def restore(path: checkpoint.Path, run: Run, fit_state: FitState) -> None:
     """Go on from a file. A bad one changes nothing. Arrays go from the host to their layout."""
     saved = checkpoint.VerifiedFile(path)
     with checkpoint.reading(path):
@@ -111,12 +111,12 @@ def restore(path: checkpoint.Path, run: Run, books: Books) -> None:
         state = state._replace(optimizer=optimizer, average=average)
         run.adopt(dataclasses.replace(step, cohorts=cohorts), state, layout)
         run.key = [status.key_high, status.key_low]
-        vars(books).update(vars(Books(cursor, history, notes, fitting=books.fitting)))
+        vars(fit_state).update(vars(FitState(cursor, history, notes, fitting=fit_state.fitting)))
 
 
 def _filled(path: checkpoint.Path, entry: str, saved: dict[str, Any], fresh: Any) -> Any:
     """A state with the file's arrays, which must be exactly those that it has."""
-    wanted = optimiser_state.by_path(fresh)
+    wanted = optimiser_state.leaves_by_path(fresh)
     with checkpoint.reading(path):
         kinds = {
             n: (optimiser_state.kind(saved.get(n)), optimiser_state.kind(wanted.get(n)))
@@ -133,7 +133,7 @@ def _filled(path: checkpoint.Path, entry: str, saved: dict[str, Any], fresh: Any
 
 def _differences(entries: dict[str, Any], run: Run, state: Any) -> list[str]:
     """The ways in which the saved run was set up otherwise than this one, though it fits."""
-    found, fresh = [], optimiser_state.by_path(state.optimizer)
+    found, fresh = [], optimiser_state.leaves_by_path(state.optimizer)
     rules = optimiser_state.rules(run.settings.optimizer)
     if entries["rules"] and rules and entries["rules"] != rules:
         found.append(

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.compiling import programs
-from fluxlike.compiling.outside import Outside
+from fluxlike.compiling.outside import OutsideValues
 from fluxlike.core.arrays import at_least_f32, is_half, narrow
 from fluxlike.core.errors import InputTypeError, warn
 from fluxlike.core.layer import Layer
-from fluxlike.core.paths import substitute
+from fluxlike.core.paths import Form, substitute
 from fluxlike.data.batches import Batch, Span
 from fluxlike.distributed.placement import Placement
 from fluxlike.metrics.tally import Tally
@@ -44,7 +44,7 @@ class Settings:
 
 
 class Run:
-    """Builds the step and the state for a model, and keeps the compiled step up to date."""
+    """A run's step and state, which follow each change of its model, loss or optimiser."""
 
     def __init__(
         self, settings: Settings, placement: Placement, model: Any, key: list[int]
@@ -56,6 +56,11 @@ class Run:
         self._recompiled = 0
         self.version = 0  # counts the changes that make a traced loss stale
         self._forget_traces()
+
+    @property
+    def form(self) -> Form:
+        """That of the model which is being trained."""
+        return self.engine.step.objective.form
 
     def prepare(self, model: Any, status: Status) -> tuple[Step, State, State]:
         """The step for a model, its state with all else new, and the layout of that state."""
@@ -133,7 +138,7 @@ class Run:
     def model(self, *, averaged: bool = False) -> Any:
         arrays, place = self.snapshot(averaged=averaged), self.placement
         split = place.mesh is not None or (place.shard_params and not place.spans_processes)
-        form = self.engine.step.objective.form
+        form = self.form
         return form.build(place.outward(arrays) if split else place.gather(arrays))
 
     def set_model(self, model: Any, reset: Collection[str] = (), *, same_run: bool = True) -> None:
@@ -151,7 +156,7 @@ class Run:
             for path, x in zip(paths, params, strict=True)
             if path in reset or optimiser_state.kind(before.get(path)) != optimiser_state.kind(x)
         ]
-        kept = optimiser_state.by_path(old.optimizer)
+        kept = optimiser_state.leaves_by_path(old.optimizer)
         new = optimiser_state.leaves(state.optimizer, step.objective.view.treedef)
         stays = [
             optimiser_state.kind(kept.get(x.path)) == optimiser_state.kind(x.value)
@@ -219,7 +224,7 @@ class Run:
         }
         self._example: tuple | None = None  # the types of the first batch
         self._digest: str | None = None  # of the loss's trace on that; None if it never repeats
-        self._outside = self._schedules = Outside()
+        self._outside = self._schedules = OutsideValues()
         self._unchecked = False
         self.version += 1
 
@@ -233,8 +238,8 @@ class Run:
     def _trace(self) -> programs.Trace:
         assert self._example is not None
         trace = programs.Trace(self._forward, *self._example)
-        self._outside = Outside(self.settings.loss, self.engine.step.objective.form.slots())
-        self._schedules = Outside(self.settings.optimizer)
+        self._outside = OutsideValues(self.settings.loss, self.form.slots())
+        self._schedules = OutsideValues(self.settings.optimizer)
         return trace
 
     def begin_fit(self) -> None:

@@ -71,7 +71,7 @@ def _all(answers: Sequence[jax.Array]) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """`step(state, batch)` gives the next state, the loss and the report.
+    """One training step: `step(state, batch)` gives the next state, the loss and the report.
 
     The loss is NaN exactly when the step failed, or was not taken because an earlier one had.
     """
@@ -138,8 +138,6 @@ class Step:
             return at(params, functools.partial(objective, scale=scale)).grads
 
         before = optimiser_state.leaves(state.optimizer, view.treedef)
-        # Only `sam` asks for this, and a line search refuses it.
-        sharpness_aware = any(leaf.role.startswith("SAMState") for leaf in before)
 
         def update(optimizer: Any) -> tuple[Any, list]:
             forward = objective if objective.accumulate > 1 else objective.run
@@ -151,7 +149,7 @@ class Step:
                 outcome.grads,
                 {"value": outcome.loss},
                 lambda params: at(params, forward).loss,
-                gradient if sharpness_aware else None,
+                gradient,
             )
 
         optimizer, params = update(state.optimizer)
@@ -171,7 +169,7 @@ class Step:
     def _is_sound(self, state: State, grads: list, optimizer: Any, params: list) -> jax.Array:
         """Whether the gradient, and the parameters and their state after the update, are finite."""
         before = optimiser_state.leaves(state.optimizer, self.objective.view.treedef)
-        mends = any(leaf.role.startswith(optax.ZeroNansState.__name__) for leaf in before)
+        mends = optimiser_state.holds(state.optimizer, optax.ZeroNansState)
         # One reduction for each array, since on a GPU each is a kernel to launch.
         answers, goods = [], []
         for g, x in zip(grads, params, strict=True):

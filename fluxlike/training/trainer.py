@@ -20,7 +20,7 @@ from fluxlike.inputs import checks
 from fluxlike.runtime.seeding import raw_key
 from fluxlike.runtime.transfer import concrete
 from fluxlike.training import resume
-from fluxlike.training.cursor import Books
+from fluxlike.training.cursor import FitState
 from fluxlike.training.engine import Engine
 from fluxlike.training.history import History
 from fluxlike.training.loop import Fit
@@ -113,7 +113,7 @@ class Trainer:
             )
             arrays, key_data = place.agree((arrays, jax.device_get(raw_key(key))))
             self._run = Run(settings, place, form.build(arrays), key_data.tolist())
-        self._books, self._optimizer = Books(), optimizer
+        self._fit_state, self._optimizer = FitState(), optimizer
 
     @property
     def _engine(self) -> Engine:
@@ -135,9 +135,9 @@ class Trainer:
     @without_mesh()
     def model(self, model: Any) -> None:
         self.sync()
-        self._run.set_model(model, same_run=self._books.fitting)
-        if not self._books.fitting:
-            self._books.cursor.since_model = {name: len(x) for name, x in self.history.items()}
+        self._run.set_model(model, same_run=self._fit_state.fitting)
+        if not self._fit_state.fitting:
+            self._fit_state.cursor.since_model = {name: len(x) for name, x in self.history.items()}
 
     @property
     @without_mesh()
@@ -171,7 +171,7 @@ class Trainer:
     def loss(self, loss: Callable[..., Any]) -> None:
         self.sync()
         self._run.change(loss=checks.function("the loss", loss))
-        self._books.cursor.since_data = {name: len(x) for name, x in self.history.items()}
+        self._fit_state.cursor.since_data = {name: len(x) for name, x in self.history.items()}
 
     @property
     @without_mesh()
@@ -195,7 +195,7 @@ class Trainer:
             raise ShapeError(f"expected a carry like Trainer(carry=)'s, {wanted}; got {given}")
         self.sync()
         self._engine.set_carry(jax.tree.map(lambda a, b: b.astype(a.dtype), old, new))
-        self._books.carry_assigned = True
+        self._fit_state.carry_assigned = True
 
     @property
     @without_mesh()
@@ -208,17 +208,17 @@ class Trainer:
     @property
     def history(self) -> History:
         """Every entry of this run, across calls of `fit` and restores."""
-        return self._books.history
+        return self._fit_state.history
 
     @property
     def history_steps(self) -> list[int]:
         """The number of steps at each entry of `history`."""
-        return self._books.cursor.steps
+        return self._fit_state.cursor.steps
 
     @property
     def notes(self) -> dict[str, Any]:
         """A dict for callbacks' own numbers and strings, which is saved and restored."""
-        return self._books.notes
+        return self._fit_state.notes
 
     @property
     @without_mesh()
@@ -235,11 +235,11 @@ class Trainer:
     @property
     def stopped(self) -> bool:
         """Whether `stop` ended the last `fit`."""
-        return self._books.stopped
+        return self._fit_state.stopped
 
     def stop(self) -> None:
         """End the running `fit` after the current step. It is safe in a signal handler."""
-        self._books.stop_asked = True
+        self._fit_state.stop_asked = True
 
     def since(self, name: str, *, this_model: bool = False) -> int:
         """Find where a metric's values become comparable with its newest one.
@@ -252,7 +252,7 @@ class Trainer:
         Returns:
             The index of the first value in `history[name]` from the current loss and data.
         """
-        cursor = self._books.cursor
+        cursor = self._fit_state.cursor
         start = cursor.since_data.get(name, 0)
         return max(start, cursor.since_model.get(name, 0)) if this_model else start
 
@@ -280,7 +280,7 @@ class Trainer:
             *globs: Patterns for the arrays' paths, as in `freeze`. With none, all are reset.
         """
         self.sync()
-        form = self._engine.step.objective.form
+        form = self._run.form
         hit = set(matching(globs or ["**"], [use.path for use in form.uses]))
         paths = {form.paths[use.value.index] for use in form.uses if use.path in hit}
         self._run.set_model(form.build(self._run.snapshot()), paths)
@@ -356,11 +356,11 @@ class Trainer:
         callbacks = [checks.function("a callback", callback) for callback in callbacks]
         every = None if every is None else checks.integer("every", every)
         place, held_out = self._run.placement, None
-        feed = Feed(data, place, self._books.reader)
+        feed = Feed(data, place, self._fit_state.reader)
         if validation is not None:
             held_out = Feed([validation] if is_arrays(validation) else validation, place)
         self.sync()
-        fit = Fit(self, self._run, self._books, feed, held_out, callbacks, every)
+        fit = Fit(self, self._run, self._fit_state, feed, held_out, callbacks, every)
         return fit(epochs, steps, progress)
 
     @public
@@ -377,10 +377,10 @@ class Trainer:
         """
         run = self._run
         if not model_only:
-            resume.write(path, run, self._books)
+            resume.write(path, run, self._fit_state)
             return
         arrays = run.placement.to_host(run.snapshot(averaged=run.settings.ema is not None))
-        self.once(lambda: checkpoint.save(path, run.engine.step.objective.form.build(arrays)))
+        self.once(lambda: checkpoint.save(path, run.form.build(arrays)))
 
     @public
     @without_mesh()
@@ -399,7 +399,9 @@ class Trainer:
         Raises:
             CheckpointError: The file is damaged, or does not fit this trainer. Nothing has changed.
         """
-        resume.restore(resume.newest(path) if os.path.isdir(path) else path, self._run, self._books)
+        resume.restore(
+            resume.newest(path) if os.path.isdir(path) else path, self._run, self._fit_state
+        )
         return self
 
 

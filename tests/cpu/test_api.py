@@ -1,4 +1,4 @@
-"""The public names and signatures, which later releases must keep."""
+"""The public names and signatures. Their snapshot makes each change show in a review."""
 
 import inspect
 
@@ -51,7 +51,7 @@ def api():
     yield from (f"in files: {name}" for name in sorted(KNOWN) if not name.startswith("_"))
 
 
-def test_the_public_api_is_the_pinned_one():
+def test_the_public_api_is_that_of_the_snapshot():
     assert list(api()) == (ROOT / "tests/data/api.txt").read_text().splitlines()
 
 

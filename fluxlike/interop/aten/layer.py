@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.arrays import is_half, is_inexact
 from fluxlike.core.error_paths import call_member, observe, place_of, set_place
 from fluxlike.core.errors import InputError, InputTypeError, TrainingError
@@ -13,7 +14,7 @@ from fluxlike.core.layer import Layer, scope_of
 from fluxlike.core.walk import fields
 from fluxlike.inputs.convert import as_array, as_float
 from fluxlike.interop.aten.patterns import filled, tensors_in
-from fluxlike.interop.aten.program import WRITE, Block, Graph, Program, parsed
+from fluxlike.interop.aten.program import WRITE, Block, Graph, TracedProgram, parsed
 from fluxlike.interop.aten.rules import RULES
 from fluxlike.interop.aten.rules.table import as_tensor
 from fluxlike.interop.aten.run import Run
@@ -55,6 +56,7 @@ class TorchModule(TorchPart):
             [inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY) for n in names]
         )
 
+    @compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         run = _ModelRun(self)
         graph = run.graph()
@@ -71,7 +73,7 @@ class TorchModule(TorchPart):
         return filled(graph.output, results)
 
 
-def _given(program: Program, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _given(program: TracedProgram, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The tensors among a call's arguments, by name."""
     given = dict(zip(program.positional, args, strict=False))
     tensors = {name for name, pattern in program.inputs.items() if "fixed" not in pattern}

@@ -39,6 +39,8 @@ ITEM, WRITE = "item", "write"
 
 
 class Step(NamedTuple):
+    """One call of an operator in a traced graph."""
+
     number: int
     operator: str
     arguments: list
@@ -144,7 +146,7 @@ def _misfit(name: str, shape: tuple, formulas: list[Formula]) -> ShapeError:
     )
 
 
-class Program:
+class TracedProgram:
     """A module's inputs, and its graphs for test mode and training."""
 
     def __init__(self, text: str) -> None:
@@ -170,4 +172,4 @@ def constant(array: np.ndarray) -> list:
     return [array.dtype.name, list(array.shape), base64.b64encode(array.tobytes()).decode()]
 
 
-parsed = functools.lru_cache(maxsize=32)(Program)
+parsed = functools.lru_cache(maxsize=32)(TracedProgram)

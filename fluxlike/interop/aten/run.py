@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.interop.aten.overflow import check_overflow
-from fluxlike.interop.aten.program import ITEM, WRITE, Block, Graph, Program, Step, values_in
+from fluxlike.interop.aten.program import ITEM, WRITE, Block, Graph, Step, TracedProgram, values_in
 from fluxlike.interop.aten.rules.table import Uniform, apply, as_tensor
 from fluxlike.interop.aten.sizes import value_of
 
@@ -16,7 +16,7 @@ class Run:
     """One run of a graph as it was traced. A subclass may do some blocks in another way."""
 
     def __init__(
-        self, program: Program, state: Callable[[str], jax.Array], uniform: Uniform
+        self, program: TracedProgram, state: Callable[[str], jax.Array], uniform: Uniform
     ) -> None:
         self.program, self.state, self.uniform = program, state, uniform
         self.sizes: dict[str, Any] = {}

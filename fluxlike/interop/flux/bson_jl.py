@@ -33,6 +33,8 @@ def _is_backref(node: Any) -> bool:
 
 
 class _Reader:
+    """The values of one BSON.jl document, as records."""
+
     def __init__(self, backrefs: list[Any]) -> None:
         self.backrefs = backrefs
         self.budget = Budget()

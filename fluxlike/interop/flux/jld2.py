@@ -21,6 +21,8 @@ _UNREADABLE = ("a value that h5py cannot read",)
 
 
 class _Reader:
+    """The values of one open JLD2 file, as records."""
+
     def __init__(self, h5py: Any, file: Any) -> None:
         self.h5py, self.file = h5py, file
         self.budget = Budget()

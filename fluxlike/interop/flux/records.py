@@ -63,7 +63,7 @@ def described(value: Any) -> str:
 
 
 class Budget:
-    """Counts what a reader takes from a file, and stops it at the limits."""
+    """A count of what a reader takes from a file, which stops it at the limits."""
 
     def __init__(self) -> None:
         self.values = self.bytes = 0

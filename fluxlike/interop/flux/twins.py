@@ -48,7 +48,7 @@ def _is_some_layer(value: Any) -> bool:
 
 
 class Twins:
-    """Collects Flux's array for each path of a model, in our layout, and all that does not fit.
+    """Flux's array for each path of a model, in our layout, and all that does not fit.
 
     Args:
         images: The paths of the layers whose arrays are known to be shaped as images.

@@ -71,7 +71,7 @@ def export_onnx(
     labels = [_label(path.partition(".")[2]) for path in call_form.paths]
     inputs = Example(labels, arrays, [*map(_input, labels, arrays)])
 
-    program = _Program(model, call_form, spread)
+    program = _FlatModel(model, call_form, spread)
     # With real sizes first, so that an example that does not fit gets the model's own error.
     jax.eval_shape(program.run, inputs.arrays)
     if not program.outputs:
@@ -91,7 +91,7 @@ def export_onnx(
         publish(draft, target)
 
 
-class _Program:
+class _FlatModel:
     """A model as a function from a list of inputs to a list of outputs."""
 
     def __init__(self, model: Callable[..., Any], call_form: Form, spread: bool) -> None:
@@ -165,7 +165,9 @@ def _culprit(
 
     # This only adds to an error, which must not be lost if an inner output cannot be exported.
     with contextlib.suppress(Exception):
-        program = _Program(jax.tree_util.Partial(every_output, _Watched(model)), call_form, spread)
+        program = _FlatModel(
+            jax.tree_util.Partial(every_output, _Watched(model)), call_form, spread
+        )
         if mismatch := program.attempt(draft, example, freedom):
             return paths[mismatch.output.split("_")[1]].partition(".")[2]
     return None

@@ -54,7 +54,7 @@ class Node:
 
 
 class Graph:
-    """Nodes in order. A graph with a `parent` is the body of a loop or a branch."""
+    """An ONNX graph under construction. One with a `parent` is the body of a loop or a branch."""
 
     def __init__(self, parent: "Graph | None" = None) -> None:
         self.root: Graph = parent.root if parent else self

@@ -59,7 +59,7 @@ class Range:
 
 
 class _Prober:
-    """Traces a model at sizes of our choosing, each a number or a whole `Range`."""
+    """A model that can be traced at sizes of our choosing, each a number or a whole `Range`."""
 
     def __init__(self, forward: Callable[[list], Any], example: Example) -> None:
         self._forward, self._example = forward, example
@@ -148,7 +148,7 @@ def _beside(size: int, span: Range, steps: int) -> int:
 
 
 class _Search:
-    """For the range of one size, while the others stay as they are in `base`."""
+    """A search for the range of one size, while the others stay as they are in `base`."""
 
     def __init__(self, prober: _Prober, base: dict[str, int], name: str) -> None:
         self.name, self.size = name, base[name]

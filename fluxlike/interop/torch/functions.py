@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.core.names import named
@@ -91,5 +92,6 @@ class TiedOutput(Layer):
     def __init__(self, weight: jax.Array, bias: jax.Array | None) -> None:
         self.weight, self.bias = weight, bias
 
+    @compiled
     def __call__(self, x: Any) -> jax.Array:
         return plus_bias(input_of(self.weight.T, x) @ self.weight.T, self.bias)

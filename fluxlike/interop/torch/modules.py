@@ -103,11 +103,13 @@ def _naming(path: str, module: Any) -> Iterator[None]:
     except Inexact as error:
         name = f"{type(module).__name__}({module.extra_repr()})"
         place = f"module {path}, " if path else ""
-        raise InputError(f"cannot convert {place}{name}: {error}") from None
+        raise InputError(
+            f"cannot convert {place}{name}: {error}. trace_torch takes any module, as it is"
+        ) from None
 
 
 class _Converter:
-    """Converts modules in the order in which they run, keeping track of the data between them."""
+    """A walk over modules in the order in which they run, with the data between them."""
 
     def __init__(self, module: Any, example: Any) -> None:
         self.torch = sys.modules["torch"]

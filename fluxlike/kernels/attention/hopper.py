@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from fluxlike.core.arrays import is_fixed
 from fluxlike.kernels.attention import plain
 from fluxlike.kernels.attention.plain import Extras
-from fluxlike.kernels.reverse_only import completed
+from fluxlike.kernels.reverse_only import with_all_derivatives
 from fluxlike.runtime.backends import backend
 
 _FEWEST_SCORES = 1 << 22  # fewer would not repay the kernel's compilation
@@ -81,4 +81,6 @@ def attend(
     def formula(qkv: list, extras: Extras) -> jax.Array:
         return plain.attend(qkv[0], qkv[1], qkv[2], extras, causal, rate)
 
-    return completed(functools.partial(_kernel, causal, rate), formula)([q, k, v], extras)
+    return with_all_derivatives(functools.partial(_kernel, causal, rate), formula)(
+        [q, k, v], extras
+    )

@@ -31,6 +31,8 @@ Vectors = dict[str, Any]  # by name, a value for each query or each key: `(N, he
 
 
 class Settings(NamedTuple):
+    """What the kernel is built for, besides its shapes."""
+
     queries: int  # how many of the `L` positions have one, as a multiple of `TILE`
     scale: float  # of `q @ k.T`
     rate: float  # of dropout
@@ -85,7 +87,7 @@ def _add_product(total: jax.Array, a: jax.Array, b: Any) -> jax.Array:
     return pl.run_state(lambda sums: plgpu.wgmma(sums, narrow, b))(plgpu.ACC.init(total))
 
 
-class _Program:
+class _GridCell:
     """One place in the grid. It holds a tile of queries, or with `holds_keys` one of keys."""
 
     def __init__(self, settings: Settings, sides: Sides, scratch: tuple, holds_keys: bool) -> None:
@@ -178,7 +180,7 @@ class _Program:
 
 def _forward(settings: Settings, inputs: tuple, outputs: tuple, scratch: tuple) -> None:
     qkv, sides = inputs
-    program = _Program(settings, sides, scratch, False)
+    program = _GridCell(settings, sides, scratch, False)
     q, k, v = (program.matrix(qkv, third) for third in range(3))
     own, queries = program.hold(q), program.shared[0]
 
@@ -202,7 +204,7 @@ def _forward(settings: Settings, inputs: tuple, outputs: tuple, scratch: tuple) 
     program.store((log_sum, y, rounding), (program.shared_vector, *program.shared), places)
 
 
-def _half_of_gradient(program: _Program, qkv: Any, dy: Any, d_qkv: Any) -> None:
+def _half_of_gradient(program: _GridCell, qkv: Any, dy: Any, d_qkv: Any) -> None:
     """The gradient of a tile of queries, or with `holds_keys` that of the keys and values."""
     settings, holds_keys = program.settings, program.holds_keys
     queries = program.matrix(qkv), program.matrix(dy)
@@ -227,7 +229,9 @@ def _half_of_gradient(program: _Program, qkv: Any, dy: Any, d_qkv: Any) -> None:
 
 def _backward(settings: Settings, inputs: tuple, outputs: tuple, scratch: tuple) -> None:
     qkv, sides, dy = inputs
-    first, second = (_Program(settings, sides, scratch, holds_keys) for holds_keys in (False, True))
+    first, second = (
+        _GridCell(settings, sides, scratch, holds_keys) for holds_keys in (False, True)
+    )
     pl.when(first.start < settings.queries)(lambda: _half_of_gradient(first, qkv, dy, *outputs))
     _half_of_gradient(second, qkv, dy, *outputs)
 

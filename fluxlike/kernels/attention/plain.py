@@ -10,7 +10,7 @@ from fluxlike.kernels.precision import einsum
 
 
 class Extras(NamedTuple):
-    """Arrays of rank 4 that broadcast to `(N, heads, T, S)`, or None."""
+    """Attention's optional arrays, each of rank 4 and broadcasting to `(N, heads, T, S)`."""
 
     mask: jax.Array | None = None
     bias: jax.Array | None = None

@@ -24,7 +24,7 @@ from fluxlike.kernels.conv.forms import (
     spread_out,
     taps,
 )
-from fluxlike.kernels.reverse_only import completed
+from fluxlike.kernels.reverse_only import with_all_derivatives
 
 _WIDE = 32  # channels. XLA's convolution of fewer than half as many wastes most of its time
 _CACHED_VALUES = 1 << 19
@@ -196,4 +196,4 @@ def _with_gradient(form: Callable, weight_gradient: Callable, geometry: Geometry
 
     kernel = jax.custom_vjp(forward)
     kernel.defvjp(lambda inputs, _: (forward(inputs, []), inputs), backward)
-    return completed(kernel, forward)
+    return with_all_derivatives(kernel, forward)

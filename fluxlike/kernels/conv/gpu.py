@@ -24,7 +24,7 @@ from fluxlike.kernels.conv.forms import (
     plain,
     spread_out,
 )
-from fluxlike.kernels.reverse_only import completed
+from fluxlike.kernels.reverse_only import with_all_derivatives
 
 _MOST_PATCH_VALUES = 1 << 28
 
@@ -96,4 +96,4 @@ def _transposed(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Arra
 
     tuned = jax.custom_vjp(forward)
     tuned.defvjp(lambda inputs, _: (forward(inputs, []), inputs), backward)
-    return completed(tuned, forward)([x, weight], [])
+    return with_all_derivatives(tuned, forward)([x, weight], [])

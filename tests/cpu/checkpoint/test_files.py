@@ -177,7 +177,7 @@ def with_header(text):
         (b"PK\x03\x04" + bytes(50), "zip archive"),
         (b"just some text in a file", "not a fluxlike checkpoint"),
         (safetensors.numpy.save({"w": np.ones(1)}), "load_torch"),
-        (safetensors.numpy.save({}, {"fluxlike_version": "2"}), "newer format 2"),
+        (safetensors.numpy.save({}, {"fluxlike_version": "3"}), "newer format 3"),
         ((2**40).to_bytes(8, "little") + b"{}", "the limit is 33,554,432"),
         (with_header(b'{"a":' * 100_000), "nested too deeply"),
     ],
@@ -223,14 +223,14 @@ def mutate(document, rng):
 def test_fuzzed_metadata_with_a_valid_checksum_loads_or_is_a_checkpoint_error(
     path, name, monkeypatch
 ):
-    tensors, text = file.read(format_1.FOLDER / f"{name}.safetensors")
+    tensors, text, version = file.read(format_1.FOLDER / f"{name}.safetensors")
     rng, refused = random.Random(0), 0
     trainer = format_1.trainer()
     attempts = [lambda: fl.load(path), lambda: fl.load(path, like=trainer.model)]
     for turn in range(300):
         mutate(document := json.loads(text), rng)
         monkeypatch.setattr(
-            file, "read", lambda _, document=document: (tensors, json.dumps(document))
+            file, "read", lambda _, document=document: (tensors, json.dumps(document), version)
         )
         for attempt in attempts + [lambda: trainer.restore(path)] * (turn % 10 == 0):
             with contextlib.suppress(fl.CheckpointError):

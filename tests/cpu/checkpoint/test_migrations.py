@@ -5,7 +5,7 @@ import pytest
 import fluxlike as fl
 from fluxlike.kernels import dropping
 from tests.data import format_1, second_release
-from tests.helpers import assert_close
+from tests.helpers import ROOT, assert_close, assert_equal
 
 
 def test_a_model_in_format_1_still_opens_and_computes_the_same():
@@ -47,3 +47,15 @@ def test_a_trainer_with_an_average_that_the_second_release_saved_resumes():
     trainer.fit(format_1.loader())
     expected = fl.load(second_release.FOLDER / "results.safetensors")["resumed"]
     assert_close((trainer.model, trainer.ema_model), expected, 1e-4)
+
+
+def test_a_rebuild_of_attention_that_the_second_release_saved_opens():
+    like = fl.destructure(fl.MultiHeadAttention(8, heads=2))
+    flat, rebuild = fl.load(second_release.FOLDER / "rebuild.safetensors", like=like)
+    assert_equal(fl.destructure(rebuild(flat))[0], flat)
+
+
+@pytest.mark.parametrize("name", ["lora_llama", "normed", "gpt2"])
+def test_a_model_in_format_2_opens_and_computes_the_same(name):
+    model, x, expected = fl.load(ROOT / "tests/data/format_2.safetensors")[name]
+    assert_close(model(x), expected)

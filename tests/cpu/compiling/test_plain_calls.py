@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 import fluxlike as fl
+from fluxlike.compiling.plain_calls import compiled
+from fluxlike.core.names import KNOWN
 from fluxlike.runtime import transfer
 from tests.helpers import KEY, assert_close, assert_equal, compilations, randn, trained
 from tests.samples.blocks import ROWS
@@ -198,3 +200,11 @@ def test_an_output_does_not_share_a_numpy_inputs_memory(layer):
     outputs = [layer(memory[None, start : start + 32]) for start in range(16)]  # one is aligned
     memory[:] = 7
     assert np.unique(outputs) == [1]
+
+
+def test_every_built_in_layer_has_its_plain_calls_compiled():
+    mark = compiled(print).__code__
+    layers = [x for x in KNOWN.values() if isinstance(x, type) and issubclass(x, fl.Layer)]
+    calls = {x.__name__: vars(x)["__call__"] for x in layers if "__call__" in vars(x)}
+    plain = {name for name, call in calls.items() if call.__wrapped__.__code__ is not mark}
+    assert plain == {"TorchPart", "Unsized"}  # these only raise

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.kernels.reverse_only import completed
+from fluxlike.kernels.reverse_only import with_all_derivatives
 from tests.derivatives import assert_agree
 from tests.helpers import assert_close, randn
 
@@ -28,7 +28,7 @@ MASK = [np.array([True, False, True])]
 
 
 def test_a_reverse_only_kernel_gains_every_derivative():
-    forms = completed(reverse_only(), formula), formula
+    forms = with_all_derivatives(reverse_only(), formula), formula
     args = randn(3), randn(3, seed=1)
     tuned, reference = (lambda a, b, f=f: f([a, b], MASK) for f in forms)
     assert_agree(tuned, reference, args)
@@ -40,6 +40,6 @@ def test_ordinary_gradients_come_from_the_kernel_itself():
     x = randn(3)
     marked, reference = (
         jax.grad(lambda a, f=f: f([a, x], MASK).sum())(x)
-        for f in (completed(reverse_only(2.0), formula), formula)
+        for f in (with_all_derivatives(reverse_only(2.0), formula), formula)
     )
     assert_close(marked, 2 * reference)

@@ -235,3 +235,12 @@ def test_timms_arguments_are_refused_only_if_they_change_the_model(arguments, wo
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(fl.CheckpointError, match=words):
         fl.models.resnet(18, pretrained=tmp_path)
+
+
+def test_a_pretrained_gpt2_has_its_config_and_its_file_fits_a_new_one(tmp_path):
+    new = fl.models.gpt2(vocab=7, context=4, dim=4, depth=1, heads=2)
+    fl.models.save_pretrained(tmp_path, new, config={"eos_token_id": 3})
+    model = fl.models.gpt2(pretrained=tmp_path)
+    assert (model.config["eos_token_id"], model.config["n_embd"], new.config["n_embd"]) == (3, 4, 4)
+    fl.save(tmp_path / "file", model)
+    assert fl.load(tmp_path / "file", like=new).config == model.config

@@ -67,6 +67,7 @@ def write():
     for name, (model, x) in (models() | {"traced": (traced(), SEQUENCE)}).items():
         fl.save(FOLDER / f"{name}.safetensors", model)
         results[name] = model(x)
+    fl.save(FOLDER / "rebuild.safetensors", fl.destructure(fl.MultiHeadAttention(8, heads=2)))
     run = trainer()
     run.fit(loader(), steps=4)
     run.save(FOLDER / "trainer.safetensors")

@@ -28,7 +28,9 @@ def _in_range(index: jax.Array, count: Any, *, from_end: bool = False) -> jax.Ar
 
 
 def _poisoned(result: jax.Array, *answers: jax.Array | None) -> jax.Array:
-    return functools.reduce(value_checks.poison, answers, result) if is_inexact(result) else result
+    return (
+        functools.reduce(value_checks.nan_unless, answers, result) if is_inexact(result) else result
+    )
 
 
 @rule("_assert_async.msg")

@@ -18,6 +18,8 @@ Layout = Literal["plain", "image", "pointwise"]
 
 
 class Rule(NamedTuple):
+    """The function that computes an operator, and the layouts that it takes."""
+
     function: Callable[..., Any]
     layout: Layout
     draws: bool  # whether the function takes a `Uniform` before the operator's arguments

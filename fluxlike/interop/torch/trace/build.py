@@ -13,7 +13,7 @@ from fluxlike.core.errors import InputError, warn
 from fluxlike.core.layer import Layer, assemble
 from fluxlike.core.tree import join
 from fluxlike.interop.aten.layer import TorchModule, TorchPart
-from fluxlike.interop.aten.program import VERSION, Program
+from fluxlike.interop.aten.program import VERSION, TracedProgram
 from fluxlike.interop.torch.trace.capture import Capture, capture, doubled
 from fluxlike.interop.torch.trace.operators import type_name
 from fluxlike.interop.torch.trace.record import Recorder
@@ -144,7 +144,7 @@ class _Draft:
         recorded = Recorder(graph, self.aliases, self.data["constants"]).graph()
         if json.dumps(recorded) != json.dumps(self.data["test"]):
             self.data[mode] = recorded
-            program = Program(json.dumps(self.data))
+            program = TracedProgram(json.dumps(self.data))
             verify(program, getattr(program, mode), graph, self.arrays)
 
     def layer(self) -> TorchModule:

@@ -26,7 +26,7 @@ _MOST_TERMS = 60
 
 
 class _Rewriting(TorchFunctionMode):
-    """Changes some calls as the module makes them."""
+    """A mode of PyTorch's that changes some calls as the module makes them."""
 
     def __init__(self) -> None:
         super().__init__()

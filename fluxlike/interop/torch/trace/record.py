@@ -20,7 +20,7 @@ _BATCH_NORM = aten._native_batch_norm_legit_functional.default
 
 
 class Recorder:
-    """Writes one graph.
+    """A writer of one graph as JSON.
 
     Args:
         aliases: For the path of each array of the model, all the paths that it has.

@@ -31,7 +31,7 @@ def fixed_uniform(shape: tuple) -> jax.Array:
 
 
 class FixedDraws(TorchDispatchMode):
-    """Has PyTorch take its random values from our rules, and those from `fixed_uniform`."""
+    """A mode in which PyTorch draws by our rules, and those from `fixed_uniform`."""
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: tuple = (), kwargs: dict | None = None

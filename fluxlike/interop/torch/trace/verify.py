@@ -11,7 +11,7 @@ import torch
 
 from fluxlike.core.arrays import narrow
 from fluxlike.core.errors import warn
-from fluxlike.interop.aten.program import Graph, Program
+from fluxlike.interop.aten.program import Graph, TracedProgram
 from fluxlike.interop.aten.run import Run
 from fluxlike.interop.torch.trace.capture import Capture
 from fluxlike.interop.torch.trace.reference import (
@@ -29,7 +29,11 @@ _KINDS = {"outputs": "{}", "buffers": "the buffer {}", "gradients": "the gradien
 
 
 def _outcome(
-    program: Program, graph: Graph, capture: Capture, arrays: Mapping[str, Any], expected: Outcome
+    program: TracedProgram,
+    graph: Graph,
+    capture: Capture,
+    arrays: Mapping[str, Any],
+    expected: Outcome,
 ) -> Outcome:
     """What `reference` gives, from the graph. `arrays` has a tied array at each of its paths."""
     first = {id(array): path for path, array in reversed(list(arrays.items()))}
@@ -56,7 +60,9 @@ def _outcome(
     return Outcome(dict(zip(expected.outputs, results, strict=True)), buffers, gradients)
 
 
-def verify(program: Program, graph: Graph, capture: Capture, arrays: Mapping[str, Any]) -> None:
+def verify(
+    program: TracedProgram, graph: Graph, capture: Capture, arrays: Mapping[str, Any]
+) -> None:
     """Refuse a graph whose values, buffers or gradients are not the module's."""
     subject, floats = capture.subject, capture.subject.floats
     run = functools.partial(reference, subject, capture.training, capture.tensors)

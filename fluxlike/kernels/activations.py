@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from fluxlike.core.arrays import at_least_f32
 
 
-def lean(formula: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
+def recomputing(formula: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], jax.Array]:
     """An elementwise formula in float32, for half precision. Its gradient keeps only the input."""
 
     @jax.custom_jvp
