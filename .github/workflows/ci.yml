@@ -18,23 +18,34 @@ jobs:
           python-version: "3.11"
       - run: make lint docs check-wheel
 
-  # The GPU tests skip here, with their reason in the log.
+  # The GPU tests skip here, with their reason in the log. Python 3.11 gets no JAX after 0.10.
   test:
-    name: Python ${{ matrix.python }}, ${{ matrix.jax }} JAX
-    runs-on: ubuntu-latest
+    name: ${{ matrix.os }}, Python ${{ matrix.python }}, JAX ${{ matrix.jax }}
+    runs-on: ${{ matrix.os }}
+    continue-on-error: ${{ matrix.os != 'ubuntu-latest' }} # until they have passed once
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.11", "3.12", "3.13"]
-        jax: [oldest, newest]
+        include:
+          - { os: ubuntu-latest, python: "3.11", jax: "0.10.2" }
+          - { os: ubuntu-latest, python: "3.12", jax: "0.11.2" } # the one that has run on a GPU
+          - { os: ubuntu-latest, python: "3.13", jax: newest }
+          - { os: macos-latest, python: "3.13", jax: newest }
+          - { os: windows-latest, python: "3.13", jax: newest }
+    defaults:
+      run:
+        shell: bash
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: make test test-long
+      # What `make test test-long` runs. Windows has no make.
+      - run: python -m pip install --editable ".[test]" $PINS
         env:
-          PINS: ${{ matrix.jax == 'oldest' && 'jax==0.10.2 jaxlib==0.10.2' || '' }}
+          PINS: ${{ matrix.jax != 'newest' && format('jax=={0} jaxlib=={0}', matrix.jax) || '' }}
+      - run: python -m pytest -n auto --maxprocesses 4 --dist worksteal
+      - run: python -m pytest tests/long
 
   full:
     runs-on: ubuntu-latest
