@@ -207,4 +207,4 @@ def test_every_built_in_layer_has_its_plain_calls_compiled():
     layers = [x for x in KNOWN.values() if isinstance(x, type) and issubclass(x, fl.Layer)]
     calls = {x.__name__: vars(x)["__call__"] for x in layers if "__call__" in vars(x)}
     plain = {name for name, call in calls.items() if call.__wrapped__.__code__ is not mark}
-    assert plain == {"TorchPart", "Unsized"}  # these only raise
+    assert plain == {"TorchPart", "Unsized", "_Watched"}  # these compute nothing themselves
