@@ -6,9 +6,14 @@ PINS ?=
 ARGS ?=
 BIN := $(VENV)/bin
 
-# JAX's CUDA build goes in where there is an NVIDIA driver. CUDA 13 needs driver 580 and Turing.
-CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null \
-	| awk -F, 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? ",cuda" : ",cuda12" }')
+# JAX's CUDA build goes in where there is an NVIDIA driver. CUDA 13 needs driver 580 and Turing,
+# and CUDA 12 needs driver 525. The oldest drivers cannot be asked for compute_cap.
+SMI := nvidia-smi --format=csv,noheader --query-gpu=driver_version
+GPU := $(shell ($(SMI),compute_cap || $(SMI)) 2>/dev/null | grep -m 1 '^[0-9]')
+CUDA := $(shell echo '$(GPU)' \
+	| awk -F, '$$1 + 0 >= 525 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? ",cuda" : ",cuda12" }')
+NO_CUDA = Installing without CUDA: JAX needs NVIDIA driver 525 or later, and this one is \
+	$(shell echo '$(GPU)' | cut -d, -f1). To use the GPU, update the driver and delete $(VENV).
 
 .PHONY: demo test test-gpu test-long test-full test-all lint docs bench check-wheel
 .PRECIOUS: $(VENV)/.has-%
@@ -52,5 +57,6 @@ $(VENV)/.made:
 	@touch $@
 
 $(VENV)/.has-%: pyproject.toml $(VENV)/.made
+	$(if $(GPU),$(if $(CUDA),,$(info $(NO_CUDA))))
 	$(BIN)/python -m pip install --quiet --editable ".[$*$(CUDA)]" $(PINS)
 	@touch $@
