@@ -1,6 +1,7 @@
 """`generate`: continuing texts in one compiled loop."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -19,12 +20,13 @@ from fluxlike.inference.predict import placement_of
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import host_or_jax
 from fluxlike.layers import Dense
-from fluxlike.models.family import Configured
+from fluxlike.models.family import Configured, config_of
 from fluxlike.models.transformer import LanguageModel
 from fluxlike.runtime import tuning
 from fluxlike.runtime.seeding import checked_key, raw_key
 
 _SMALLEST_BUCKET = 16
+_ROUNDING = 1e-6  # of a float32 sum of probabilities, which may fall just short of `top_p`
 
 
 class _Job(NamedTuple):
@@ -116,7 +118,8 @@ class _Loop:
         logits, tokens = jax.lax.top_k(logits, min(self.top_k or vocab, vocab))
         if self.nucleus:
             shares = jax.nn.softmax(logits)
-            logits = jnp.where(shares.cumsum(-1) - shares <= job.top_p, logits, -jnp.inf)
+            needed = shares.cumsum(-1) - shares < job.top_p - _ROUNDING
+            logits = jnp.where(needed.at[:, 0].set(True), logits, -jnp.inf)
         return jnp.take_along_axis(tokens, jax.random.categorical(key, logits)[:, None], 1)[:, 0]
 
 
@@ -154,16 +157,30 @@ def _tokens(value: Any, name: str) -> np.ndarray:
     return array.astype(np.int32).ravel()
 
 
+def _padding_tokens(model: Configured) -> list[int]:
+    """The model's padding token, or else its end tokens, with which Transformers pads."""
+    config = config_of(model)
+    for name in ("pad_token_id", "eos_token_id"):
+        stated = [config.get(name), config.get("_generation", {}).get(name)]
+        tokens = [x for value in stated for x in (value if isinstance(value, list) else [value])]
+        if tokens := [x for x in tokens if isinstance(x, int) and x >= 0]:
+            return tokens
+    return []
+
+
 def _warn_of_padding(model: Any, rows: list[np.ndarray]) -> None:
-    config = model.config if isinstance(model, Configured) else {}
-    pad = config.get("pad_token_id", config.get("eos_token_id"))
-    if len(rows) > 1 and len(set(map(len, rows))) == 1:
-        for index, row in enumerate(rows):
-            if [pad, pad] in (row[:2].tolist(), row[-2:].tolist()):
-                warn(
-                    f"prompt {index} seems padded with {pad}, which is read as text. Tokenize "
-                    "without padding: prompts may have any lengths"
-                )
+    if not isinstance(model, Configured) or len(rows) < 2 or len(set(map(len, rows))) > 1:
+        return
+    batch = np.stack(rows)
+    for pad, inward in itertools.product(_padding_tokens(model), (batch, batch[:, ::-1])):
+        # One such token on every prompt is a mark of its start or its end.
+        counts = np.cumprod(inward == pad, 1).sum(1)
+        if counts.max() > counts.min() or counts.max() > 1:
+            warn(
+                f"prompt {counts.argmax()} seems padded with {pad}, which is read as text. "
+                "Tokenize without padding: prompts may have any lengths"
+            )
+            return
 
 
 def _layout(model: Any, rows: list[np.ndarray], count: int) -> tuple[int, Any, Any, np.ndarray]:
@@ -210,7 +227,8 @@ def generate(
             whose `decode(tokens, state)` gives `(N, T, vocab)` logits and the next state.
         prompts: Lists of tokens, of any lengths and without padding.
         count: The most new tokens for a prompt.
-        temperature: Divides the logits before a token is drawn. At 0 the likeliest is taken.
+        temperature: Divides the logits before a token is drawn. At 0 the likeliest is taken, and
+            `top_k` or `top_p` is an error.
         top_k: Draws from only this many of the likeliest tokens. None keeps them all.
         top_p: Draws from only the fewest of the likeliest tokens that together have this share of
             the probability. It applies after `temperature` and `top_k`. None keeps them all.
@@ -240,7 +258,10 @@ def generate(
     top_k = None if top_k is None else checks.integer("top_k", top_k)
     share = 1.0 if top_p is None else checks.real("top_p", top_p, 0, 1)
     if not samples and (top_k not in (None, 1) or share < 1):
-        warn("top_k and top_p change nothing at temperature=0; to sample, pass temperature=1")
+        raise InputError(
+            "top_k and top_p limit a draw, and temperature=0 takes the likeliest token without "
+            "one. To sample, pass temperature=1; otherwise leave them out"
+        )
     if isinstance(stop, str):
         raise InputTypeError(f"stop must be tokens, such as tokenizer.token_to_id({stop!r})")
     stops = _tokens([] if stop is None else list(stop) if isinstance(stop, set) else stop, "stop")

@@ -59,6 +59,21 @@ def test_sampling_is_temperature_then_top_k_then_top_p(options, weights):
     assert shares == pytest.approx(np.divide(weights, sum(weights)), abs=0.02)
 
 
+@pytest.mark.parametrize(
+    ("shares", "top_p", "count"),
+    [
+        ([0.5, 0.25, 0.125, 0.125], 0.75, 2),
+        ([0.5, 0.25, 0.125, 0.125], 0.5, 1),
+        ([0.5, 0.25, 0.125, 0.125], 0.7501, 3),
+        ([0.4, 0.3, 0.2, 0.1], 0.7, 2),
+        ([0.4, 0.3, 0.2, 0.1], 0.9, 3),
+    ],
+)
+def test_top_p_keeps_no_token_after_those_that_reach_it(shares, top_p, count):
+    (row,) = fl.generate(Dice(shares), [[0]], 200, temperature=1, top_p=top_p, key=KEY)
+    assert set(row) == set(range(count))
+
+
 def test_a_key_or_the_seed_decides_the_draws():
     def draw(**key):
         return fl.generate(dice, [[0], [0]], 20, temperature=1, **key)
@@ -131,6 +146,8 @@ def test_adapters_stacks_and_meshes_change_no_token(axes):
         ([[1], [2, 19]], {}, "index 19 .* out of range"),
         ([[1]], {"stop": "."}, "token_to_id"),
         ([[1]], {"stop": [[1, 2]]}, "not sequences"),
+        ([[1]], {"top_p": 0.9}, "pass temperature=1"),
+        ([[1]], {"top_k": 2}, "pass temperature=1"),
         ([[1]], {"temperature": -1}, "temperature"),
         ([[1]], {"temperature": 1, "top_p": 1.5}, "top_p"),
     ],
@@ -143,16 +160,26 @@ def test_a_mistake_is_named(prompts, options, message):
 def test_what_would_give_meaningless_tokens_is_reported():
     with pytest.raises(ValueError, match="not finite"):
         fl.generate(Dice([1, -1.0]), [[0]], 2)
-    with pytest.warns(UserWarning, match="temperature=1"):
-        fl.generate(Dice([1.0]), [[0]], 2, top_p=0.9)
     with pytest.raises(TypeError, match=r"cache.*decode.*Dense"):
         fl.generate(fl.Dense(2, 2), [[0]], 2)
 
 
-def test_a_tokenizers_padded_batch_gives_a_warning(tmp_path):
-    fl.models.save_pretrained(tmp_path, fl.models.gpt2(**SIZES), config={"eos_token_id": 5})
-    with pytest.warns(UserWarning, match="prompt 1 seems padded with 5"):
-        fl.generate(fl.models.from_pretrained(tmp_path), np.array([[1, 2, 3], [4, 5, 5]]), 1)
+@pytest.mark.parametrize(
+    "tokens",
+    [
+        {"eos_token_id": 5},
+        {"eos_token_id": 5, "pad_token_id": None},
+        {"eos_token_id": [6, 5], "pad_token_id": -1},
+        {"eos_token_id": 1, "pad_token_id": 5},
+    ],
+)
+def test_a_tokenizers_padded_batch_gives_a_warning(tokens, tmp_path):
+    fl.models.save_pretrained(tmp_path, fl.models.gpt2(**SIZES), config=tokens)
+    model = fl.models.from_pretrained(tmp_path)
+    for padded in ([4, 5, 5], [4, 4, 5], [5, 4, 4]):
+        with pytest.warns(UserWarning, match="prompt 1 seems padded with 5"):
+            fl.generate(model, np.array([[1, 2, 3], padded]), 1)
+    fl.generate(model, [[5, 2, 3], [5, 4, 4]], 1)  # a start token is no padding
 
 
 def test_gpt2_takes_padding_on_the_left():
