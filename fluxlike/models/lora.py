@@ -106,7 +106,10 @@ def _chosen(model: Any, globs: Sequence[str], trained: Sequence[str]) -> list[st
         if obstacle := _obstacle(path, layers):
             if globs:
                 raise InputError(f"{path} cannot be adapted, as it {obstacle}")
-            warn(f"{path} is frozen without an adapter, as it {obstacle}")
+            warn(
+                f"{path} is frozen without an adapter, as it {obstacle}. To train it in full, name "
+                "it in train="
+            )
             chosen.remove(path)
     if not chosen:
         raise InputError("the model has no Dense to adapt that is not tied, or trained in full")
