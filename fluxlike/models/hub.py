@@ -1,7 +1,5 @@
 """A published model's files, from the Hugging Face Hub or from a folder laid out like it."""
 
-import contextlib
-import dataclasses
 import json
 import os
 import re
@@ -11,68 +9,102 @@ from typing import Any
 from fluxlike.core.errors import CheckpointError, InputError, InputTypeError, warn
 from fluxlike.interop.tensor_files import Tensor, tensors_in
 from fluxlike.models.config import Config
-from fluxlike.runtime.environment import optional
+from fluxlike.models.snapshot import Snapshot
 
 Source = str | os.PathLike[str]
 
 _HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
-_INDEX = "model.safetensors.index.json"
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER, GENERATION = "adapter_config.json", "generation_config.json"
 # These say where a file came from, and nothing of its model.
 _PROVENANCE = ("transformers_version", "dtype", "torch_dtype", "auto_map")
 
 
-@dataclasses.dataclass(frozen=True)
 class Repository:
-    """A folder, or a name on the Hub, whose files are fetched only as they are needed."""
+    """A folder, or one commit on the Hub, whose files are fetched only as they are needed."""
 
-    source: Source
-    revision: str | None = None
-
-    def __str__(self) -> str:
-        return os.fspath(self.source)
-
-    def _file(self, name: str) -> Path | None:
-        """One of the files on this machine, or None if the model has no such file."""
-        source = self.source
+    def __init__(self, source: Source, revision: str | None = None) -> None:
         if not isinstance(source, str | os.PathLike):
             raise InputTypeError(
                 "a pretrained model is a folder or a Hugging Face name, such as "
                 f"'timm/resnet18.a1_in1k' or 'openai-community/gpt2'; got {source!r:.60}"
             )
-        if (folder := Path(source).expanduser()).is_dir():
-            if self.revision is not None:
+        self._name, self._folder = os.fspath(source), Path(source).expanduser()
+        self._snapshot = None
+        if self._folder.is_dir():
+            if revision is not None:
                 raise InputError(f"{source} is a folder, which has no revisions; leave that out")
-            return folder / name if (folder / name).is_file() else None
-        if folder.exists() or not isinstance(source, str) or not re.fullmatch(_HUB_NAME, source):
+        elif (
+            isinstance(source, str)
+            and re.fullmatch(_HUB_NAME, source)
+            and not self._folder.exists()
+        ):
+            self._snapshot = Snapshot(source, revision)
+        else:
             raise FileNotFoundError(
                 f"{source} is not a folder. Give one that holds config.json and "
                 "model.safetensors, or a Hugging Face name"
             )
-        hub = optional("huggingface_hub", "hub")
-        try:
-            return Path(hub.hf_hub_download(source, name, revision=self.revision))
-        except hub.errors.LocalEntryNotFoundError:  # the Hub is out of reach, as its message says
-            raise
-        except hub.errors.EntryNotFoundError:
-            return None
 
-    def _json(self, name: str) -> dict[str, Any] | None:
-        if (path := self._file(name)) is None:
-            return None
+    def __str__(self) -> str:
+        return self._name
+
+    def _file(self, name: str) -> Path | None:
+        """One of the files on this machine, or None if the model has no such file."""
+        if self._snapshot:
+            return self._snapshot.file(name)
+        return self._folder / name if (self._folder / name).is_file() else None
+
+    def _optional_file(self, name: str) -> Path | None:
+        """As in Transformers, cached weights load without a file that is out of reach."""
+        if hub := self._snapshot:
+            return hub.optional_file(name, insist=not (hub.holds(_WHOLE) or hub.holds(_INDEX)))
+        return self._file(name)
+
+    def _to_edit(self) -> str:
+        """How advice to change a file starts, since the Hub's own cannot be changed."""
+        if not self._snapshot:
+            return "In that folder"
+        return f"In a copy from huggingface_hub.snapshot_download({self._name!r}, local_dir='copy')"
+
+    def _adapter_refusal(self) -> CheckpointError:
+        first, adapter = "", self._name
+        if self._file("config.json"):  # peft cannot merge into a base that came with the adapter
+            adapter = "adapter"
+            first = (
+                f" {self._to_edit()}, only the base model may stay: move adapter_* to 'adapter'."
+            )
+        return CheckpointError(
+            f"{self} has a peft adapter ({ADAPTER}), which fluxlike does not apply.{first} To "
+            "merge the two, load the base model with Transformers, run peft.PeftModel."
+            f"from_pretrained(base, {adapter!r}).merge_and_unload().save_pretrained('merged'), "
+            "and load 'merged'"
+        )
+
+    def _json(self, path: Path) -> dict[str, Any]:
         try:
-            return dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError, RecursionError) as error:
-            raise CheckpointError(f"{path} is damaged ({error}); fetch it again") from None
+            fields = json.loads(path.read_bytes())
+        except json.JSONDecodeError as error:
+            problem = _mistake(error)
+        except (ValueError, RecursionError) as error:
+            problem = str(error)
+        else:
+            if isinstance(fields, dict):
+                return fields
+            problem = "it must be one object, in braces"
+        raise CheckpointError(f"{path} is not valid JSON: {problem}. {self._to_edit()}, correct it")
 
     def config(self) -> Config:
         """Without private fields, which Transformers makes anew."""
-        if (fields := self._json("config.json")) is None:
+        if self._optional_file(ADAPTER):
+            raise self._adapter_refusal()
+        if (path := self._file("config.json")) is None:
             raise CheckpointError(f"{self} has no config.json, which gives the model's sizes")
-        config = Config(Config(fields).public(), str(self))
+        config = Config(Config(self._json(path)).public(), str(self))
         config.require(
             "stored as plain weights",
             quantization_config=[None, {}],
-            transformers_weights=[None, "model.safetensors", _INDEX],
+            transformers_weights=[None, _WHOLE, _INDEX],
             pruned_heads=[{}, None],
             per_layer_config=[None, {}],
         )
@@ -84,29 +116,20 @@ class Repository:
         return config.without(*_PROVENANCE)
 
     def generation(self) -> dict[str, Any] | None:
-        """The settings for Transformers' `generate`, if there are any within reach."""
-        with contextlib.suppress(FileNotFoundError):
-            return self._json("generation_config.json")
-        return None
+        """The settings for Transformers' `generate`, if there are any."""
+        path = self._optional_file(GENERATION)
+        return self._json(path) if path else None
 
     def files(self) -> list[Path]:
         """The one file of weights, or its shards."""
-        offline = None
-        try:
-            if whole := self._file("model.safetensors"):
-                return [whole]
-        except FileNotFoundError as error:  # out of the Hub's reach, the cache may hold shards
-            offline = error
-        try:
-            index = self._json(_INDEX)
-        except FileNotFoundError as error:
-            raise offline or error from None
-        if index is None:
+        if whole := self._optional_file(_WHOLE):
+            return [whole]
+        if (index := self._file(_INDEX)) is None:
             raise CheckpointError(
                 f"{self} lacks model.safetensors. Other formats are not read, since a pickle can "
                 "run code; save the model again with Transformers' save_pretrained"
             )
-        names = index.get("weight_map")
+        names = self._json(index).get("weight_map")
         if not isinstance(names, dict) or any(Path(str(x)).name != x for x in names.values()):
             raise CheckpointError(f"{_INDEX} of {self} must give a file beside it for each tensor")
         return [self._shard(name) for name in sorted(set(names.values()))]
@@ -118,3 +141,13 @@ class Repository:
 
     def tensors(self) -> list[Tensor]:
         return [tensor for path in self.files() for tensor in tensors_in(path)]
+
+
+def _mistake(error: json.JSONDecodeError) -> str:
+    """What is wrong and where. Python before 3.13 blames the bracket after a spare comma."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if before.endswith(",") and after.startswith(("}", "]")):
+        error = json.JSONDecodeError("Illegal trailing comma", error.doc, len(before) - 1)
+    near = error.doc.split("\n")[error.lineno - 1][max(error.colno - 40, 0) : error.colno + 20]
+    what = error.msg.removesuffix(" at")
+    return f"{what} at line {error.lineno}, column {error.colno}, near {near.strip()!r}"
