@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -111,15 +112,24 @@ class Config:
         """What follows `name` in the architecture: one of `tasks`, by default the first."""
         found = self.get("architectures") or [name + tasks[0]]
         options = [name + task for task in tasks]
-        if not isinstance(found, list) or found[0] not in options:
-            raise self.refusal("architectures", f"fluxlike has only {', '.join(options)}")
-        return tasks[options.index(found[0])]
+        for task, option in zip(tasks, options, strict=True):
+            # Older files have other capitals, as in LLaMAForCausalLM.
+            if isinstance(found, list) and str(found[0]).lower() == option.lower():
+                return task
+        raise self.refusal("architectures", f"fluxlike has only {', '.join(options)}")
+
+    def labels(self) -> dict[int, str]:
+        """The classes' names by number, in order, as Transformers reads them."""
+        given = self.get("id2label", {})
+        if not isinstance(given, dict) or not all(re.fullmatch(r"-?\d+", key) for key in given):
+            raise self.refusal("id2label", "it must map numbers to names, as {0: 'no', 1: 'yes'}")
+        count = self.integer("num_labels", len(given) or 2, least=0)
+        if count != len(given):
+            return {index: f"LABEL_{index}" for index in range(count)}
+        return {int(key): given[key] for key in sorted(given, key=int)}
 
     def classes(self) -> int:
-        labels = self.get("id2label", {"0": "", "1": ""})
-        if not isinstance(labels, dict):
-            raise self.refusal("id2label", "it must give a name for each class")
-        return self.integer("num_labels", len(labels))
+        return self.integer("num_labels", len(self.labels()))
 
     def with_classes(self, count: int) -> "Config":
         """For a new classifier, whose classes have no names yet."""

@@ -3,6 +3,7 @@
 import abc
 import json
 import math
+import re
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar
@@ -19,9 +20,19 @@ from fluxlike.layers.initialisers import Init, Initialiser, param, truncated_nor
 from fluxlike.models.config import Config
 from fluxlike.models.hub import Repository, Source
 from fluxlike.models.tables import Table
+from fluxlike.models.transformer import LanguageModel
 
 # Traced, these zeros take no memory.
 _BLANK = Initialiser(lambda draws, shape: jnp.zeros(shape))
+
+
+class _Labels(dict[int, str]):
+    """The classes' names by number. A number as text, as `config.json` has it, finds one too."""
+
+    def __missing__(self, key: Any) -> str:
+        if isinstance(key, str) and key.isdecimal():
+            return self[int(key)]
+        raise KeyError(key)
 
 
 class Configured(Layer):
@@ -32,7 +43,11 @@ class Configured(Layer):
     @property
     def config(self) -> Mapping[str, Any]:
         """The fields of its `config.json`, such as `id2label` and `eos_token_id`, to read."""
-        return MappingProxyType(config_of(self).public())
+        config = config_of(self)
+        # Transformers leaves the default names of two classes out of its files.
+        if config.get("id2label") or getattr(self, "head", None) is not None:
+            config = config.updated(id2label=_Labels(config.labels()))
+        return MappingProxyType(config.public())
 
 
 def config_of(model: Configured) -> Config:
@@ -65,6 +80,13 @@ class Family(abc.ABC):
 
     @abc.abstractmethod
     def table(self, config: Config) -> Table: ...
+
+    def type_of(self, config: Config) -> str | None:
+        """The `model_type` of the class that a config names, if that is of this family."""
+        names = config.get("architectures")
+        name = str(names[0]) if names and isinstance(names, list) else ""
+        stem = re.sub(r"(For[A-Z]\w*|(LMHead)?Model)$", "", name).lower()
+        return next((kind for kind in self.types if kind.replace("-", "") == stem), None)
 
     def fitted(self, config: Config, tensors: dict[str, Tensor]) -> Config:
         """The config with what only the files show. It may take out tensors that it has read."""
@@ -114,6 +136,8 @@ class Family(abc.ABC):
             **{self.sizes[k]: x for k, x in sizes.items()},
         }
         config = repository.config() if repository else Config(fields)
+        if config.get("model_type") is None:  # the caller has named the family
+            config = config.updated(model_type=self.type_of(config) or self.types[0])
         config.require(f"a {self.model.__name__}", model_type=list(self.types))
         config = self.settled(config)
         for name, size in sizes.items():
@@ -144,6 +168,8 @@ class Family(abc.ABC):
 
     def load(self, repository: Repository, config: Config, dtype: Any, **head: Any) -> Any:
         """The model of a settled config, filled from the files one tensor at a time."""
+        if issubclass(self.model, LanguageModel):
+            config = config.updated(_generation=repository.generation())
         own, config = config, self._with_head(config, **head)
         has_new_head, table = config is not own, self.table(config)
         tensors = table.by_key(repository.tensors())

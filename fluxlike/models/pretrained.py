@@ -20,7 +20,7 @@ from fluxlike.editing.casts import cast_arrays
 from fluxlike.models.bert_family import BertFamily
 from fluxlike.models.config import Config
 from fluxlike.models.gpt_family import GPT2Family
-from fluxlike.models.hub import Repository, Source
+from fluxlike.models.hub import ADAPTER, GENERATION, Repository, Source
 from fluxlike.models.llama_family import LlamaFamily
 from fluxlike.models.lora import LoRA
 from fluxlike.models.resnet_family import depth_of, pretrained_resnet
@@ -72,10 +72,10 @@ def from_pretrained(
         )
     repository = Repository(name_or_folder, revision)
     config = repository.config()
+    if config.get("model_type") is None and config.get("architecture") is None:  # timm's field
+        config = config.updated(model_type=_unstated_type(repository, config))
     for family in _FAMILIES:
         if config.get("model_type") in family.types:
-            if issubclass(family.model, LanguageModel):
-                config = config.updated(_generation=repository.generation())
             return family.load(repository, family.settled(config), dtype, classes=classes)
     if (depth := depth_of(config)) is None:
         known = ", ".join(kind for family in _FAMILIES for kind in family.types)
@@ -88,12 +88,28 @@ def from_pretrained(
     return form.build(cast_arrays(arrays, form, dtype))
 
 
+def _unstated_type(repository: Repository, config: Config) -> str:
+    """The `model_type` of a config from before that field, if its class or its tensors say it."""
+    for family in _FAMILIES:
+        if kind := family.type_of(config):
+            return kind
+    if config.get("type_vocab_size") and any(
+        tensor.key.startswith("bert.") for tensor in repository.tensors()
+    ):
+        return "bert"
+    raise CheckpointError(
+        f"the config of {repository} has no model_type, which names its family. Name it yourself, "
+        f"as in fluxlike.models.bert(pretrained={str(repository)!r}), or with vit, gpt2 or llama"
+    )
+
+
 @public
 def save_pretrained(folder: Source, model: Any, *, config: Mapping[str, Any] | None = None) -> None:
     """Write a model as `config.json` and `model.safetensors`, for Transformers' `from_pretrained`.
 
     The weights keep their type. The tokenizer is not written; its own `save_pretrained` does that.
-    A language model from `from_pretrained` also gets its `generation_config.json` back.
+    A pretrained language model gets its `generation_config.json` back, with any tokens that
+    `config` gives. One that another model left in the folder is replaced.
 
     Args:
         folder: Where to write the files. It is made if need be, and its other files stay.
@@ -116,11 +132,18 @@ def save_pretrained(folder: Source, model: Any, *, config: Mapping[str, Any] | N
         )
     if any(isinstance(layer, LoRA) for layer in layers_in(model).values()):
         raise InputError("the model has adapters; save merge_lora(model)")
-    model = unwrapped(model)
+    if ((folder := Path(folder).expanduser()) / ADAPTER).exists():
+        raise CheckpointError(
+            f"{folder} has a peft adapter ({ADAPTER}), which Transformers would apply to this "
+            "model. Save to another folder"
+        )
+    model, given = unwrapped(model), _as_in_a_file(config)
     arrays, form = transfer.concrete(model, "save", error=CheckpointError)
-    given = json.loads(json.dumps(dict(config or {})))  # as a file would hold them
-    own = _with_own_classes(family.describe(model), arrays, form).updated(**given)
-    shapes, expected = family.outline(family.settled(own))
+    own = _with_own_classes(family.describe(model), arrays, form)
+    own = (own.without("num_labels") if given.get("id2label") else own).updated(**given)
+    settled = family.settled(own)
+    _check_obeyed(given, settled)
+    shapes, expected = family.outline(settled)
     _check_same(_outline(arrays, form), _outline(shapes, expected))
     dtype = functools.reduce(jnp.promote_types, [array.dtype for array in arrays])
     table, on_host = family.table(own), transfer.fetch(arrays)
@@ -132,13 +155,42 @@ def save_pretrained(folder: Source, model: Any, *, config: Mapping[str, Any] | N
         for key, entry in table.entries(arrays, form).items()
     }
     fields = own.public() | {"dtype": dtype.name, "torch_dtype": dtype.name}
-    if "id2label" in given:
-        fields["label2id"] = {name: int(index) for index, name in given["id2label"].items()}
+    if own.get("id2label"):
+        fields["id2label"] = own.labels()  # numbers, so that 10 is not sorted before 2
+    if given.get("id2label"):
+        fields["label2id"] = {name: index for index, name in own.labels().items()}
     documents = {"config.json": fields}
-    if generation := own.get("_generation"):
-        tokens = {name: x for name, x in given.items() if name.endswith("_token_id")}
-        documents["generation_config.json"] = generation | tokens
-    _write(Path(folder), tensors, documents)
+    if isinstance(model, LanguageModel) and (
+        own.get("_generation") or (folder / GENERATION).exists()
+    ):
+        documents[GENERATION] = _generation(own, given)
+    _write(folder, tensors, documents)
+
+
+def _as_in_a_file(config: Mapping[str, Any] | None) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(dict(config or {})))
+    except (TypeError, ValueError) as error:
+        raise InputTypeError(
+            f"config must be a dict that JSON can hold ({error}); convert arrays and NumPy's "
+            "numbers with .tolist()"
+        ) from None
+
+
+def _check_obeyed(given: dict[str, Any], settled: Config) -> None:
+    """Refuse a field that loses to its other spelling, which only some readers prefer."""
+    for name, value in given.items():
+        if not isinstance(value, dict) and (own := settled.fields.get(name, value)) != value:
+            raise CheckpointError(
+                f"config gives {name}={value!r}, where the model has {own!r}; leave {name} out"
+            )
+
+
+def _generation(config: Config, given: dict[str, Any]) -> dict[str, Any]:
+    """The model's own `generation_config.json`, which Transformers prefers to `config.json`."""
+    tokens = {name: x for name, x in config.fields.items() if name.endswith("_token_id")}
+    own = config.get("_generation") or tokens
+    return own | {name: x for name, x in given.items() if name in own or name in tokens}
 
 
 def _with_own_classes(config: Config, arrays: list[Any], form: Form) -> Config:
@@ -170,7 +222,6 @@ def _check_same(own: dict[str, str], expected: dict[str, str]) -> None:
 
 def _write(folder: Path, tensors: dict[str, Any], documents: dict[str, Any]) -> None:
     """Earlier files are replaced only once all the new ones are whole."""
-    folder = folder.expanduser()
     with files.drafts(folder) as drafts:
         files.write_tensors(drafts / "model.safetensors", tensors, {"format": "pt"})
         for name, fields in documents.items():

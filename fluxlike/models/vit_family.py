@@ -206,7 +206,11 @@ class ViTFamily(Family):
         return config.updated(_pooler=has_pooler)
 
     def describe(self, model: Any) -> Config:
-        return config_of(model).updated(num_hidden_layers=len(model.blocks))
+        config = config_of(model)
+        if config.get("num_hidden_layers") != len(model.blocks):
+            # These name blocks by number. Without them, Transformers' backbone gives the last.
+            config = config.without("stage_names", "out_features", "out_indices")
+        return config.updated(num_hidden_layers=len(model.blocks))
 
 
 @public

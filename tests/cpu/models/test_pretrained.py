@@ -67,15 +67,114 @@ def test_fields_that_transformers_ignores_are_ignored_and_written_back(tmp_path)
     assert from_pretrained(tmp_path).config["eos_token_id"] == [2, 3]
 
 
+@pytest.mark.parametrize("by_family", [False, True])
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_special_tokens_and_generation_settings_go_back(name, tmp_path):
+def test_special_tokens_and_generation_settings_go_back(name, by_family, tmp_path):
     saved(tmp_path, name, eos_token_id=7)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
-    save_pretrained(tmp_path / "back", from_pretrained(tmp_path), config={"pad_token_id": 1})
+    model = (
+        getattr(fl.models, name)(pretrained=tmp_path) if by_family else from_pretrained(tmp_path)
+    )
+    save_pretrained(tmp_path / "back", model, config={"pad_token_id": 1})
     config = from_pretrained(tmp_path / "back").config
     assert (config["eos_token_id"], config["pad_token_id"]) == (7, 1)
     generation = json.loads((tmp_path / "back/generation_config.json").read_text())
     assert generation == {"eos_token_id": [7, 8], "pad_token_id": 1}
+
+
+def test_the_generation_settings_in_a_used_folder_never_win(tmp_path):
+    new, path = saved(tmp_path), tmp_path / "generation_config.json"
+    path.write_text('{"eos_token_id": [7, 8], "top_k": 2}')
+    save_pretrained(tmp_path, from_pretrained(tmp_path), config={"eos_token_id": 3, "top_k": 5})
+    assert json.loads(path.read_text()) == {"eos_token_id": 3, "top_k": 5}
+    save_pretrained(tmp_path, new, config={"eos_token_id": 4})
+    assert json.loads(path.read_text()) == {"eos_token_id": 4}
+    save_pretrained(tmp_path, new)
+    assert json.loads(path.read_text()) == {}
+
+
+def test_a_folder_with_a_peft_adapter_is_neither_read_nor_written(tmp_path):
+    model = saved(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    for load in (from_pretrained, lambda x: fl.models.llama(pretrained=x)):
+        with pytest.raises(fl.CheckpointError, match=r"adapter_config\.json.*merge_and_unload"):
+            load(tmp_path)
+    with pytest.raises(fl.CheckpointError, match=r"adapter_config\.json.*another folder"):
+        save_pretrained(tmp_path, model)
+
+
+def test_classes_are_named_by_number_and_in_order(tmp_path):
+    names = dict(enumerate("abcdefghijkl"))
+    save_pretrained(
+        tmp_path, fl.models.bert(vocab=9, classes=12, **SIZES), config={"id2label": names}
+    )
+    labels = from_pretrained(tmp_path).config["id2label"]
+    assert list(labels.items()) == list(names.items()) and labels["1"] == "b"
+    written = json.loads((tmp_path / "config.json").read_text())["id2label"]
+    assert list(written.values()) == list(names.values())
+
+
+@pytest.mark.parametrize(("count", "stated"), [(2, {}), (3, {"num_labels": 3})])
+def test_classes_with_no_names_have_transformers_own_until_they_are_named(count, stated, tmp_path):
+    save_pretrained(tmp_path, fl.models.bert(vocab=9, classes=count, **SIZES))
+    config = json.loads((path := tmp_path / "config.json").read_text())
+    path.write_text(json.dumps(config | {"id2label": None} | stated))
+    model = from_pretrained(tmp_path)
+    assert model.config["id2label"] == {index: f"LABEL_{index}" for index in range(count)}
+    with pytest.raises(fl.CheckpointError, match="classifier"):
+        save_pretrained(tmp_path, model, config={"id2label": {0: "alone"}})
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"id2label": {"no": 0, "yes": 1}}, "must map numbers to names"),
+        ({"id2label": ["no", "yes"]}, "must map numbers to names"),
+        ({"eos_token_id": np.int64(3)}, "tolist"),
+        ({"rope_theta": 5}, "rope_theta=5, where the model has 10000"),
+    ],
+)
+def test_a_field_that_would_not_be_read_as_given_is_not_saved(fields, message, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=message):
+        save_pretrained(tmp_path, fl.models.llama(vocab=9, **SIZES), config=fields)
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_architecture_may_have_other_capitals(tmp_path):
+    model = saved(tmp_path, architectures=["LLaMAForCausalLM"])
+    assert_equal(loaded := from_pretrained(tmp_path), model)
+    assert loaded.config["architectures"] == ["LlamaForCausalLM"]
+
+
+@pytest.mark.parametrize("name", OWN)
+def test_the_architecture_stands_in_for_a_missing_model_type(name, tmp_path):
+    model = saved(tmp_path, name, model_type=None)
+    assert_equal(from_pretrained(tmp_path), model)
+
+
+def test_a_config_that_names_no_family_needs_the_caller_or_the_tensors_to_name_it(tmp_path):
+    model = saved(tmp_path, "bert", model_type=None, architectures=None)
+    with pytest.raises(fl.CheckpointError, match=r"no model_type.*bert\(pretrained="):
+        from_pretrained(tmp_path)
+    assert_equal(fl.models.bert(pretrained=tmp_path), model)
+    tensors = load_file(path := tmp_path / "model.safetensors")
+    save_file({f"bert.{key}": x for key, x in tensors.items()}, path)
+    assert_equal(from_pretrained(tmp_path), model)
+
+
+@pytest.mark.parametrize(
+    ("text", "place"),
+    [
+        ('{\n "a": 1,\n "b": 2,\n}', "trailing comma.* line 3, column 8, near '\"b\": 2,'"),
+        ('{\n "a": True\n}', "line 2, column 7, near '\"a\": True'"),
+        ("", "line 1, column 1"),
+        ("[]", "one object"),
+    ],
+)
+def test_a_mistake_in_a_config_is_given_its_place(text, place, tmp_path):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(fl.CheckpointError, match=rf"config\.json is not valid JSON.*{place}"):
+        from_pretrained(tmp_path)
 
 
 def test_classes_can_be_named_but_a_field_cannot_contradict_the_model(tmp_path):

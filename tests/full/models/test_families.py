@@ -170,6 +170,26 @@ def test_a_shallower_qwen_keeps_each_blocks_window(tmp_path):
         assert_same_outputs(shallow, reopened(tmp_path), fields)
 
 
+def test_a_shallower_dinov2_opens(tmp_path):
+    fields = draw("dinov2", 0) | {"num_hidden_layers": 2}
+    publish(tmp_path, fields).config.save_pretrained(tmp_path)  # which names the last block
+    model = from_pretrained(tmp_path)
+    save_pretrained(tmp_path, shallow := fl.replace(model, {"blocks": model.blocks[:1]}))
+    assert_same_outputs(shallow, module := reopened(tmp_path), fields)
+    assert module.config.stage_names == ["stem", "stage1"]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_transformers_stops_at_the_tokens_of_the_model_that_was_saved_last(kind, tmp_path):
+    module, build = publish(tmp_path, draw(kind, 0)), getattr(fl.models, kind)
+    module.generation_config.eos_token_id = [7, 8]
+    module.generation_config.save_pretrained(tmp_path)
+    save_pretrained(back := tmp_path / "back", build(pretrained=tmp_path))
+    assert reopened(back).generation_config.eos_token_id == [7, 8]
+    save_pretrained(back, build(vocab=9, dim=8, depth=1, heads=2), config={"eos_token_id": 3})
+    assert reopened(back).generation_config.eos_token_id == 3
+
+
 def test_a_tied_config_with_another_output_layer_keeps_both(tmp_path):
     fields = draw("llama", 1) | {"tie_word_embeddings": False}
     module = publish(tmp_path, fields)
