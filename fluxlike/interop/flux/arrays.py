@@ -37,7 +37,7 @@ def unwrapped(value: Any) -> Any:
     return value
 
 
-def _column(state: Any) -> Any:
+def column(state: Any) -> Any:
     """An initial state, which Flux kept as one column or a pair of those, as vectors."""
     if isinstance(state, Record):
         return Record.of(
@@ -46,16 +46,29 @@ def _column(state: Any) -> Any:
     return state.ravel() if isinstance(state, np.ndarray) else state
 
 
+def hidden_weight(cell: Any, weight: Any) -> Any:
+    """A cell's `Wh`, without the last third that a GRUv3 of Flux's may have and never reads."""
+    is_matrix = isinstance(weight, np.ndarray) and weight.ndim == 2
+    if isinstance(cell, layers.GRUv3Cell) and is_matrix and len(weight) == 3 * weight.shape[1]:
+        return weight[: 2 * weight.shape[1]]
+    return weight
+
+
 def _cell(cell: Cell, fields: dict[str, Any]) -> None:
     if "bias" in fields:
         fields["b"] = fields.pop("bias")
     if "c" in fields:
         fields["state0"] = Record.of([fields.pop("h", None), fields.pop("c")])
-    fields["state0"] = _column(fields.get("state0"))
-    hidden: Any = fields.get("Wh")
-    is_matrix = isinstance(hidden, np.ndarray) and hidden.ndim == 2
-    if isinstance(cell, layers.GRUv3Cell) and is_matrix and len(hidden) == 3 * hidden.shape[1]:
-        fields["Wh"] = hidden[: 2 * hidden.shape[1]]  # Flux never reads the last third
+    fields["state0"] = column(fields.get("state0"))
+    if "Wh" in fields:
+        fields["Wh"] = hidden_weight(cell, fields["Wh"])
+
+
+def _padding(fields: dict[str, Any]) -> None:
+    """Flux gives zeros for the padding token whatever its vector is, and ours gives the vector."""
+    index, table = fields.get("padding_idx"), unwrapped(fields.get("weight"))
+    if isinstance(index, int) and isinstance(table, np.ndarray) and table.ndim == 2:
+        fields["weight"] = np.where(np.arange(table.shape[1]) == index - 1, 0, table)
 
 
 def _weight_norm(wrapper: layers.WeightNorm, fields: dict[str, Any]) -> None:
@@ -85,6 +98,8 @@ def prepared(layer: Any, record: Record, fields: dict[str, Any]) -> dict[str, An
         _cell(layer, fields)
     elif isinstance(layer, layers.Recurrence):  # where the last sequence ended; `reset!` drops it
         fields = {"cell": fields.get("cell")}
+    elif isinstance(layer, layers.Embedding):
+        _padding(fields)
     elif isinstance(layer, layers.WeightNorm):
         _weight_norm(layer, fields)
     elif isinstance(layer, layers.LayerNorm):

@@ -74,7 +74,7 @@ KINDS: dict[type, Kind] = {
         _CONV,
         **_AFFINE,
     ),
-    layers.Embedding: _kind("Embedding", "weight", weight="weight"),
+    layers.Embedding: _kind("Embedding", "weight padding_idx", "weight", weight="weight"),
     layers.EmbeddingBag: _kind(
         "EmbeddingBag", "weight reduction", weight="weight", reduction="reduction"
     ),

@@ -15,6 +15,7 @@ from fluxlike.editing.replace import replace
 from fluxlike.interop.feature_order import reordered, reorderings
 from fluxlike.interop.flux.chains import Item, has_arrays
 from fluxlike.interop.flux.files import read
+from fluxlike.interop.flux.params import fill_in_order, listed_arrays
 from fluxlike.interop.flux.twins import Twins
 
 T = TypeVar("T")
@@ -69,6 +70,8 @@ def load_flux(
         model: The fluxlike model to fill, nested as it was in Flux. A setting with a value for
             each spatial axis, such as a kernel's size, has them in the reverse of Flux's order.
         path: A JLD2 file of `Flux.state(model)`, or a BSON.jl file of that or of the model itself.
+            Either may hold `Flux.params(model)` instead, whose arrays are taken in order. That
+            shows no settings, so only the shapes are checked.
         name: The variable to read from the file. It may go on into one, as in `"state.layers.2"`.
             None takes the only variable that holds arrays.
         flattened: For the path of a layer that reads a flattened image, the image's number of
@@ -96,7 +99,10 @@ def load_flux(
     saved = Item(*read(os.fspath(path), name))
     orders, images = reorderings(model, flattened or {}, "Flux")
     twins = Twins(images)
-    twins.visit(Item("", model), saved)
+    if layers_in(model) and (in_order := listed_arrays(saved)):
+        fill_in_order(twins, model, in_order)
+    else:
+        twins.visit(Item("", model), saved)
     found = {place: reordered(array, place, orders) for place, array in twins.found.items()}
     changes, untied = _once_each(model, found | _gains(model, found))
     if problems := twins.problems + untied:

@@ -81,6 +81,8 @@ def _expected(layer: Any, fields: dict[str, Any]) -> dict[str, Any]:
     if fields.get("size") is not None:
         is_norm = isinstance(layer, layers.LayerNorm)
         expected["shape" if is_norm else "size"] = _numbers(fields["size"])[::-1]
+    if isinstance(index := fields.get("padding_idx"), int):
+        expected["padding_idx"] = index - 1
     if isinstance(layer, CONVOLUTIONS):
         expected.setdefault("groups", 1)
     if isinstance(layer, layers.ConvTranspose):

@@ -18,10 +18,10 @@ from fluxlike.interop.flux.records import Record, described, holds_arrays, spell
 from fluxlike.interop.flux.settings import differences, our_function, their_function
 from fluxlike.layers.cells import Cell
 
-_NOTHING = Item("", None)
+NOTHING = Item("", None)
 
 
-def _children(item: Item) -> dict[str, Item]:
+def children(item: Item) -> dict[str, Item]:
     """What is directly inside a layer, a container or a record, by name or position."""
     if isinstance(item.value, Record):
         inside = item.value.fields
@@ -59,19 +59,19 @@ class Twins:
         self.found: dict[str, np.ndarray] = {}
         self.problems: list[str] = []
 
-    def _complain(self, ours: Item, problem: str) -> None:
+    def complain(self, ours: Item, problem: str) -> None:
         self.problems.append(f"{ours.path or 'the model'}: {problem}")
 
-    def visit(self, ours: Item, theirs: Item, owner: Item = _NOTHING) -> None:
+    def visit(self, ours: Item, theirs: Item, owner: Item = NOTHING) -> None:
         """Pair a part of the model with a part of the file. `owner` is its built-in layer."""
         value = ours.value
         if isinstance(value, layers.Remat):
-            for name, item in _children(ours).items():
-                self.visit(item, theirs if name == "layer" else _NOTHING)
+            for name, item in children(ours).items():
+                self.visit(item, theirs if name == "layer" else NOTHING)
         elif fix := next((x for kind, x in NOT_IN_FLUX.items() if isinstance(value, kind)), None):
-            self._complain(ours, f"Flux has no {type(value).__name__}; {fix}")
+            self.complain(ours, f"Flux has no {type(value).__name__}; {fix}")
         elif is_array(value):
-            self._array(ours, theirs, owner)
+            self.array(ours, theirs, owner)
         elif has_arrays(value) and not holds_arrays(theirs.value):
             self._missing(ours, theirs)
         elif kind := kind_of(value):
@@ -83,7 +83,7 @@ class Twins:
         else:
             mine, other = our_function(value), their_function(theirs.value)
             if mine and other and mine != other:
-                self._complain(ours, f"is {mine}, but {theirs.path} is {other}")
+                self.complain(ours, f"is {mine}, but {theirs.path} is {other}")
 
     def _missing(self, ours: Item, theirs: Item) -> None:
         hint = f"; {theirs.path} is {described(theirs.value)}" if theirs.path else ""
@@ -91,7 +91,7 @@ class Twins:
             hint = "; Flux's layer has none, so build ours with bias=False"
         self.problems.append(f"missing: {ours.path or 'the model'}{hint}")
 
-    def _array(self, ours: Item, theirs: Item, owner: Item) -> None:
+    def array(self, ours: Item, theirs: Item, owner: Item) -> None:
         old, new = ours.value, arrays.unwrapped(theirs.value)
         if not old.ndim and isinstance(new, int | float):
             new = np.asarray(new, float if is_inexact(old) else None)
@@ -101,13 +101,13 @@ class Twins:
         axes = arrays.axes(owner.value, old.ndim, is_image=owner.path in self.images)
         size = tuple(old.shape[axis] for axis in np.argsort(axes))
         if new.shape != size:
-            self._complain(
+            self.complain(
                 ours,
                 f"has shape {old.shape}, so it needs {theirs.path} to have size {size} in Julia, "
                 f"not {new.shape}",
             )
         elif is_inexact(new) != is_inexact(old):
-            self._complain(ours, f"holds {old.dtype}, but {theirs.path} holds {new.dtype}")
+            self.complain(ours, f"holds {old.dtype}, but {theirs.path} holds {new.dtype}")
         else:
             self.found[ours.path] = new.transpose(axes)
 
@@ -116,20 +116,20 @@ class Twins:
         if not isinstance(theirs.value, Record):
             self._missing(ours, theirs)
             return
-        mine, other = _children(ours), _children(theirs)
+        mine, other = children(ours), children(theirs)
         if not theirs.value.numbered:
             self._by_key(mine, other)
             return
         for one, two in itertools.zip_longest(
             (item for item in mine.values() if has_arrays(item.value)),
             (item for item in other.values() if holds_arrays(item.value)),
-            fillvalue=_NOTHING,
+            fillvalue=NOTHING,
         ):
             self.visit(one, two)
 
     def _by_key(self, mine: dict[str, Item], other: dict[str, Item]) -> None:
         for key in mine | other:
-            self.visit(mine.get(key, _NOTHING), other.get(key, _NOTHING))
+            self.visit(mine.get(key, NOTHING), other.get(key, NOTHING))
 
     def _built_in(self, ours: Item, theirs: Item, kind: Kind, owner: Item) -> None:
         layer, record = ours.value, theirs.value
@@ -137,7 +137,7 @@ class Twins:
         if fields is None:
             if holds_arrays(record) or _is_some_layer(record):
                 wanted = ", ".join(kind.layouts[0]) or "no fields"
-                self._complain(
+                self.complain(
                     ours,
                     f"is {header(layer)}, but {theirs.path} is {described(record)}, and not "
                     f"Flux's {kind.types[0]}, which has {wanted}",
@@ -145,17 +145,17 @@ class Twins:
             return
         fields = arrays.prepared(layer, record, fields)
         for difference in differences(layer, fields):
-            self._complain(ours, f"{difference}, to be {theirs.path}")
-        mine = _children(ours)
+            self.complain(ours, f"{difference}, to be {theirs.path}")
+        mine = children(ours)
         other = {name: Item(join(theirs.path, name), value) for name, value in fields.items()}
         for name, field in kind.parts.items():
-            part, partner = mine.pop(name), other.pop(field, _NOTHING)
+            part, partner = mine.pop(name), other.pop(field, NOTHING)
             if name == "layers":
                 self._series(layer, part, partner)
             else:
                 self.visit(part, partner, ours)
         if isinstance(layer, Cell):
-            self._initial_state(ours, owner, other.pop("state0"))
+            self.initial_state(ours, owner, other.pop("state0"))
             mine.pop("state0", None)
         elif isinstance(layer, layers.Recurrence) and isinstance(layer.cell, Cell):
             mine.pop("state0", None)  # its cell has seen to it
@@ -163,17 +163,17 @@ class Twins:
             del mine["gain"]  # it follows from the weight
         for item in mine.values():
             if has_arrays(item.value):
-                self._complain(item, f"Flux's {kind.types[0]} has nothing like it; leave it out")
+                self.complain(item, f"Flux's {kind.types[0]} has nothing like it; leave it out")
         for item in other.values():
-            self.visit(_NOTHING, item)
+            self.visit(NOTHING, item)
 
-    def _initial_state(self, cell: Item, around: Item, state: Item) -> None:
+    def initial_state(self, cell: Item, around: Item, state: Item) -> None:
         """Until 0.15 Flux's cells learned their first state, which ours take as an argument."""
-        kept = [inside["state0"] for inside in map(_children, (cell, around)) if "state0" in inside]
+        kept = [inside["state0"] for inside in map(children, (cell, around)) if "state0" in inside]
         for item in kept:
             self.visit(item, state)
         if not kept and not _is_zero(state.value):
-            self._complain(
+            self.complain(
                 cell,
                 f"starts from zeros, but {state.path} is a learned initial state. Subclass the "
                 "layer: set self.state0 = fl.initialstates(self.cell) in __init__, which is then "
@@ -186,7 +186,7 @@ class Twins:
         if not isinstance(record, Record):
             self.visit(ours, theirs)
             return
-        mine, other = _children(ours), _children(theirs)
+        mine, other = children(ours), children(theirs)
         if isinstance(layer, layers.Chain):
             for step in lined_up([*mine.values()], theirs, named=isinstance(ours.value, dict)):
                 if isinstance(step, str):
@@ -200,4 +200,4 @@ class Twins:
         self._by_key(mine, other)
         shown = [key for key in mine if key in other or record.complete]
         if shown != list(other):
-            self._complain(ours, f"has the branches {[*mine]}, but {theirs.path} has {[*other]}")
+            self.complain(ours, f"has the branches {[*mine]}, but {theirs.path} has {[*other]}")

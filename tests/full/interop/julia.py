@@ -81,6 +81,31 @@ def embedding(vocab, dim):
     return Struct("Flux.Embedding", {"weight": w}, lambda x: w[:, x])
 
 
+def padded_embedding(vocab, dim, index):
+    """As from Flux 0.16.11. `index` counts from 1, or is None."""
+    w = rand(dim, vocab)
+    fields = {"weight": w, "padding_idx": index}
+    return Struct("Flux.Embedding", fields, lambda x: w[:, x] * (x + 1 != index))
+
+
+def params(value):
+    """The arrays that `Flux.params` lists: those that train, each at its first use."""
+    if isinstance(value, Struct):
+        skipped = ("μ", "σ²", "state", "rng")
+        value = [field for name, field in value.fields.items() if name not in skipped]
+    if isinstance(value, dict | tuple | list):
+        parts = value.values() if isinstance(value, dict) else value
+        return [*{id(x): x for part in parts for x in params(part)}.values()]
+    return [value] if isinstance(value, np.ndarray) else []
+
+
+def zygote_params(arrays):
+    order = Struct("Zygote.Buffer", {"data": arrays, "freeze": False})
+    table = Struct("Main.Base.IdDict", {"keys": arrays[::-1], "values": [None] * len(arrays)})
+    known = Struct("Zygote.IdSet", {"dict": table})
+    return Struct("Zygote.Params", {"order": order, "params": known})
+
+
 def embedding_bag(vocab, dim):
     w, mean = rand(dim, vocab), Struct("Statistics.#mean", {})
     return Struct("Flux.EmbeddingBag", {"weight": w, "reduction": mean}, lambda x: w[:, x].mean(1))

@@ -616,3 +616,65 @@ def test_a_missing_library_names_the_extra(save, module, path, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ModuleNotFoundError, match="'flux' extra"):
         fl.load_flux(fl.Dense(2, 2), path)
+
+
+@every_format
+@pytest.mark.parametrize(("theirs", "ours"), [(None, None), (4, 3)])
+def test_an_embedding_with_a_padding_index(path, save, theirs, ours):
+    saved = julia.padded_embedding(5, 5, theirs)
+    assert_same_answer(load(fl.Embedding(5, 5, padding_idx=ours), saved, path, save), saved, TOKENS)
+
+
+def test_a_padding_index_is_one_less_than_julias(path):
+    with pytest.raises(fl.CheckpointError, match="needs padding_idx=3, not 4"):
+        load(fl.Embedding(5, 5, padding_idx=4), julia.padded_embedding(5, 5, 4), path)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_list_of_parameters_gives_fluxs_answer_or_is_refused(path, name):
+    saved, twin, x, *layout = CASES[name]
+    twin, arrays = twin(), julia.params(saved)
+    if any(place.endswith(("running_mean", "gain")) for place in fl.state(twin)):
+        with pytest.raises(fl.CheckpointError, match=r"[Ss]ave Flux.state\(model\)"):
+            load(twin, arrays, path)
+    else:
+        assert_same_answer(load(twin, arrays, path), saved, x, *layout)
+
+
+@every_format
+@pytest.mark.parametrize("wrap", [list, julia.zygote_params])
+def test_parameters_load_from_each_kind_of_file(path, save, wrap):
+    shared, norm = julia.dense(4, 4), julia.group_norm(4, 2)
+    saved, twin = julia.chain(shared, norm, shared, julia.dense(4, 4)), fl.Dense(4, 4)
+    twin = fl.Chain(twin, fl.GroupNorm(4, 2), twin, fl.Dense(4, 4))
+    assert_same_answer(load(twin, wrap(julia.params(saved)), path, save), saved, (4, 3))
+
+
+def test_a_list_of_parameters_has_no_statistics(path):
+    saved = julia.batch_norm(3)
+    with pytest.raises(fl.CheckpointError, match="track_stats=False"):
+        load(fl.BatchNorm(3), julia.params(saved), path)
+    model = load(fl.BatchNorm(3, track_stats=False), julia.params(saved), path)
+    assert_equal([model.bias, model.weight], [saved.fields["β"], saved.fields["γ"]])
+
+
+@pytest.mark.parametrize(
+    ("twin", "saved", "words"),
+    [
+        (
+            lambda: fl.Dense(3, 2, bias=False),
+            julia.dense(3, 2),
+            "lists 2 arrays, but the model has 1",
+        ),
+        (lambda: fl.Dense(3, 2), julia.dense(3, 2, bias=False), "lists 1 arrays"),
+        (lambda: fl.Dense(2, 3), julia.dense(3, 2), r"weight: has shape \(2, 3\).*model.1"),
+        (
+            lambda: fl.LSTM(3, 2),
+            julia.recurrent("LSTM", 3, 2, state0=julia.rand),
+            "learned initial",
+        ),
+    ],
+)
+def test_a_list_of_parameters_that_does_not_fit_is_refused(path, twin, saved, words):
+    with pytest.raises(fl.CheckpointError, match=words):
+        load(twin(), julia.params(saved), path)
