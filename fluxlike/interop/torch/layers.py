@@ -4,7 +4,9 @@ Modules are known by the names of their classes, so that PyTorch is never import
 """
 
 import functools
+import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,7 +26,14 @@ from fluxlike.layers.initialisers import zeros
 Step = Callable[..., Any]
 
 # What a subclass may define without changing what the module computes.
-_HARMLESS = ("__init__", "__repr__", "extra_repr", "reset_parameters", "_get_name")
+_HARMLESS = (
+    "__init__",
+    "__repr__",
+    "extra_repr",
+    "reset_parameters",
+    "_get_name",
+    "__init_subclass__",
+)
 _PAD_MODES = {
     **{"ZeroPad": "constant", "ConstantPad": "constant"},
     **{"ReflectionPad": "reflect", "ReplicationPad": "edge", "CircularPad": "wrap"},
@@ -70,30 +79,37 @@ def kind_of(module: Any) -> tuple[str, int | None]:
     return (match[1], int(match[2])) if match else (name, None)
 
 
+def _overridden(module: Any, base: type) -> list[str]:
+    """The methods that are not the standard class's, and the attributes that a class hides."""
+    methods = [name for name in dir(base) if inspect.isroutine(getattr(base, name))]
+    found = functools.partial(inspect.getattr_static, default=None)
+    names = [name for name in methods if found(module, name) is not found(base, name)]
+    for name in (*vars(module), *module._parameters, *module._buffers, *module._modules):
+        value = found(type(module), name)
+        if hasattr(value, "__get__") and value is not found(base, name):
+            names.append(name)
+    return [name for name in names if name not in _HARMLESS]
+
+
 def check_standard(module: Any) -> None:
     """Refuse a module whose class or instance changes what PyTorch's own code would do."""
-    classes, base = type(module).__mro__, _standard_class(module)
-    scopes = [vars(module), *(vars(c) for c in classes[: classes.index(base)])]
-    changed = [
-        name
-        for scope in scopes
-        for name, value in scope.items()
-        if callable(value) and hasattr(base, name) and name not in _HARMLESS
-    ]
+    base = _standard_class(module)
     if hasattr(module, "parametrizations"):
         raise Inexact(
             "its weights are parametrised. Fold them first, with "
             "torch.nn.utils.parametrize.remove_parametrizations"
         )
-    if changed:
+    if changed := _overridden(module, base):
         raise Inexact(
             f"it defines its own {changed[0]}, which cannot be read. Write it as a fluxlike.Layer "
             "and fill that with load_torch"
         )
     if base.__name__.startswith("Lazy"):
         raise Inexact("it has no weights yet. Run it once first")
-    if module._forward_hooks or module._forward_pre_hooks:
-        raise Inexact("it has forward hooks, which may change its result. Remove them first")
+    shared = sys.modules["torch.nn.modules.module"]  # it holds the hooks of all modules
+    for hooks in "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks":
+        if getattr(module, hooks) or getattr(shared, f"_global{hooks}"):
+            raise Inexact("it has hooks, which may change its result or gradient. Remove them")
 
 
 def _require(module: Any, **settings: Any) -> None:

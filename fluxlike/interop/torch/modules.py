@@ -176,9 +176,9 @@ class _Converter:
             for name, tensor in module.named_parameters(path):
                 first, owner = self.owners.setdefault(id(tensor), (name, module))
                 if first != name and not self._tie(owner, module, name.rpartition(".")[2]):
-                    warn(
-                        f"{first} and {name} are one tensor, but become two arrays that training "
-                        "will move apart. To keep the tie, write a Layer and use load_torch"
+                    raise Inexact(
+                        f"{first} and {name} are one tensor, but would become two arrays. If they "
+                        "may move apart, give one an nn.Parameter of its own first"
                     )
         return self.made[id(module)]
 

@@ -1,5 +1,6 @@
 """`from_torch` and `load_torch`, against PyTorch itself."""
 
+import functools
 import itertools
 from collections import OrderedDict
 
@@ -163,6 +164,15 @@ def test_nearest_resizing_is_checked_because_torch_rounds_some_sizes_otherwise()
         fl.from_torch(nn.Upsample(size=82), x)
 
 
+class Doubling(nn.Module):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def negated(module):
+    return -nn.Module.__getattr__(module, "weight")
+
+
 @pytest.mark.parametrize(
     ("code", "reason"),
     [
@@ -188,12 +198,16 @@ def test_nearest_resizing_is_checked_because_torch_rounds_some_sizes_otherwise()
         ("nn.utils.parametrizations.weight_norm(nn.Linear(2, 2))", "remove_parametrizations"),
         ("nn.utils.spectral_norm(nn.Linear(2, 2))", "hooks"),
         ("type('Twice', (nn.ReLU,), {'forward': lambda self, x: 2 * x})()", "its own forward"),
+        ("type('Part', (nn.ReLU,), {'forward': partialmethod(nn.Tanh.forward)})()", "own forward"),
+        ("type('Got', (nn.ReLU,), {'forward': property(lambda self: abs)})()", "its own forward"),
+        ("type('Late', (nn.ReLU, Doubling), {})()", "its own __call__"),
+        ("type('Hidden', (nn.Linear,), {'weight': property(negated)})(2, 2)", "its own weight"),
         ("type('Skip', (Seq,), {'forward': lambda self, x: x})()", "its own forward"),
         ("type('Own', (nn.Module,), {'forward': lambda self, x: x})()", "load_torch"),
     ],
 )
 def test_what_cannot_be_converted_exactly_is_an_error_naming_the_module(code, reason):
-    module = eval(code)
+    module = eval(code, globals() | {"partialmethod": functools.partialmethod})
     with pytest.raises(ValueError, match=rf"module 1\.0, {type(module).__name__}\(.*{reason}"):
         fl.from_torch(Seq(nn.ReLU(), Seq(module)))
 
@@ -247,6 +261,25 @@ def test_an_output_layer_stays_tied_to_its_embedding():
     model = fl.from_torch(module)
     assert [p.shape for p in fl.params(model)] == [(5, 3), (5,)]
     assert_close(model(tokens), run(module, tokens))
+
+
+def test_a_tie_that_would_be_cut_is_refused():
+    module = Seq(nn.Conv1d(2, 3, 1), nn.ConvTranspose1d(3, 2, 1))
+    module[1].weight = module[0].weight
+    with pytest.raises(ValueError, match=r"0.weight and 1.weight are one tensor"):
+        fl.from_torch(module)
+    module[1].weight = nn.Parameter(module[0].weight.detach())
+    assert len(fl.params(fl.from_torch(module, torch.ones(1, 2, 4)))) == 4
+
+
+def test_hooks_on_gradients_or_on_every_module_are_refused():
+    module = nn.Linear(2, 2)
+    for register in (
+        module.register_full_backward_hook,
+        nn.modules.module.register_module_forward_hook,
+    ):
+        with register(lambda *_: None), pytest.raises(ValueError, match="hooks"):
+            fl.from_torch(module)
 
 
 def test_a_module_with_time_first_gives_a_warning():
