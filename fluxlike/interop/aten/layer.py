@@ -21,6 +21,7 @@ from fluxlike.interop.aten.run import Run
 from fluxlike.passes.mode_warning import training_or_warn
 
 _RETRACE = "Make that change in PyTorch, and trace the module again"
+_COMPLEX = {"complex64", "complex128"}
 
 
 class TorchPart(Layer):
@@ -109,7 +110,7 @@ class _ModelRun(Run):
                 part = getattr(self.parts[parent], name)
                 is_own = type(part) is TorchPart and part._description == description
                 (self.parts if is_own else self.replaced)[path] = part
-        floats = {x.dtype.name for x in jax.tree.leaves(model) if is_inexact(x)}
+        floats = {x.dtype.name for x in jax.tree.leaves(model) if is_inexact(x)} - _COMPLEX
         halves = floats & {"float16", "bfloat16"}
         self.is_narrow = bool(halves)
         # Where the graph names the type that the parameters had, their new type is meant. But

@@ -15,6 +15,7 @@ from fluxlike.core.errors import ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.core.names import named
 from fluxlike.inputs.convert import as_array, as_float
+from fluxlike.kernels.precision import matmul
 from fluxlike.layers.basic import input_of, plus_bias
 from fluxlike.layers.shapes import Pairs, check_image
 
@@ -94,4 +95,4 @@ class TiedOutput(Layer):
 
     @compiled
     def __call__(self, x: Any) -> jax.Array:
-        return plus_bias(input_of(self.weight.T, x) @ self.weight.T, self.bias)
+        return plus_bias(matmul(input_of(self.weight.T, x), self.weight.T), self.bias)

@@ -14,6 +14,7 @@ from fluxlike.interop.aten.rules.table import rule
 from fluxlike.interop.aten.rules.types import (
     common_type,
     converted,
+    demand,
     held,
     inexact,
     saturated,
@@ -44,6 +45,14 @@ def _pointwise(names: str, operands: int = 1, *, fraction: bool = False) -> Call
     return enter
 
 
+def _dividing(function: Callable[..., jax.Array], x: jax.Array, y: jax.Array) -> jax.Array:
+    """A quotient or a remainder, which integers do not have for a divisor of zero."""
+    if jnp.issubdtype(y.dtype, jnp.integer):
+        x, y = jnp.broadcast_arrays(x, y)
+        demand(y != 0, "an integer is divided by zero. Clamp the divisor, or divide floats")
+    return function(x, y)
+
+
 _function: Any
 for _name in """acos acosh asin asinh atan atanh cos cosh exp exp2 expm1 log log10 log1p log2
         reciprocal sin sinh sqrt tan tanh""".split():
@@ -71,14 +80,15 @@ for _name in "hypot logaddexp".split():
     _pointwise(_name, 2, fraction=True)(getattr(jnp, _name))
 for _name, _function in {
     "mul": jnp.multiply,
-    "fmod": jnp.fmod,
-    "remainder": jnp.remainder,
+    "fmod": functools.partial(_dividing, jnp.fmod),
+    "remainder": functools.partial(_dividing, jnp.remainder),
     "bitwise_and": jnp.bitwise_and,
     "bitwise_or": jnp.bitwise_or,
     "bitwise_xor": jnp.bitwise_xor,
 }.items():
     _pointwise(f"{_name}.Tensor {_name}.Scalar", 2)(_function)
-for _name in "remainder bitwise_and bitwise_or bitwise_xor".split():
+_pointwise("remainder.Scalar_Tensor", 2)(functools.partial(_dividing, jnp.remainder))
+for _name in "bitwise_and bitwise_or bitwise_xor".split():
     _pointwise(f"{_name}.Scalar_Tensor", 2)(getattr(jnp, _name))
 for _side, _function in {"left": jnp.left_shift, "right": jnp.right_shift}.items():
     _name, _operator = f"bitwise_{_side}_shift", f"__{_side[0]}shift__"
@@ -133,7 +143,7 @@ def divide_and_round(x: jax.Array, y: jax.Array, mode: str | None) -> jax.Array:
     if mode is None:
         return divide(x, y)
     if jnp.issubdtype(x.dtype, jnp.integer):
-        return x // y if mode == "floor" else lax.div(*jnp.broadcast_arrays(x, y))
+        return _dividing(jnp.floor_divide if mode == "floor" else lax.div, x, y)
     if mode == "trunc":
         return jnp.trunc(lax.stop_gradient(divide(x, y)))
     return lax.stop_gradient(jnp.where(y == 0, x / y, x // y))

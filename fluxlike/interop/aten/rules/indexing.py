@@ -12,7 +12,15 @@ from fluxlike.core.arrays import at_least_f32, is_fixed, is_inexact
 from fluxlike.core.errors import ShapeError
 from fluxlike.inputs import value_checks
 from fluxlike.interop.aten.rules.table import rule
-from fluxlike.interop.aten.rules.types import along, change, common_type, converted, widened
+from fluxlike.interop.aten.rules.types import (
+    along,
+    change,
+    common_type,
+    converted,
+    demand,
+    poisoned,
+    widened,
+)
 from fluxlike.kernels.precision import copies, look_up
 
 
@@ -27,15 +35,9 @@ def _in_range(index: jax.Array, count: Any, *, from_end: bool = False) -> jax.Ar
     )
 
 
-def _poisoned(result: jax.Array, *answers: jax.Array | None) -> jax.Array:
-    return (
-        functools.reduce(value_checks.nan_unless, answers, result) if is_inexact(result) else result
-    )
-
-
 @rule("_assert_async.msg")
 def assertion(condition: jax.Array, message: str) -> None:
-    value_checks.require(lambda x: x != 0, condition, lambda *_: message)
+    demand(condition != 0, message)
 
 
 @rule("embedding")
@@ -49,7 +51,7 @@ def embedding(
         rows = still + (change(rows) / counts[index][..., None]).astype(rows.dtype)
     if padding >= 0:
         rows = jnp.where((index == padding)[..., None], still, rows)
-    return _poisoned(rows, good)
+    return poisoned(rows, good)
 
 
 @rule("_embedding_bag _embedding_bag_forward_only")
@@ -68,6 +70,10 @@ def embedding_bag(
     rows = widened(embedding(table, index, -1, by_frequency, sparse))
     rows = rows if weights is None else rows * weights[:, None]
     count = offsets.shape[0] - has_last_offset
+    good = demand(
+        (offsets[:1] == 0).all() & (offsets[-1:] <= index.shape[0]).all(),
+        "a bag's offsets must start at 0, and end within the indices",
+    )
     bags = jnp.searchsorted(offsets, jnp.arange(index.shape[0]), side="right") - 1
     bags = jnp.where(index == padding, count, bags)  # a bag past the last one is dropped
     sizes = jax.ops.segment_sum(jnp.ones_like(bags), bags, count)[:, None]
@@ -79,21 +85,21 @@ def embedding_bag(
         result = jnp.take_along_axis(rows, first, 0, mode="fill", fill_value=0)
     else:
         result = jax.ops.segment_sum(rows, bags, count) / (jnp.maximum(sizes, 1) if mode else 1)
-    return [result.astype(table.dtype)]
+    return [poisoned(result.astype(table.dtype), good)]
 
 
 @rule("index_select")
 def index_select(x: jax.Array, dim: int, index: jax.Array) -> jax.Array:
     rows = jnp.atleast_1d(x)
     y = copies(lambda a, at: jnp.take(a, at, dim, mode="clip"), rows, index.ravel())
-    return _poisoned(y if x.ndim else y.reshape(()), _in_range(index, rows.shape[dim]))
+    return poisoned(y if x.ndim else y.reshape(()), _in_range(index, rows.shape[dim]))
 
 
 @rule("index.Tensor")
 def index(x: jax.Array, indices: list[jax.Array | None]) -> jax.Array:
     if any(at is not None and at.dtype == bool for at in indices):
         raise ShapeError("the shape of x[mask] depends on the mask's values; use torch.where")
-    return _poisoned(x[_key(indices)], *_answers(x, indices))
+    return poisoned(x[_key(indices)], *_answers(x, indices))
 
 
 def _key(indices: Sequence[jax.Array | None]) -> tuple:
@@ -133,7 +139,7 @@ def index_put(x: jax.Array, indices: list[Any], values: jax.Array, accumulate: b
     values, given = values.astype(x.dtype), [at for at in indices if at is not None]
     if not any(at.dtype == bool for at in given):
         y = _written("add" if accumulate else "set", x, indices, values)
-        return _poisoned(y, *_answers(x, indices))
+        return poisoned(y, *_answers(x, indices))
     # `x[mask] = value` keeps its shapes if the value is the same at each place of the mask.
     axis = next(axis for axis, at in enumerate(indices) if at is not None)
     rest = x.ndim - axis - given[0].ndim
@@ -153,7 +159,7 @@ def masked_scatter(x: jax.Array, mask: jax.Array, source: jax.Array) -> jax.Arra
         return x
     places = jnp.maximum(jnp.cumsum(mask.ravel()) - 1, 0).reshape(x.shape)
     y = jnp.where(mask, source.ravel()[places].astype(x.dtype), x)
-    return _poisoned(y, _in_range(places, source.size))
+    return poisoned(y, _in_range(places, source.size))
 
 
 def _corner(x: jax.Array, index: jax.Array, dim: int | None = None) -> jax.Array:
@@ -167,7 +173,7 @@ def gather(x: jax.Array, dim: int, index: jax.Array, sparse: bool) -> jax.Array:
         return jnp.zeros(index.shape, x.dtype)
     x, at = jnp.atleast_1d(x, index)
     y = jnp.take_along_axis(_corner(x, at, dim % x.ndim), at, dim, mode="clip")
-    return _poisoned(y.reshape(index.shape), _in_range(at, x.shape[dim]))
+    return poisoned(y.reshape(index.shape), _in_range(at, x.shape[dim]))
 
 
 def _scatter(method: str, x: jax.Array, dim: int, index: jax.Array, source: Any) -> jax.Array:
@@ -180,7 +186,7 @@ def _scatter(method: str, x: jax.Array, dim: int, index: jax.Array, source: Any)
     source = converted(source, x.dtype)
     source = _corner(source, index) if source.ndim else source
     y = _written(method, rows, places, source).reshape(x.shape)
-    return _poisoned(y, _in_range(index, rows.shape[dim]))
+    return poisoned(y, _in_range(index, rows.shape[dim]))
 
 
 rule("scatter.src scatter.value")(functools.partial(_scatter, "set"))
@@ -255,7 +261,7 @@ def _scatter_product(x: jax.Array, dim: int, index: jax.Array, source: jax.Array
 
     slices = tuple(jnp.moveaxis(a, dim, 0) for a in (index, _corner(source, index)))
     good = _in_range(index, jnp.atleast_1d(x).shape[dim])
-    return _poisoned(lax.scan(multiply, x, slices)[0], good)
+    return poisoned(lax.scan(multiply, x, slices)[0], good)
 
 
 @rule("searchsorted.Tensor searchsorted.Scalar")
@@ -264,7 +270,9 @@ def search(
 ) -> jax.Array:
     dtype = common_type(edges, values)
     edges, values = edges.astype(dtype), converted(values, dtype)
-    edges = edges if order is None else jnp.take_along_axis(edges, order, -1)
+    if order is not None:
+        _in_range(order, edges.shape[-1])
+        edges = jnp.take_along_axis(edges, order, -1)
     find = functools.partial(jnp.searchsorted, side=side or ("right" if right else "left"))
     for _ in edges.shape[:-1]:
         find = jax.vmap(find)
@@ -280,6 +288,10 @@ def bucketize(values: Any, edges: jax.Array, as_int32: bool, right: bool) -> jax
 def repeated_places(counts: jax.Array, total: int | None) -> jax.Array:
     if total is None:
         raise ShapeError("repeat_interleave needs output_size= when its counts are a tensor")
+    demand(
+        (counts >= 0).all() & (counts.sum() == total),
+        "repeat_interleave needs counts of at least 0, which add up to its output_size",
+    )
     places = jnp.searchsorted(jnp.cumsum(counts), jnp.arange(total), side="right")
     return places.astype(counts.dtype)
 
@@ -287,12 +299,14 @@ def repeated_places(counts: jax.Array, total: int | None) -> jax.Array:
 @rule("histc")
 def histogram(x: jax.Array, bins: int, low: Any, high: Any) -> jax.Array:
     values = lax.stop_gradient(at_least_f32(x)).ravel()
+    good = None
     if low == high and x.size:
         low, high = values.min(), values.max()
+        good = demand(jnp.isfinite(values), "histc needs finite values, or a min and a max")
     low, high = low - (low == high), high + (low == high)
     # XLA's division can fall just short of a whole number, so products decide at a bin's edge.
     scaled, width = (values - low) * bins, high - low
     nearest = jnp.round(scaled / width)
     places = jnp.minimum((nearest - (nearest * width > scaled)).astype(int), bins - 1)
     inside = (values >= low) & (values <= high)
-    return jnp.zeros(bins, int).at[places].add(inside.astype(int)).astype(x.dtype)
+    return poisoned(jnp.zeros(bins, int).at[places].add(inside.astype(int)).astype(x.dtype), good)

@@ -1,5 +1,6 @@
 """Matrix products, linear algebra and Fourier transforms."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +11,7 @@ from jax.scipy import linalg
 
 from fluxlike.core.errors import ShapeError
 from fluxlike.interop.aten.rules.table import rule
-from fluxlike.interop.aten.rules.types import converted, factors, widened
+from fluxlike.interop.aten.rules.types import change, converted, demand, factors, poisoned, widened
 from fluxlike.kernels import precision
 
 
@@ -52,7 +53,8 @@ def grouped_product(
     if ends is None:
         return matmul(x, weights).astype(dtype or x.dtype)
     x, weights = factors(x, weights)
-    return jax.lax.ragged_dot(x, weights, jnp.diff(ends, prepend=0)).astype(dtype or x.dtype)
+    by_groups = functools.partial(jax.lax.ragged_dot, group_sizes=jnp.diff(ends, prepend=0))
+    return precision.product(by_groups, x, weights).astype(dtype or x.dtype)
 
 
 @rule("bilinear")
@@ -60,15 +62,39 @@ def bilinear(x: jax.Array, y: jax.Array, weight: jax.Array, bias: jax.Array | No
     return plus_bias(precision.einsum("...i,oij,...j->...o", *factors(x, weight, y)), bias)
 
 
-rule("linalg_inv")(lambda x: jnp.linalg.inv(widened(x)))
 rule("linalg_det")(lambda x: jnp.linalg.det(widened(x)) if x.size else x.prod((-2, -1)))
 rule("linalg_slogdet")(lambda x: list(jnp.linalg.slogdet(widened(x))))
-rule("linalg_cholesky")(lambda x, upper: jnp.linalg.cholesky(widened(x), upper=upper))
+
+
+def _invertible(x: jax.Array) -> jax.Array | None:
+    """PyTorch's test, which is that no pivot is exactly zero."""
+    pivots = jnp.diagonal(jax.lax.linalg.lu(jax.lax.stop_gradient(x))[0], 0, -2, -1)
+    return demand(pivots != 0, "a matrix is singular. Add a small multiple of the identity")
+
+
+@rule("linalg_inv")
+def inverse(x: jax.Array) -> jax.Array:
+    return poisoned(jnp.linalg.inv(widened(x)), _invertible(widened(x)))
+
+
+@rule("linalg_cholesky")
+def cholesky(x: jax.Array, upper: bool) -> jax.Array:
+    """PyTorch reads one triangle, and yet shares the gradient between the two, as JAX does."""
+    x = widened(x.mT.conj() if upper else x)
+    is_read = jnp.tri(x.shape[-1], dtype=bool)
+    mirrored = jax.lax.stop_gradient(jnp.where(is_read, x, x.mT.conj()))
+    factor = jnp.linalg.cholesky(mirrored + change(x))
+    good = demand(
+        jnp.diagonal(factor, 0, -2, -1).real > 0,
+        "cholesky needs a positive definite matrix. Add a small multiple of the identity",
+    )
+    return poisoned(factor.mT.conj() if upper else factor, good)
 
 
 @rule("linalg_solve")
 def solve(a: jax.Array, b: jax.Array, left: bool) -> jax.Array:
     a, b = widened(a), widened(b)
+    b = poisoned(b, _invertible(a))
     if b.ndim == 1 or b.shape == a.shape[:-1]:  # vectors
         return jnp.linalg.solve(a, b[..., None])[..., 0]
     return jnp.linalg.solve(a, b) if left else jnp.linalg.solve(a.mT, b.mT).mT

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtri
 
 from fluxlike.interop.aten.rules.table import Uniform, rule
-from fluxlike.interop.aten.rules.types import converted, widened
+from fluxlike.interop.aten.rules.types import converted, demand, poisoned, widened
 
 _HALF_STEP = 2.0**-24  # uniform values are multiples of twice this
 
@@ -41,7 +41,9 @@ def normal(uniform: Uniform, x: jax.Array, mean: float, deviation: float) -> jax
 @rule("normal.Tensor_Tensor normal.Tensor_float normal.float_Tensor", draws=True)
 def normal_around(uniform: Uniform, mean: Any, deviation: Any) -> jax.Array:
     like = jnp.asarray(mean + deviation)
-    return jax.lax.stop_gradient(mean + deviation * randn(uniform, like.shape, like.dtype))
+    good = demand(jnp.asarray(deviation) >= 0, "normal needs a deviation of at least 0")
+    values = mean + deviation * randn(uniform, like.shape, like.dtype)
+    return jax.lax.stop_gradient(poisoned(values, good))
 
 
 @rule("normal.float_float", draws=True)
@@ -84,6 +86,10 @@ rule("randint_like", draws=True)(lambda uniform, x, *rest: integers_like(uniform
 def categories(uniform: Uniform, weights: jax.Array, count: int, replace: bool) -> jax.Array:
     """A race: each category arrives after an exponential time, whose rate is its weight."""
     weights = jax.lax.stop_gradient(widened(weights))
+    demand(
+        (jnp.isfinite(weights) & (weights >= 0)).all(-1) & (weights > 0).any(-1),
+        "multinomial needs finite weights of at least 0, with a positive one in each row",
+    )
     if replace:
         weights = jnp.repeat(weights[..., None, :], count, -2)
     speeds = weights / -jnp.log(uniform(weights.shape) + _HALF_STEP)
@@ -97,7 +103,10 @@ def permutation(uniform: Uniform, count: int, dtype: Any) -> jax.Array:
 
 @rule("bernoulli bernoulli.p bernoulli.Tensor", draws=True)
 def bernoulli(uniform: Uniform, x: jax.Array, chance: Any = None) -> jax.Array:
-    return (uniform(x.shape) < (x if chance is None else chance)).astype(x.dtype)
+    chance, good = x if chance is None else chance, None
+    if isinstance(chance, jax.Array):  # PyTorch has checked a number
+        good = demand((chance >= 0) & (chance <= 1), "bernoulli needs chances from 0 to 1")
+    return poisoned((uniform(x.shape) < chance).astype(x.dtype), good)
 
 
 @rule("native_dropout", draws=True)

@@ -17,9 +17,12 @@ from fluxlike.interop.aten.rules.types import (
     change,
     common_type,
     converted,
+    demand,
     held,
+    poisoned,
     widened,
 )
+from fluxlike.kernels.precision import matmul
 from fluxlike.kernels.reduce import squared
 
 
@@ -152,7 +155,7 @@ def euclidean_distances(x: jax.Array, y: jax.Array) -> jax.Array:
     """By a matrix product, which needs no room for every pair's difference."""
     a, b = widened(x), widened(y)
     squares = squared(a).sum(-1)[..., :, None] + squared(b).sum(-1)[..., None, :]
-    squares -= 2 * jnp.matmul(a, b.mT, precision="highest")
+    squares -= 2 * matmul(a, b.mT)
     return root(jnp.where(squares < 0, 0, squares)).astype(x.dtype)
 
 
@@ -265,7 +268,11 @@ def binary_cross_entropy(
     p: jax.Array, target: jax.Array, weight: jax.Array | None, reduction: int
 ) -> jax.Array:
     """`reduction` is 0 for none, 1 for the mean and 2 for the sum."""
-    losses = _cross_entropy(widened(p), target.astype(widened(p).dtype))
+    good = demand(
+        (p >= 0) & (p <= 1) & (target >= 0) & (target <= 1),
+        "binary_cross_entropy takes values from 0 to 1. For logits, use its with_logits form",
+    )
+    losses = poisoned(_cross_entropy(widened(p), target.astype(widened(p).dtype)), good)
     losses = losses if weight is None else losses * weight
     return (losses.mean() if reduction == 1 else losses.sum() if reduction else losses).astype(
         p.dtype

@@ -13,6 +13,7 @@ from fluxlike.core.arrays import at_least_f32, is_fixed
 from fluxlike.core.errors import ShapeError
 from fluxlike.interop.aten.rules.table import rule
 from fluxlike.interop.aten.rules.types import along
+from fluxlike.kernels.precision import matmul
 
 Taps = list[tuple[jax.Array, jax.Array]]  # the pixels around each position, and their weights
 Scales = Sequence[float] | None
@@ -124,7 +125,7 @@ def _antialiased(
         centres = step * (jnp.arange(count, dtype=y.dtype)[:, None] + 0.5)
         weights = kernel(jnp.abs(jnp.arange(n) + 0.5 - centres) / jnp.maximum(step, 1))
         weights /= weights.sum(1, keepdims=True)
-        y = jnp.moveaxis(jnp.tensordot(y, weights, (axis, 1), precision="highest"), -1, axis)
+        y = jnp.moveaxis(matmul(jnp.moveaxis(y, axis, -1), weights.T), -1, axis)
         y = _rounded(y, x.dtype)
     return y.astype(x.dtype)
 

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.arrays import is_half
+from fluxlike.core.arrays import is_half, is_inexact
 from fluxlike.core.errors import BadValue
+from fluxlike.inputs import value_checks
 
 HUGE = 2**62  # PyTorch writes "no limit" as an integer of at least this size
 _NUMBERS = {bool: jnp.bool_, float: jnp.float32, complex: jnp.complex64}
@@ -71,6 +72,18 @@ def _large_integer(value: int, dtype: Any) -> int | float:
             'Call jax.config.update("jax_enable_x64", True) first'
         )
     return jnp.iinfo(jnp.int32).max if value > 0 else jnp.iinfo(jnp.int32).min
+
+
+def demand(good: jax.Array, message: str) -> jax.Array | None:
+    """Check a condition on values, where PyTorch raises. The answer is for `poisoned`."""
+    return value_checks.require(lambda x: x, good, lambda *_: message)
+
+
+def poisoned(result: jax.Array, *answers: jax.Array | None) -> jax.Array:
+    """A result that is NaN if a check failed where it could not raise, as under `jit`."""
+    if not is_inexact(result):
+        return result
+    return functools.reduce(value_checks.nan_unless, answers, result)
 
 
 def held(where: jax.Array, x: jax.Array) -> jax.Array:
