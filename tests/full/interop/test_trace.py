@@ -311,15 +311,28 @@ def test_a_module_whose_training_is_lost_runs_in_test_mode_only():
         train_pass(model, ROWS)
 
 
-def test_other_python_state_gets_a_warning():
-    def counting(self, x):
-        self.steps += 1
-        return x
+def test_a_number_that_changes_is_refused_until_it_has_settled():
+    def warming(self, x):
+        self.steps = min(self.steps + 1, 1)
+        self.part.eval()
+        return x * self.steps
 
-    with pytest.warns(UserWarning, match="changes the number steps"):
-        fl.trace_torch(Module(counting, steps=0), ROWS)
-    with pytest.warns(UserWarning, match=r"1 is in eval\(\) mode"):
-        fl.trace_torch(nn.Sequential(nn.Dropout(), nn.Dropout().eval()), ROWS)
+    module = Module(warming, steps=0, gap=float("nan"), part=nn.Dropout())
+    with pytest.raises(ValueError, match=r"changes the number steps.*call it once"):
+        fl.trace_torch(module, ROWS)
+    module(ROWS)
+    assert_same_output(fl.trace_torch(module.train(), ROWS), module, ROWS)
+
+
+def test_a_part_in_another_mode_is_refused():
+    module = nn.Sequential(nn.Dropout(), nn.Dropout().eval())
+    with pytest.raises(ValueError, match=r"1 is in eval\(\) mode.*testmode\(model, '1'\)"):
+        fl.trace_torch(module, ROWS)
+    model = fl.testmode(fl.trace_torch(module.train(), ROWS), "1")
+    assert set(np.unique(train_pass(model, torch.ones(99, 3))[0])) == {0, 2}
+
+
+def test_float64_gets_a_warning():
     with pytest.warns(UserWarning, match="float64 becomes float32"):
         fl.trace_torch(nn.Linear(3, 2).double(), ROWS.double())
     with pytest.warns(UserWarning, match="float64 becomes float32"):
@@ -432,3 +445,122 @@ def test_a_wrong_call_names_its_cause(pair):
         fl.trace_torch(nn.ReLU())
     with pytest.raises(RuntimeError, match="Raised by the module itself"):
         fl.trace_torch(nn.Linear(4, 2), ROWS)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: (x * self.weight).abs(),
+        lambda self, x: torch.fft.fft(x) * self.weight.conj(),
+        lambda self, x: (x + torch.ones(3, dtype=torch.float32)).floor() * self.weight.real,
+    ],
+)
+def test_a_complex_parameter_is_traced(forward):
+    module = Module(forward, weight=nn.Parameter(torch.randn(3, dtype=torch.cfloat)))
+    assert_same_output(fl.trace_torch(module, ROWS), module, torch.randn(5, 3))
+
+
+def test_a_complex_input_is_traced_and_its_gradient_is_checked():
+    x = torch.randn(4, 3, dtype=torch.cfloat)
+    module = nn.Linear(3, 2, dtype=torch.cfloat)
+    assert_same_output(fl.trace_torch(module, x.numpy().astype(complex)), module, 2 * x)
+    with pytest.raises(ValueError, match="gradient of the input"):
+        fl.trace_torch(Module(hooked), x)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: x // 2,
+        lambda self, x: self.dense(5 * x // 2) + 7 // x,
+        lambda self, x: self.dense(x.sigmoid().mul_(2)),
+    ],
+)
+def test_a_module_that_lacks_a_gradient_in_pytorch_is_traced(forward):
+    module = Module(forward, dense=nn.Linear(3, 3))
+    assert_same_output(fl.trace_torch(module, ROWS), module, 3 * torch.randn(5, 3))
+
+
+def test_the_gradients_that_pytorch_has_are_still_checked():
+    module = Module(lambda self, x: hooked(self, self.dense(x // 2)), dense=nn.Linear(3, 3))
+    with pytest.raises(ValueError, match="gradient of dense"):
+        fl.trace_torch(module, ROWS)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: torch.einsum("bi,oij,bj->bo", x, self.weight, x),
+        lambda self, x: torch.einsum(x, [..., 1], self.weight, [2, 1, 3], x, [..., 3], [..., 2]),
+        lambda self, x: torch.linalg.multi_dot([x, self.weight[0], self.weight[1]]),
+    ],
+)
+def test_a_product_of_three_keeps_the_batch_free(forward):
+    module = Module(forward, weight=nn.Parameter(torch.randn(2, 3, 3)))
+    model = fl.trace_torch(module, ROWS)
+    for rows in 1, 2, 50:
+        assert_same_output(model, module, torch.randn(rows, 3))
+
+
+def test_a_graph_net_takes_one_node_and_exports(tmp_path):
+    def forward(self, x, edges):
+        source, target = edges
+        ones = torch.ones(target.size(0))
+        degree = torch.zeros(x.size(0)).scatter_add(0, target, ones).clamp(min=1)
+        total = torch.zeros_like(x).index_add(0, target, self.dense(x)[source])
+        return x + total / degree[:, None]
+
+    onnxruntime = pytest.importorskip("onnxruntime")
+    module, edges = Module(forward, dense=nn.Linear(3, 3)), torch.tensor([[3, 1, 2], [1, 0, 3]])
+    model = fl.trace_torch(module, ROWS, edges)
+    example = ROWS.numpy(), fl.dynamic(edges.numpy(), edges=1)
+    fl.export_onnx(tmp_path / "model.onnx", model, example)
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    for nodes, count in (1, 1), (1, 2), (7, 1), (7, 12):
+        x, edges = torch.randn(nodes, 3), torch.randint(nodes, (2, count))
+        assert_same_output(model, module, x, edges)
+        (y,) = session.run(None, {"input_0": x.numpy(), "input_1": edges.int().numpy()})
+        assert_close(y, arrays(module(x, edges)), 1e-4)
+
+
+@pytest.mark.parametrize("upper", [False, True])
+def test_cholesky_reads_one_triangle(upper):
+    module = Module(lambda self, x: torch.linalg.cholesky(x, upper=upper))
+    x = torch.tensor([[2.0, 0], [1, 2]])
+    assert_same_output(fl.trace_torch(module, 2 * torch.eye(2)), module, x)
+    assert_same_gradient(module, x)
+
+
+EYE, ONES = [[1.0, 0], [0, 1]], [[1.0, 1], [1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("function", "good", "bad", "message"),
+    [
+        (lambda x: 7 // x, [1, 2], [1, 0], "divided by zero"),
+        (lambda x: torch.div(x + 7, x, rounding_mode="trunc"), [1, 2], [1, 0], "by zero"),
+        (lambda x: 7 % x, [1, 2], [1, 0], "divided by zero"),
+        (lambda x: (x + 7).fmod(x), [1, 2], [1, 0], "divided by zero"),
+        (torch.linalg.cholesky, EYE, ONES, "positive definite"),
+        (torch.linalg.inv, EYE, ONES, "singular"),
+        (lambda x: torch.linalg.solve(x, x[0]), EYE, ONES, "singular"),
+        (lambda x: F.one_hot(x, 3), [0, 2], [0, 3], "one_hot"),
+        (lambda x: F.binary_cross_entropy(x, x.detach() / 4), [0.2, 0.5], [0.2, 2], "from 0 to 1"),
+        (lambda x: x.repeat_interleave(x, output_size=3), [1, 2], [1, 1], "output_size"),
+        (lambda x: F.embedding_bag(x, torch.eye(3), x), [0, 1], [1, 1], "offsets"),
+        (lambda x: torch.zeros(3).index_add(0, x, torch.ones(2)), [0, 1], [0, -1], "out of range"),
+        (lambda x: torch.zeros(3).index_copy(0, x, torch.ones(2)), [0, 1], [0, -1], "out of range"),
+        (lambda x: x.detach().histc(2), [0.0, 1], [0, np.inf], "finite"),
+        (lambda x: x.detach().bernoulli(), [0.0, 1], [0.0, 2], "from 0 to 1"),
+        (lambda x: x.multinomial(1), [0.0, 1], [0.0, 0], "multinomial"),
+        (lambda x: torch.normal(0, x), [1.0, 1], [1.0, -1], "deviation"),
+    ],
+)
+def test_values_that_pytorch_refuses_are_an_error(function, good, bad, message):
+    good, bad = torch.tensor(good), torch.tensor(bad)
+    with pytest.raises((RuntimeError, IndexError)):
+        function(bad)
+    model = fl.trace_torch(Module(lambda self, x: function(x)), good)
+    train_pass(model, good)
+    with pytest.raises(ValueError, match=message):
+        train_pass(model, bad)

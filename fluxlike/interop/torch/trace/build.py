@@ -54,7 +54,7 @@ def traced(module: torch.nn.Module, args: tuple, keywords: dict[str, Any]) -> To
                 raise InputError(f"{message}. {fix}") from error.__cause__
             warn(f"{message}. It runs in test mode only")
     if isinstance(draft.data["train"], dict):
-        _warn_of_mixed_modes(subject)
+        _check_one_mode(subject)
     return draft.layer()
 
 
@@ -76,7 +76,11 @@ def _check_python_state(subject: Subject, training: bool) -> None:
             raise Refusal(f"it draws from {name}, which a trace would freeze. Use torch.rand")
     for name in numbers:
         if numbers[name] != new_numbers.get(name):
-            warn(f"the module changes the number {name}, which a trace holds fixed. Use a buffer")
+            raise Refusal(
+                f"it changes the number {name}, which a trace would hold fixed. If only its first "
+                "call does, call it once before tracing. Else pass the number in as a tensor, or "
+                "keep it in a buffer that is written under `if self.training:`"
+            )
 
 
 def _check_rules(captures: list[Capture]) -> None:
@@ -86,14 +90,15 @@ def _check_rules(captures: list[Capture]) -> None:
         )
 
 
-def _warn_of_mixed_modes(subject: Subject) -> None:
+def _check_one_mode(subject: Subject) -> None:
     resting = {path for path, part in subject.module.named_modules() if not part.training}
     with subject.borrowed(True):
         woken = [p for p, part in subject.module.named_modules() if part.training and p in resting]
     if woken and "" not in resting:
-        warn(
-            f"{woken[0]} is in eval() mode, but will train with the rest, as after module.train(). "
-            f"To keep it so, use testmode(model, {woken[0]!r}); else call module.train() first"
+        raise InputError(
+            f"{woken[0]} is in eval() mode while the module trains, which a trace does not keep. "
+            "Call module.train() or module.eval() first. Then, if that part is to rest in "
+            f"training, use testmode(model, {woken[0]!r})"
         )
 
 

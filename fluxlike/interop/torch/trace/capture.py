@@ -21,6 +21,7 @@ from fluxlike.interop.torch.trace.subject import Refusal, Subject, as_numpy
 aten = torch.ops.aten
 Tensors = Sequence[torch.Tensor]
 _SIZES = (torch.SymInt, torch.SymFloat, torch.SymBool, int, float)
+_DOUBLES = (torch.float64, torch.complex128)
 _BY_VALUE = (
     "a shape or a branch depends on a tensor's values, as with x[mask], nonzero, item() or "
     "`if x.any()`, and compiled code cannot do that. Use torch.where, and keep the shapes fixed"
@@ -100,7 +101,7 @@ class Capture:
     def has_doubles(self) -> bool:
         """Whether it computes in float64. Python's numbers come as that, but with no axes."""
         values = (node.meta.get("val") for node in self.nodes)
-        return any(torch.is_tensor(x) and x.ndim and x.dtype is torch.float64 for x in values)
+        return any(torch.is_tensor(x) and x.ndim and x.dtype in _DOUBLES for x in values)
 
     def _example_sizes(self) -> dict[str, int]:
         return {
@@ -127,6 +128,13 @@ class Capture:
             tensor[tuple(slice(value_of(formula, sizes)) for formula in formulas)].contiguous()
             for formulas, tensor in zip(self.sizes.shapes, self.tensors, strict=True)
         ]
+        # An index may now be out of range, as a graph's edges are when one node is left.
+        zeroed = [x * 0 if x.dtype in (torch.int32, torch.int64) else x for x in tensors]
+        answers = (self._agrees(inputs) for inputs in (tensors, zeroed))
+        return next((answer for answer in answers if answer is not None), False)
+
+    def _agrees(self, tensors: Tensors) -> bool | None:
+        """Whether the graph gives what the module does, or None if either fails."""
         with contextlib.suppress(Exception), self.subject.borrowed(self.training), torch.no_grad():
             with FixedDraws():
                 returned = self.program.graph_module(*self._arguments(tensors))
@@ -137,7 +145,7 @@ class Capture:
             return pattern == self.output and all(
                 agree(*pair, self.subject.floats) for pair in pairs
             )
-        return False
+        return None
 
     def _arguments(self, tensors: Tensors) -> Iterator[torch.Tensor]:
         given = dict(zip(self.inputs, tensors, strict=True))

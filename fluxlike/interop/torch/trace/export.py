@@ -16,6 +16,7 @@ from fluxlike.interop.aten.patterns import Pattern
 from fluxlike.interop.aten.rules import RULES
 from fluxlike.interop.torch.trace import recurrent
 from fluxlike.interop.torch.trace.operators import name_of
+from fluxlike.interop.torch.trace.rewrites import REWRITES
 from fluxlike.interop.torch.trace.subject import Refusal, Subject
 
 aten = torch.ops.aten
@@ -45,7 +46,7 @@ class _Rewriting(TorchFunctionMode):
             raise Refusal("it packs sequences, whose shapes depend on values. Pad and mask them")
         if function is torch.Tensor.lt and self._never_below(*args, **kwargs or {}):
             return False  # so that `if torch.rand([]) < layerdrop` traces when that rate is 0
-        result = function(*args, **kwargs or {})
+        result = REWRITES.get(function, function)(*args, **kwargs or {})
         if function is torch.rand and not result.ndim:
             self._draws.append(result)
         if torch.is_tensor(result) and any(_terms(n) > _MOST_TERMS for n in result.shape):

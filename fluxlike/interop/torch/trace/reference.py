@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fluxlike.interop.aten.rules import RULES
 from fluxlike.interop.aten.rules.table import apply
 from fluxlike.interop.torch.trace.operators import all_arguments, name_of, type_name
-from fluxlike.interop.torch.trace.subject import Subject, as_numpy, as_torch
+from fluxlike.interop.torch.trace.subject import Refusal, Subject, as_numpy, as_torch, has_gradient
 
 _IN_PLACE = {
     "bernoulli_.float": "bernoulli.p",
@@ -67,6 +67,11 @@ def weights_for(shape: Sequence[int], index: int) -> np.ndarray:
     return np.random.default_rng(index).standard_normal(shape, np.float32)
 
 
+def as_real(y: Any) -> Any:
+    """An output of either library as real numbers, in which both parts of a complex one count."""
+    return y.real + y.imag / 2 if "complex" in str(y.dtype) else y
+
+
 def reference(
     subject: Subject, training: bool, tensors: Sequence[torch.Tensor], noise: float = 0.0
 ) -> tuple[Outcome, set[str]]:
@@ -77,7 +82,7 @@ def reference(
     with subject.borrowed(training):
         torch.default_generator.manual_seed(0)
         inputs = {
-            f"the input {name}": x.clone().requires_grad_(x.is_floating_point())
+            f"the input {name}": x.clone().requires_grad_(has_gradient(x))
             for name, x in zip(subject.names, tensors, strict=True)
         }
         named = dict(subject.module.named_parameters()) | inputs
@@ -87,19 +92,40 @@ def reference(
         with FixedDraws():
             outputs, _ = subject.call(subject.module, list(inputs.values()))
         total = sum(
-            (y.float() * torch.from_numpy(weights_for(y.shape, index))).sum()
+            (as_real(y).float() * torch.from_numpy(weights_for(y.shape, index))).sum()
             for index, y in enumerate(outputs.values())
-            if y.requires_grad and y.is_floating_point()
+            if y.requires_grad
         )
         buffers = {name: as_numpy(x) for name, x in subject.module.named_buffers()}
-        custom, gradients = set(), map(torch.zeros_like, sources.values())
+        custom, gradients = set(), {name: torch.zeros_like(x) for name, x in sources.items()}
         if torch.is_tensor(total):
             custom = _custom_backwards(total)
             with FixedDraws():  # a checkpointed part draws again
-                gradients = torch.autograd.grad(total, [*sources.values()], materialize_grads=True)
-        dense = (as_numpy(gradient.to_dense()) for gradient in gradients)
+                gradients = _gradients(total, sources)
+        if custom and (unknown := sources.keys() - gradients.keys()):
+            raise Refusal(
+                f"PyTorch gives no gradient for {min(unknown)}, so the custom backward pass of "
+                f"{min(custom)} cannot be checked. Give checkpoint use_reentrant=False, and detach "
+                "what has no gradient"
+            )
+        # Of a complex number, JAX's gradient is the conjugate of PyTorch's.
+        dense = {name: as_numpy(x.to_dense().conj()) for name, x in gradients.items()}
         named_outputs = {name: as_numpy(y) for name, y in outputs.items()}
-        return Outcome(named_outputs, buffers, dict(zip(sources, dense, strict=True))), custom
+        return Outcome(named_outputs, buffers, dense), custom
+
+
+def _gradients(total: torch.Tensor, sources: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Those that PyTorch has. It has none through `x // 2`, or a value that is overwritten."""
+    try:
+        found = torch.autograd.grad(
+            total, [*sources.values()], retain_graph=True, materialize_grads=True
+        )
+    except RuntimeError:
+        if len(sources) == 1:
+            return {}
+        items, half = [*sources.items()], len(sources) // 2
+        return _gradients(total, dict(items[:half])) | _gradients(total, dict(items[half:]))
+    return dict(zip(sources, found, strict=True))
 
 
 def _custom_backwards(total: torch.Tensor) -> set[str]:

@@ -35,7 +35,11 @@ def as_torch(array: Any) -> torch.Tensor:
 
 
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
-    return np.array(from_foreign(tensor))
+    return np.array(from_foreign(tensor.resolve_conj().resolve_neg()))
+
+
+def has_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _example_tensor(value: Any, floats: torch.dtype) -> torch.Tensor:
@@ -43,9 +47,10 @@ def _example_tensor(value: Any, floats: torch.dtype) -> torch.Tensor:
     tensor = as_torch(value)
     if torch.is_tensor(value):
         return tensor
-    return tensor.to(
-        {torch.float64: floats, torch.int32: torch.int64}.get(tensor.dtype, tensor.dtype)
-    )
+    expected = {torch.float64: floats, torch.int32: torch.int64}
+    if floats is not torch.float64:
+        expected[torch.complex128] = torch.complex64
+    return tensor.to(expected.get(tensor.dtype, tensor.dtype))
 
 
 class Subject:
@@ -72,7 +77,7 @@ class Subject:
             raise InputTypeError(
                 "trace_torch needs an example with a tensor: trace_torch(module, x)"
             )
-        types = [p.dtype for p in module.parameters() if p.is_floating_point()]
+        types = [p.dtype.to_real() for p in module.parameters() if has_gradient(p)]
         self.floats = max(types or [torch.float32], key=types.count)
         self.names = list(found)
         self.example = [_example_tensor(value, self.floats) for value in found.values()]
@@ -110,7 +115,7 @@ class Subject:
             for tensor in tensors.values():
                 stack.callback(setattr, tensor, "data", tensor.data)
                 tensor.data = tensor.detach().to("cpu", copy=True)
-            for parameter in filter(torch.is_floating_point, self.module.parameters()):
+            for parameter in filter(has_gradient, self.module.parameters()):
                 stack.callback(parameter.requires_grad_, parameter.requires_grad)
                 parameter.requires_grad_()
             self.module.train(training)
@@ -122,11 +127,16 @@ class Subject:
             join(path, name): value
             for path, part in self.module.named_modules()
             for name, value in vars(part).items()
+            if name != "training"  # a trace has each mode
         }
         generators: dict = {k: x for k, x in attributes.items() if isinstance(x, _GENERATORS)}
         generators |= {"Python's random": random.getstate(), "np.random": np.random.get_state()}
-        numbers = {k: x for k, x in attributes.items() if isinstance(x, int | float)}
-        return {name: pickle.dumps(x) for name, x in generators.items()}, numbers
+        numbers = {k: x for k, x in attributes.items() if isinstance(x, int | float | np.number)}
+        return _pickled(generators), _pickled(numbers)
+
+
+def _pickled(values: dict[str, Any]) -> dict[str, bytes]:
+    return {name: pickle.dumps(value) for name, value in values.items()}
 
 
 def _refill(holder: Any, content: Any) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from fluxlike.core.arrays import narrow
+from fluxlike.core.arrays import is_inexact, narrow
 from fluxlike.core.errors import warn
 from fluxlike.interop.aten.program import Graph, TracedProgram
 from fluxlike.interop.aten.run import Run
@@ -17,6 +17,7 @@ from fluxlike.interop.torch.trace.capture import Capture
 from fluxlike.interop.torch.trace.reference import (
     Outcome,
     agree,
+    as_real,
     distance,
     fixed_uniform,
     reference,
@@ -46,7 +47,7 @@ def _outcome(
         run = Run(program, lambda path: known[first[id(arrays[path])]], fixed_uniform)
         results = run.results(graph, {name: known[name] for name in names})
         pairs = zip(results, weights, strict=True)
-        terms = [(y * w).sum() for y, w in pairs if jnp.issubdtype(y.dtype, jnp.floating)]
+        terms = [(as_real(y) * w).sum() for y, w in pairs if is_inexact(y)]
         return sum(terms, jnp.zeros(())), (results, run.written)
 
     sources = {name: values.pop(name) for name in expected.gradients}
