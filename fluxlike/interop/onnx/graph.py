@@ -168,6 +168,10 @@ class Graph:
             self.root.rounds_to_half = True
         return self.cast(self.cast(x, dtype), CARRIERS[dtype])
 
+    def wrap(self, x: Value, dtype: Any) -> Value:
+        """`convert` for integers and booleans. A sum of floats keeps its carrier's digits."""
+        return x if x.dtype.kind == "f" else self.convert(x, dtype)
+
     def reshape(self, x: Value, shape: Iterable[Any]) -> Value:
         shape = tuple(shape)
         if shape == x.shape:

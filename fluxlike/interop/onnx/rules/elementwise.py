@@ -12,7 +12,7 @@ from jax import lax
 from fluxlike.interop.onnx.graph import BOOL, INT32, Graph, Value
 from fluxlike.interop.onnx.translate import Rule, Step, inline, rule
 
-_SAME_NAME = """abs acos acosh add asin asinh atan atanh ceil cos cosh div erf exp floor log max min
+_SAME_NAME = """abs acos acosh add asin asinh atan atanh ceil cos cosh erf exp floor log max min
 mul neg pow sign sin sinh sqrt sub tan tanh""".split()
 _OPERATORS = {name: name.title() for name in _SAME_NAME} | {"add_any": "Add"}
 _ON_BOOLEANS = {"add": "Or", "max": "Or", "min": "And", "mul": "And"}
@@ -70,9 +70,24 @@ def _logic(graph: Graph, step: Step, *xs: Value) -> Value:
     return graph.op(("" if step.dtype == BOOL else "Bitwise") + step.name.title(), *xs)
 
 
-@_elementwise("rem")
-def _remainder(graph: Graph, step: Step, x: Value, y: Value) -> Value:
-    return graph.op("Mod", x, y, fmod=1)
+@_elementwise("div", "rem")
+def _divide(graph: Graph, step: Step, x: Value, y: Value) -> Value:
+    def plain(y: Value) -> Value:
+        if step.name == "div":
+            return graph.op("Div", x, y, shape=step.shape)
+        return graph.op("Mod", x, y, shape=step.shape, fmod=1)
+
+    if step.dtype.kind == "f" or (y.known is not None and (y.known > 0).all()):
+        return plain(y)
+
+    # Runtimes stop at an integer divisor of 0, and may at one of -1. JAX has an answer for both.
+    def mended(result: jax.Array, x: jax.Array, y: jax.Array) -> jax.Array:
+        if step.name == "rem":
+            return jnp.where(y == 0, x, result)
+        return jnp.where(y == 0, -1, jnp.where(y == -1, -x, result))
+
+    (safe,) = inline(graph, lambda y: jnp.where((y == 0) | (y == -1), 1, y), y)
+    return inline(graph, mended, plain(safe), x, y)[0]
 
 
 @_elementwise("rsqrt")
@@ -152,6 +167,17 @@ def _atan2(y: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.where(below, -angle, angle)
 
 
+def _erfc(x: jax.Array) -> jax.Array:
+    """In the tail `1 - erf` has no digits left, so there it is Laplace's continued fraction."""
+    far = jnp.clip(x, 1.5, 30)
+    twice_square, fraction = 2 * far * far, jnp.zeros_like(x)
+    for n in range(10 if x.dtype == jnp.float32 else 44, 0, -1):
+        fraction = (2 * n - 1) * 2 * n / (twice_square + (4 * n + 1) - fraction)
+    tail = jnp.exp(-far * far) * (far * (2 / math.sqrt(math.pi))) / (twice_square + 1 - fraction)
+    tail = jnp.where(tail < jnp.finfo(x.dtype).tiny, 0, tail)  # JAX has no subnormal numbers
+    return jnp.where(x > 1.5, tail, 1 - lax.erf(x))
+
+
 def _logistic(x: jax.Array) -> jax.Array:
     """onnxruntime's own Sigmoid is 0 from -18 down, and its logarithm then infinite."""
     return 1 / (1 + jnp.exp(-x))
@@ -166,7 +192,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "atan2": _atan2,
     "cbrt": lambda x: jnp.sign(x) * jnp.abs(x) ** (1 / 3),
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
-    "erfc": lambda x: 1 - lax.erf(x),
+    "erfc": _erfc,
     "logistic": _logistic,
     "exp2": lambda x: 2.0**x,
     "expm1": _expm1,

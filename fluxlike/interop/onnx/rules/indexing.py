@@ -161,8 +161,9 @@ def _scatter(graph: Graph, step: Step, x: Value, indices: Value, new: Value) -> 
         fill_value=-1,
     )
     if step.name == "scatter-sub":
-        return _write(graph, x, graph.op("Neg", new), "add", read, indices)
-    return _write(graph, x, new, _SCATTERS[step.name], read, indices)
+        new = graph.op("Neg", new)
+    written = _write(graph, x, new, _SCATTERS.get(step.name, "add"), read, indices)
+    return graph.wrap(written, step.exact_dtype)
 
 
 def _ranked(graph: Graph, x: Value, count: Any, axis: int, *, largest: bool) -> list[Value]:

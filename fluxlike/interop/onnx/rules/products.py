@@ -29,7 +29,7 @@ def _dot(graph: Graph, step: Step, x: Value, y: Value) -> Value:
         x = _grouped(graph, x, x_free[:-1], x_free[-1:], x_summed)
     y = _grouped(graph, y, y_paired, y_summed, y_free)
     product = graph.op("MatMul", x, y, shape=(*x.shape[:-1], y.shape[-1]))
-    return graph.cast(graph.reshape(product, step.shape), step.dtype)
+    return graph.wrap(graph.reshape(product, step.shape), step.exact_dtype)
 
 
 @rule("conv_general_dilated")

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,7 @@ _REDUCTIONS = {
     "reduce_prod": "ReduceProd",
     "reduce_sum": "ReduceSum",
 }
+_RUNNING = {"reduce_prod": (lax.cumprod, 1), "reduce_sum": (lax.cumsum, 0)}
 _COMBINE: dict[str, Callable[..., jax.Array]] = {
     "logsumexp": jnp.logaddexp,
     "max": jnp.maximum,
@@ -37,22 +38,45 @@ def _numeric(graph: Graph, x: Value) -> Value:
     return graph.cast(x, INT32) if x.dtype == BOOL else x
 
 
+def _by_running(name: str, axes: Sequence[int], x: jax.Array) -> jax.Array:
+    """The last of the running totals, which wrap. onnxruntime's own saturate, or lose digits."""
+    running, neutral = _RUNNING[name]
+    for axis in sorted(axes, reverse=True):
+        edges = [(int(other == axis), 0, 0) for other in range(x.ndim)]  # in case it is empty
+        totals = running(lax.pad(x, x.dtype.type(neutral), edges), axis)
+        x = lax.index_in_dim(totals, x.shape[axis], axis, keepdims=False)
+    return x
+
+
 @rule(*_REDUCTIONS)
 def _reduce(graph: Graph, step: Step, x: Value) -> Value:
     if step.name in ("reduce_and", "reduce_or") and x.dtype != BOOL:
         raise NotImplementedError("on the bits of integers")
     if not step.params["axes"]:
         return x
+    if step.name in _RUNNING and x.dtype.kind == "i":
+        wrapping = functools.partial(_by_running, step.name, step.params["axes"])
+        return graph.convert(inline(graph, wrapping, x)[0], step.exact_dtype)
     axes = graph.sizes(step.params["axes"])
     y = graph.op(_REDUCTIONS[step.name], _numeric(graph, x), axes, shape=step.shape, keepdims=0)
+    if step.name in ("reduce_max", "reduce_min") and x.dtype.kind == "f":
+        # Runtimes may pass over a NaN. A sum of magnitudes is NaN only if one of them is.
+        total = graph.op("ReduceL1", x, axes, shape=step.shape, keepdims=0)
+        (y,) = inline(graph, lambda y, total: jnp.where(total == total, y, total), y, total)
     return graph.convert(y, step.exact_dtype)
 
 
 @rule("argmax", "argmin")
 def _position(graph: Graph, step: Step, x: Value) -> Value:
     kind, (axis,) = "ArgMax" if step.name == "argmax" else "ArgMin", step.params["axes"]
-    found = graph.op(kind, _numeric(graph, x), dtype=INT64, axis=axis, keepdims=0)
-    return graph.cast(found, step.dtype)
+    found = graph.op(kind, _numeric(graph, x), shape=step.shape, dtype=INT64, axis=axis, keepdims=0)
+    found = graph.cast(found, step.dtype)
+
+    def or_first_nan(found: jax.Array, x: jax.Array) -> jax.Array:
+        first = jnp.argmax(x != x, axis).astype(found.dtype)
+        return jnp.where((x != x).any(axis), first, found)
+
+    return inline(graph, or_first_nan, found, x)[0] if x.dtype.kind == "f" else found
 
 
 @rule("cumsum")
