@@ -12,13 +12,13 @@ import jax
 import numpy as np
 
 from fluxlike.core.arrays import narrow
-from fluxlike.core.errors import InputError, InputTypeError, public, warn
+from fluxlike.core.errors import InputError, InputTypeError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import with_data_as_arrays
 from fluxlike.interop.onnx import rules  # noqa: F401  (registers them)
-from fluxlike.interop.onnx.axes import BATCH, Example
+from fluxlike.interop.onnx.axes import Example
 from fluxlike.interop.onnx.graph import CARRIERS, FLOAT32, HALVES, Graph
 from fluxlike.interop.onnx.guard import guarded_inputs
 from fluxlike.interop.onnx.ranges import Freedom, find_freedom
@@ -79,13 +79,7 @@ def export_onnx(
     freedom = find_freedom(program.run, inputs)
     with files.drafts(target.parent) as folder:
         draft = folder / target.name
-        mismatch = program.attempt(draft, inputs, freedom)
-        if mismatch and mismatch.trial > len(freedom.trials):  # it still serves larger batches
-            warn(
-                f"on a batch of one, the file's {mismatch.output!r} differs from the model's: "
-                f"{mismatch.difference}. Give squeeze its axis, and do not test the batch with =="
-            )
-        elif mismatch:
+        if mismatch := program.attempt(draft, inputs, freedom):
             culprit = _culprit(model, call_form, spread, draft, inputs, freedom)
             raise _disagreement(mismatch, culprit, freedom)
         publish(draft, target)
@@ -113,8 +107,7 @@ class _FlatModel:
         """Write the file, and say where it differs from JAX, if it does."""
         graph = self._graph(example, freedom)
         write(graph, path)
-        others = [*freedom.trials, *([freedom.lone] if freedom.lone else [])]
-        trials = [example.arrays, *map(example.resized, others)]
+        trials = [example.arrays, *map(example.resized, freedom.trials)]
         return first_mismatch(path, graph, self.run, trials)
 
     def _graph(self, example: Example, freedom: Freedom) -> Graph:
@@ -178,12 +171,12 @@ def _disagreement(mismatch: Mismatch, culprit: str | None, freedom: Freedom) -> 
     if mismatch.trial:
         sizes = freedom.trials[mismatch.trial - 1]
         where = ", ".join(f"a {name} of {size}" for name, size in sizes.items())
-        where = "a batch of another size" if set(sizes) == {BATCH} else where
     layer = f" The first layer that differs is {culprit}." if culprit else ""
     return RuntimeError(
         f"on {where}, onnxruntime's {mismatch.output!r} differs from JAX's: {mismatch.difference}. "
-        f"No file was written.{layer} A layer that tests a free size with == can cause this, and "
-        "so can one that magnifies rounding errors"
+        f"No file was written.{layer} A branch on a free size can cause this: choose with "
+        "jnp.where(jnp.asarray(n) == 8, a, b), and give squeeze its axis. So can a layer that "
+        "magnifies rounding errors"
     )
 
 

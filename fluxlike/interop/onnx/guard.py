@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from fluxlike.core.arrays import is_fixed
 from fluxlike.interop.onnx.axes import BATCH, Example
 from fluxlike.interop.onnx.graph import BOOL, INT64, Graph, Node, Value
-from fluxlike.interop.onnx.ranges import Freedom
+from fluxlike.interop.onnx.ranges import Freedom, Range
 
 
 def guarded_inputs(graph: Graph, example: Example, freedom: Freedom) -> list[Value]:
@@ -32,7 +32,7 @@ def guarded_inputs(graph: Graph, example: Example, freedom: Freedom) -> list[Val
             formula = f"({formula}/{span.step})"
         graph.symbols[span.variable(name)] = steps
         graph.size_names |= {span.variable(name): formula, str(freedom.symbols[name]): name}
-    if set(uses) == {BATCH}:
+    if freedom.ranges == {BATCH: Range()}:
         return inputs
     zeros = [_required(graph, good, rule) for rule, good in _rules(graph, uses, freedom)]
     zero = functools.reduce(functools.partial(graph.op, "Add"), zeros)
@@ -51,7 +51,7 @@ def _rules(
         if others:
             equal = functools.reduce(both, (test("Equal", size, other) for other in others))
             yield f"every axis named {name} must have the same size", equal
-        if name == BATCH:
+        if name == BATCH and span == Range():
             continue
         least = graph.sizes([span.least])
         good = test("GreaterOrEqual", size, least)
@@ -61,7 +61,8 @@ def _rules(
             rest = graph.op("Mod", size, graph.sizes([span.step]))
             good = both(good, test("Equal", rest, graph.sizes([span.least % span.step])))
         yield f"{name} must be {span}", good
-        above_least.append(test("Greater", size, least))
+        if name != BATCH:
+            above_least.append(test("Greater", size, least))
     if not freedom.takes_smallest:
         any_above = functools.reduce(functools.partial(graph.op, "Or"), above_least)
         yield "the free sizes must not all be at their least", any_above

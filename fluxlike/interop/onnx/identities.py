@@ -50,7 +50,7 @@ def _standard(term: str) -> tuple[str, str] | None:
         if not 0 < period <= _LONGEST_PERIOD:
             return None
         n = np.arange(period + 1)
-        values = _evaluated(tree, n)
+        values = evaluated(tree, n)
         rise = values - values[0]
         if rise[-1] == 0 or period % rise[-1]:
             return None
@@ -63,7 +63,7 @@ def _standard(term: str) -> tuple[str, str] | None:
     return None
 
 
-def _evaluated(term: ast.expr, n: np.ndarray) -> Any:
+def evaluated(term: ast.expr, n: np.ndarray) -> Any:
     """A term's values, if it only adds, and multiplies or divides by numbers."""
     match term:
         case ast.Constant(value=number):
@@ -71,12 +71,12 @@ def _evaluated(term: ast.expr, n: np.ndarray) -> Any:
         case ast.Name():
             return n
         case ast.UnaryOp(op=ast.USub(), operand=operand):
-            return -_evaluated(operand, n)
+            return -evaluated(operand, n)
         case ast.BinOp(left=left, op=ast.Add() | ast.Sub() as operator, right=right):
             sign = 1 if isinstance(operator, ast.Add) else -1
-            return _evaluated(left, n) + sign * _evaluated(right, n)
-        case ast.BinOp(left=left, op=ast.Mult(), right=right) if np.isscalar(_evaluated(left, n)):
-            return _evaluated(left, n) * _evaluated(right, n)
+            return evaluated(left, n) + sign * evaluated(right, n)
+        case ast.BinOp(left=left, op=ast.Mult(), right=right) if np.isscalar(evaluated(left, n)):
+            return evaluated(left, n) * evaluated(right, n)
         case ast.Call(func=ast.Name(id=name), args=[top, ast.Constant(value=int(divisor))]):
-            return divmod(_evaluated(top, n), divisor)[["floordiv", "mod"].index(name)]
+            return divmod(evaluated(top, n), divisor)[["floordiv", "mod"].index(name)]
     raise InputError(f"{ast.unparse(term)} is not periodic")

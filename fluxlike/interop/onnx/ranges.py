@@ -6,6 +6,7 @@ the context, or a height is a multiple of 16. Asking the model itself works for 
 """
 
 import bisect
+import contextlib
 import dataclasses
 import functools
 import math
@@ -19,6 +20,7 @@ from jax.extend.core import jaxprs_in_params
 from fluxlike.core.error_paths import place_of
 from fluxlike.core.errors import InputError, warn
 from fluxlike.interop.onnx.axes import BATCH, Example
+from fluxlike.interop.onnx.branches import Branch, branches_in
 from fluxlike.interop.onnx.identities import identities
 
 # A step between sizes is a product of strides, which is looked for among these primes' powers.
@@ -67,13 +69,14 @@ class _Prober:
         # JAX reuses a trace only for the very same symbols.
         self._parse = functools.cache(jax.export.symbolic_shape)
 
-    def symbols(self, sizes: Mapping[str, int | Range]) -> dict[str, Any]:
-        """The sizes, with a symbol for each range."""
+    def symbols(self, sizes: Mapping[str, int | Range], *, new: bool = False) -> dict[str, Any]:
+        """The sizes, with a symbol for each range. For `new` ones, JAX has no trace yet."""
         ranges = {name: span for name, span in sizes.items() if isinstance(span, Range)}
         variables = [span.variable(name) for name, span in ranges.items()]
         facts = [bound for name, span in ranges.items() for bound in span.bounds(name)]
         facts += [text for text, variable in self._equations.items() if variable in variables]
-        counts = self._parse(", ".join(variables), constraints=tuple(facts))
+        parse = jax.export.symbolic_shape if new else self._parse
+        counts = parse(", ".join(variables), constraints=tuple(facts))
         return dict(sizes) | {
             name: span.step * count + span.offset
             for (name, span), count in zip(ranges.items(), counts, strict=True)
@@ -89,6 +92,20 @@ class _Prober:
             self._equations |= new
             return self.failure(sizes) if new else error
         return None
+
+    def branches(self, sizes: Mapping[str, int | Range]) -> list[Branch]:
+        """Where the user's code may branch on the sizes that are ranges."""
+        free = [name for name, size in sizes.items() if isinstance(size, Range)]
+        if not free:
+            return []
+        symbols = self.symbols(sizes, new=True)
+
+        def trace() -> None:
+            # With some sizes as numbers, the model may fail. What it tested until then counts.
+            with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+                jax.eval_shape(self._forward, self._example.specs(symbols))
+
+        return branches_in(trace, symbols[free[0]])
 
     def has_empty_window(self, sizes: Mapping[str, int]) -> bool:
         """Whether a kernel is larger than its input. JAX gives nothing then, but runtimes fail."""
@@ -112,7 +129,6 @@ class Freedom(NamedTuple):
     symbols: dict[str, Any]
     takes_smallest: bool  # whether all but the batch may be at their least at once
     trials: list[dict[str, int]]  # sizes, other than the example's, at which to check the file
-    lone: dict[str, int] | None  # those of one more, with a batch of one
 
 
 def find_freedom(forward: Callable[[list], Any], example: Example) -> Freedom:
@@ -122,12 +138,12 @@ def find_freedom(forward: Callable[[list], Any], example: Example) -> Freedom:
         ranges[BATCH], base[BATCH] = Range(), 5 if base[BATCH] == 3 else 3
         # With a number too, because JAX lets a symbolic reshape to fixed sizes pass.
         if error := prober.failure(base) or prober.failure(ranges):
-            raise _fixed_batch(example.specs(prober.symbols(ranges)), error) from error
-    named, lone = [name for name in base if name != BATCH], None
-    if example.sizes.get(BATCH, 1) > 1 and not prober.failure(base | {BATCH: 1}):
-        lone = base | {BATCH: 1}
-    if not named:
-        return Freedom(ranges, prober.symbols(ranges), True, [base], lone)
+            # A model that refuses one row, as a traced one may, can still serve for all the rest.
+            pairs = {BATCH: Range(least=2)}
+            if prober.failure(base) or not prober.failure({BATCH: 1}) or prober.failure(pairs):
+                raise _fixed_batch(example.specs(prober.symbols(ranges)), error) from error
+            ranges |= pairs
+    named = [name for name in base if name != BATCH]
     other, smallest = dict(base), dict(base)
     for index, name in enumerate(named):
         ranges[name] = span = _Search(prober, base, name).range()
@@ -135,9 +151,27 @@ def find_freedom(forward: Callable[[list], Any], example: Example) -> Freedom:
         other[name], smallest[name] = _beside(base[name], span, 2 * index + 1), span.least
     if error := prober.failure(ranges) or prober.failure(other):
         raise _not_free(" with ".join(named), error) from error
-    takes_smallest = prober.failure(smallest) is None
-    trials = [other, smallest] if takes_smallest and smallest != other else [other]
-    return Freedom(ranges, prober.symbols(ranges), takes_smallest, trials, lone)
+    wanted = [other, smallest]
+    if example.sizes.get(BATCH, 1) > 1:
+        wanted.append(base | {BATCH: 1})
+    wanted += [other | pinned for pinned in _branching_sizes(prober, ranges, {})]
+    distinct = [sizes for i, sizes in enumerate(wanted) if sizes not in wanted[:i]]
+    trials = [sizes for sizes in distinct if not prober.failure(sizes)]
+    return Freedom(ranges, prober.symbols(ranges), smallest in trials, trials)
+
+
+def _branching_sizes(
+    prober: _Prober, ranges: dict[str, Range], pinned: dict[str, int]
+) -> Iterator[dict[str, int]]:
+    """The sizes at which the user's code may go another way, with those that lie behind them."""
+    names = {span.variable(name): name for name, span in ranges.items()}
+    solutions = (branch.solution() for branch in prober.branches(ranges | pinned))
+    for variable, steps in dict.fromkeys(filter(None, solutions)):
+        span = ranges[name := names[variable]]
+        size = span.step * steps + span.offset
+        if span.least <= size <= (span.most or size):
+            yield pinned | {name: size}
+            yield from _branching_sizes(prober, ranges, pinned | {name: size})
 
 
 def _beside(size: int, span: Range, steps: int) -> int:

@@ -297,7 +297,7 @@ def test_an_unsupported_operation_that_no_output_needs_is_ignored(path):
     [
         (lambda g, x: g.op("Sin", x), r"on the example.*'output' differs.*at \(0, \d\) it is"),
         (lambda g, x: g.op("Sqrt", g.op("Neg", g.op("Abs", x))), "it is nan"),
-        (lambda g, x: g.flip(g.op("Tanh", x), [0]), "on a batch of another size"),
+        (lambda g, x: g.flip(g.op("Tanh", x), [0]), "on a batch of 3,"),
         (lambda g, x: g.op("Reshape", g.op("Tanh", x), g.sizes([1, 6])), "cannot run|its shape"),
         (lambda g, x: g.op("NoSuchOperator", x), "onnxruntime cannot run"),
     ],
@@ -444,3 +444,42 @@ def test_the_lowest_versions_that_are_declared_work(tmp_path):
     python(
         "-m", "pytest", __file__, "-k", tests, env={"PYTHONPATH": f"{tmp_path}{os.pathsep}{ROOT}"}
     )
+
+
+def test_erfc_keeps_its_digits_in_the_tail(path):
+    def model(x):
+        return lax.erfc(x), jnp.log(lax.erfc(x))
+
+    x = np.append(np.linspace(-6, 9, 301), [12, 1e30, np.inf, -np.inf, np.nan]).astype("f")[None]
+    export_onnx(path, model, np.zeros_like(x))
+    for actual, expected, floor in zip(run(path, x), model(x), (0, 1e-6), strict=True):
+        np.testing.assert_allclose(actual, expected, 3e-5, floor)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int32", "uint32"])
+def test_integers_wrap_and_divide_as_in_jax(path, dtype):
+    def model(x):
+        at, pairs = np.array([0, 0, 1, 1, 0, 2, 2, 1]), (x[:, :, None], x[:, None])
+        results = [
+            *(getattr(x.at[:, at], how)(x) for how in ("add", "subtract", "multiply")),
+            *(f(x | 1, 1, dtype=x.dtype) for f in (jnp.sum, jnp.prod)),
+            *(f(*jnp.broadcast_arrays(*pairs)) for f in (lax.div, lax.rem)),
+            jnp.einsum("bi,bi->b", x, x),
+            x[:, :0].prod(1),
+        ]
+        return [(y, y.astype(jnp.float32)) for y in results]  # an output's own cast wraps too
+
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.array([[most, most - 1, least, 0, 3, most // 2 + 7, most // 3, -1]]).astype(dtype)
+    export_onnx(path, model, np.ones_like(x))
+    assert_equal(run(path, x), jax.tree.leaves(jax.jit(model)(x)))
+
+
+def test_extremes_keep_a_nan(path):
+    def model(x):
+        return [f(x, 1) for f in (jnp.max, jnp.min, jnp.argmax, jnp.argmin)]
+
+    x = np.float32([[1, np.nan, 3, 0, np.nan], [np.inf, -np.inf, 0, 1, 2]])
+    export_onnx(path, model, np.ones_like(x))
+    for actual, expected in zip(run(path, x), model(x), strict=True):
+        np.testing.assert_array_equal(actual, expected)

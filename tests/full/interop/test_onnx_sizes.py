@@ -220,10 +220,63 @@ def test_a_size_that_the_model_refuses_ends_the_range_with_a_warning(path):
 @pytest.mark.parametrize(
     "model", [lambda x: x[0] if x.shape[0] == 1 else x, lambda x: -x if x.shape[0] == 1 else x]
 )
-def test_a_file_that_differs_on_a_batch_of_one_says_so(path, model):
-    with pytest.warns(UserWarning, match="on a batch of one"):
+def test_a_file_that_differs_on_a_batch_of_one_is_refused(path, model):
+    with pytest.raises(RuntimeError, match="on a batch of 1,"):
         export(path, model, randn(2, 4))
-    agree(path, model, randn(5, 4))
+
+
+@pytest.mark.parametrize(
+    ("test", "error", "words"),
+    [
+        (lambda b, n: n == 8, RuntimeError, "length of 8"),
+        (lambda b, n: b == 8, RuntimeError, "batch of 8"),
+        (lambda b, n: n != 300, RuntimeError, "length of 300"),
+        (lambda b, n: n + 1 in (20, 30), RuntimeError, "length of 19"),
+        (lambda b, n: (b, n) == (9, 11), RuntimeError, "batch of 9, a length of 11"),
+        (lambda b, n: n % 32, RuntimeError, "length of 32"),
+        (lambda b, n: n == 100_000, ValueError, r"test_onnx_sizes.py:\d+ tests a free size"),
+        (lambda b, n: n % 32 == 0, ValueError, "tests a free size"),
+        (lambda b, n: n in {8, 16}, ValueError, "tests a free size"),
+        (lambda b, n: n == b, ValueError, "tests a free size"),
+    ],
+)
+def test_a_branch_that_a_trace_would_miss_is_refused(path, test, error, words):
+    with pytest.raises(error, match=words):
+        export(path, lambda x: 2 * x if test(*x.shape) else x, sequences(randn(2, 5)))
+    assert not path.exists()
+
+
+def test_a_branch_on_the_batch_is_refused_with_a_fix_that_works(path):
+    with pytest.raises(RuntimeError, match=r"jnp.where\(jnp.asarray\(n\) == 8"):
+        export(path, lambda x: 2 * x if x.shape[0] == 8 else x, randn(2, 5))
+
+    def model(x):
+        return jnp.where(jnp.asarray(x.shape[0]) == 8, 2 * x, x)
+
+    export(path, model, randn(2, 5))
+    for rows in 7, 8:
+        agree(path, model, randn(rows, 5))
+
+
+def test_tests_of_sizes_that_change_no_answer_are_kept(path):
+    def model(x, y):
+        assert x.shape == y.shape and x.shape[1] != 0
+        return x + y if x.shape[1] == 1 else jnp.cumsum(x, 1) + y
+
+    export(path, model, sequences((randn(2, 5), randn(2, 5))))
+    for length in 1, 8:
+        agree(path, model, randn(3, length), randn(3, length, seed=1))
+
+
+def test_a_model_that_needs_two_rows_gives_a_file_that_does(path):
+    def model(x):
+        if x.shape[0] < 2:
+            raise ValueError("one row has no variance")
+        return x / x.std(0, keepdims=True)
+
+    export(path, model, randn(4, 3))
+    agree(path, model, randn(2, 3))
+    refuses(path, "batch must be at least 2", randn(1, 3))
 
 
 def halved(x):
