@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from fluxlike.core.arrays import is_traced
+from fluxlike.core.arrays import is_fixed, is_traced
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public
 from fluxlike.core.names import named
 from fluxlike.core.tree import is_array
@@ -26,6 +26,7 @@ from fluxlike.kernels.precision import look_up
 __all__ = ["OneHotArray", "onecold", "onehot", "onehotbatch"]
 
 _OF_THE_INDICES = ("committed", "device", "devices", "is_deleted", "is_ready")
+_EMPTY_AXES = (0, 0, 0, 0)
 _NO_DEFAULT: Any = type("NoDefault", (), {"__repr__": lambda _: "<none>"})()
 
 
@@ -59,6 +60,26 @@ def _index(item: Any) -> Any:
     return exact(item, "an index") if is_data else item
 
 
+def _is_shaped(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def _check_witness(indices: Any, witness: Any) -> None:
+    """Refuse indices that a JAX function has treated as if they were the one-hot values.
+
+    The witness is an empty boolean array that has been through the same function. Arithmetic
+    changes its type, and work on the last axes changes its shape.
+    """
+    if witness.dtype == jax.dtypes.float0:  # JAX's tangent of integers
+        return
+    is_classes = witness.dtype == bool and jnp.issubdtype(indices.dtype, jnp.integer)
+    if not is_classes or witness.shape != (*indices.shape, *_EMPTY_AXES):
+        raise InputTypeError(
+            "a JAX function computed on a one-hot array's indices, or on its last axes, which "
+            "would change its classes. Use fluxlike.fmap or fluxlike.vmap, or pass x.dense()"
+        )
+
+
 @named
 @jax.tree_util.register_pytree_with_keys_class
 class OneHotArray:
@@ -67,6 +88,9 @@ class OneHotArray:
     Only `indices` is stored. It acts as an array. Indexing, `sum`, `mean`, `argmax` and
     `x @ matrix`, which looks rows up, work from the indices; other operations, `reshape` among
     them, give the dense array. To reshape it cheaply, reshape the labels before encoding them.
+
+    JAX's own tree functions and transforms see the indices. They can move it, and pick or join
+    along its leading axes; to compute with it there, use `fmap` or `vmap`, or pass `dense()`.
 
     Args:
         indices: The position of each 1: integers from 0 to `count - 1`, in any shape.
@@ -78,7 +102,8 @@ class OneHotArray:
         [30.0, 10.0]
     """
 
-    __slots__ = ("count", "indices")
+    __slots__ = ("_witness", "count", "indices")
+    _fluxlike_onehot = True
     # NumPy's and pandas's operators defer to ours, which stay on the device.
     __array_priority__ = __pandas_priority__ = 10_000
     dtype = np.dtype(np.float32)
@@ -89,13 +114,27 @@ class OneHotArray:
         value_checks.in_range(indices, self.count, "class")
         self.indices = jnp.array(indices, jnp.int32)
 
+    @classmethod
+    def _unchecked(cls, indices: Any, count: int) -> "OneHotArray":
+        made = object.__new__(cls)
+        made.indices, made.count = indices, count
+        return made
+
     def tree_flatten_with_keys(self) -> tuple[list, int]:
-        return [(jax.tree_util.GetAttrKey("indices"), self.indices)], self.count
+        witness = getattr(self, "_witness", None)
+        if witness is None and _is_shaped(self.indices):
+            shape = (*self.indices.shape, *_EMPTY_AXES)
+            witness = np.zeros(shape, bool) if is_fixed(*shape) else jnp.zeros(shape, bool)
+        key = jax.tree_util.GetAttrKey
+        return [(key("indices"), self.indices), (key("_witness"), witness)], self.count
 
     @classmethod
     def tree_unflatten(cls, count: int, children: Sequence[Any]) -> "OneHotArray":
-        made = object.__new__(cls)
-        made.count, (made.indices,) = count, children
+        indices, witness = children
+        if _is_shaped(indices) and _is_shaped(witness):  # and not axes, shardings or the like
+            _check_witness(indices, witness)
+        made = cls._unchecked(indices, count)
+        made._witness = witness  # type: ignore[attr-defined]
         return made
 
     @property
@@ -135,10 +174,10 @@ class OneHotArray:
         return hot.astype(dtype or self.dtype, copy=False)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in self.__slots__ or not hasattr(jax.Array, name):
-            raise AttributeError(f"OneHotArray has no attribute {name!r}")
         if name in _OF_THE_INDICES:
             return getattr(self.indices, name)
+        if name.startswith("_") or name in self.__slots__ or not hasattr(jax.Array, name):
+            raise AttributeError(f"OneHotArray has no attribute {name!r}")
         if name in ("sum", "mean", "argmax"):
             return functools.partial(self._reduced, name)
         return getattr(self.dense(), name)
@@ -217,7 +256,7 @@ class OneHotArray:
         return _entries(jnp.ravel(self.indices)[row], column, self.count)
 
     def _of(self, indices: Any) -> "OneHotArray":
-        return self.tree_unflatten(self.count, [indices])
+        return self._unchecked(indices, self.count)
 
     def __matmul__(self, other: Any) -> jax.Array:
         table = as_float(other)
@@ -288,7 +327,7 @@ def _encode(xs: Any, labels: LabelSet, default: Any) -> OneHotArray:
         value_checks.require(
             lambda found: found >= 0, indices, lambda _, at: labels.unknown(xs, at)
         )
-    return OneHotArray.tree_unflatten(len(labels.items), [jnp.asarray(indices, jnp.int32)])
+    return OneHotArray._unchecked(jnp.asarray(indices, jnp.int32), len(labels.items))
 
 
 @public
@@ -352,12 +391,12 @@ def onecold(y: Any, labels: Labels | None = None) -> Any:
 
     Returns:
         A label for each row, `(...)`. With no labels, or numeric ones, that is an array on `y`'s
-            device; it is NumPy's if the labels need more than JAX's 32 bits. Other labels give
-            nested lists, or for one row the label itself.
+            device; it is NumPy's if the labels need more than JAX's 32 bits. Other labels give a
+            NumPy array of objects, or for one row the label itself.
 
     Examples:
         >>> fl.onecold([[0.2, 0.8], [0.9, 0.1]], ["cat", "dog"])
-        ['dog', 'cat']
+        array(['dog', 'cat'], dtype=object)
     """
     scores = y if isinstance(y, OneHotArray) else exact(y, "the scores")
     known = None if labels is None else LabelSet(labels)
@@ -366,6 +405,11 @@ def onecold(y: Any, labels: Labels | None = None) -> Any:
         raise ShapeError(f"onecold expected {expected} on the last axis, got shape {scores.shape}")
     if isinstance(scores, OneHotArray):
         indices, problem = jnp.asarray(scores.indices), "was encoded from an unknown label"
+    elif scores.shape[-1] == 1:
+        raise ShapeError(
+            f"onecold needs two or more scores a row, got shape {scores.shape}. For a binary "
+            "model's one score, write y > 0 for a logit, or y > 0.5 for a probability"
+        )
     else:
         # NumPy's scores are compared before they lose any precision.
         broken, indices = (scores != scores).any(-1), scores.argmax(-1)

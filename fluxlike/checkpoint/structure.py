@@ -3,16 +3,18 @@
 import collections
 import enum
 import functools
+import inspect
 import math
 from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
 
+from fluxlike.checkpoint.settings import settings_of
 from fluxlike.core.errors import CheckpointError
 from fluxlike.core.layer import Layer, assemble
 from fluxlike.core.names import KNOWN, code, name_of
-from fluxlike.core.tree import Slot, branch, join
+from fluxlike.core.tree import Slot, branch, join, split
 from fluxlike.core.walk import fields
 from fluxlike.editing.destructure import Restructure
 from fluxlike.onehot import OneHotArray
@@ -28,17 +30,18 @@ _SEQUENCES = {"list": list, "tuple": tuple}
 _MAPPINGS = {"dict": dict, "ordered": collections.OrderedDict}
 
 
-def encode(value: Any, depth: int = 0) -> Any:
+def encode(value: Any, depth: int = 0, in_layer: bool = False) -> Any:
     """A plain JSON value, or an object whose `"type"` says what it stands for."""
     if depth > MAX_DEPTH:
         raise CheckpointError(
             f"the structure is nested more than {MAX_DEPTH} levels deep; flatten it"
         )
 
+    def inner(item: Any) -> Any:
+        return encode(item, depth + 1, in_layer or isinstance(value, Layer | Restructure))
+
     def pairs(keys: Any, items: Any) -> list[list[Any]]:
-        return [
-            [encode(k, depth + 1), encode(x, depth + 1)] for k, x in zip(keys, items, strict=True)
-        ]
+        return [[inner(key), inner(item)] for key, item in zip(keys, items, strict=True)]
 
     kind = type(value)
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
@@ -55,7 +58,7 @@ def encode(value: Any, depth: int = 0) -> Any:
             and value.size * np.char.str_len(np.asarray(value)).max(initial=0) > _MOST_CHARACTERS
         ):
             raise CheckpointError(_TOO_WIDE)
-        plain = encode(np.ravel(value).tolist(), depth + 1)
+        plain = inner(np.ravel(value).tolist())
         return {
             "type": "numpy",
             "dtype": value.dtype.kind if value.dtype.kind in "USO" else value.dtype.name,
@@ -83,7 +86,7 @@ def encode(value: Any, depth: int = 0) -> Any:
             "name": kind.__name__,
             "known": False,
             "items": pairs(["_kept"], [kept]),
-            "target": encode(value._target(), depth + 1),
+            "target": inner(value._target()),
             "shapes": [list(shape) for _, shape, _ in value._pieces],
         }
     if kind is OneHotArray:
@@ -96,25 +99,29 @@ def encode(value: Any, depth: int = 0) -> Any:
         return {"type": label, "items": pairs(value, value.values())}
     opened = branch(value)
     if opened is None:
-        exact = isinstance(value, enum.Enum | type | np.dtype | BuiltinFunctionType)
-        name = str(value) if isinstance(value, enum.Enum | np.dtype) else code(value)
-        return {
-            "type": "opaque",
-            "name": name,
-            "exact": exact,
-            "data": not (exact or callable(value)),
-        }
+        return _opaque(value)
+    is_own_mapping = opened.kind == "mapping" and kind is not collections.defaultdict
+    if in_layer and is_own_mapping and not split(value)[1]:
+        return _opaque(value)  # a config, like an object of any other class of the user's
     if opened.kind in _SEQUENCES:
-        return {"type": opened.kind, "values": [encode(item, depth + 1) for item in opened.items]}
+        return {"type": opened.kind, "values": [*map(inner, opened.items)]}
     items = pairs(opened.keys, opened.items)
-    if opened.kind in ("dict", "partial"):
-        return {"type": opened.kind, "items": items}
+    if opened.kind in ("dict", "mapping", "partial"):
+        return {"type": "partial" if opened.kind == "partial" else "dict", "items": items}
     return {
         "type": "object",
         "name": kind.__name__,
         "known": name_of(kind) is not None,
         "items": items,
     }
+
+
+def _opaque(value: Any) -> dict[str, Any]:
+    """The node for what only `like` can supply."""
+    exact = isinstance(value, enum.Enum | type | np.dtype | BuiltinFunctionType)
+    name = str(value) if isinstance(value, enum.Enum | np.dtype) else code(value)
+    node = {"type": "opaque", "name": name, "exact": exact, "data": not (exact or callable(value))}
+    return node if exact or inspect.isroutine(value) else node | {"settings": settings_of(value)}
 
 
 def children(node: Any) -> list[tuple[Any, Any]]:
@@ -172,7 +179,7 @@ def decode(node: Any, slots: dict[int, Slot] | None = None, path: str = "") -> A
             parts = dict(inner)
             return functools.partial(parts["func"], *parts["args"], **parts["keywords"])
         case "onehot":
-            return OneHotArray.tree_unflatten(int(dict(inner)["count"]), [dict(inner)["indices"]])
+            return OneHotArray._unchecked(dict(inner)["indices"], int(dict(inner)["count"]))
         case "history":
             return _known("History")(inner)
         case "object" if issubclass(_known(node["name"]), tuple):

@@ -78,7 +78,7 @@ def unreachable_array(skeleton: Skeleton, skip: tuple[type, ...] = ()) -> str | 
     found = _find(skeleton, _is_data, functions=False, skip=skip)
     return found and (
         f"{found[0]} is a {type(found[1]).__name__} that is or holds an array which fluxlike "
-        "cannot reach. Keep JAX or NumPy arrays in subclasses of Layer, dicts, lists, tuples, "
+        "cannot reach. Keep JAX or NumPy arrays in subclasses of Layer, mappings, lists, tuples, "
         "dataclasses or registered pytrees"
     )
 

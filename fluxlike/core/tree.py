@@ -4,10 +4,11 @@ JAX's pytrees sort dict keys, treat functions as leaves and stop at plain datacl
 movers and checkpoints need none of that, so they all go through this module.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple, NoReturn
 
@@ -15,6 +16,7 @@ import jax
 import numpy as np
 from jax import tree_util
 
+from fluxlike.core import mappings
 from fluxlike.core.closures import function_identity
 from fluxlike.core.errors import InputError, InputTypeError
 from fluxlike.core.names import KNOWN, name_of
@@ -83,6 +85,11 @@ def is_layer(value: object) -> bool:
     return hasattr(type(value), "_fluxlike_layer")
 
 
+def is_onehot(value: object) -> bool:
+    """`isinstance(value, OneHotArray)`, for the modules that do not stand on it."""
+    return hasattr(type(value), "_fluxlike_onehot")
+
+
 def attribute_of(path: str) -> str:
     """The attribute that a path within a layer starts with."""
     return path.partition(".")[0]
@@ -109,6 +116,10 @@ class Branch(NamedTuple):
                 return (FrozenList if frozen else list)(items)
             case "dict":
                 return (FrozenDict if frozen else dict)(zip(self.keys, items, strict=True))
+            case "mapping":
+                return self.detail.around(dict(zip(self.keys, items, strict=True)))
+            case "onehot":
+                return self.detail[0]._unchecked(items[0], self.detail[1])
             case "namedtuple":
                 return self.detail._make(items)
             case "partial":
@@ -121,6 +132,16 @@ class Branch(NamedTuple):
         for key, item in zip(self.keys, items, strict=True):
             object.__setattr__(made, key, item)
         return made
+
+
+def _is_mapping(node: Any) -> bool:
+    """Whether to open a node by its keys. A pytree or a dataclass has said what its parts are."""
+    kind = type(node)
+    if kind in (collections.OrderedDict, collections.defaultdict):
+        return True
+    if not issubclass(kind, Mapping) or tree_util.is_tree_node(kind):
+        return False
+    return not dataclasses.is_dataclass(kind) or (isinstance(node, dict) and len(node) > 0)
 
 
 def branch(node: Any) -> Branch | None:
@@ -139,6 +160,10 @@ def branch(node: Any) -> Branch | None:
         return Branch("partial", None, ("func", "args", "keywords"), items)
     if kind is MethodType:
         return Branch("method", node.__func__, ("self",), (node.__self__,))
+    if is_onehot(node):
+        return Branch("onehot", (kind, node.count), ("indices",), (node.indices,))
+    if _is_mapping(node) and (found := mappings.opened(node)):
+        return Branch("mapping", found[0], tuple(found[1]), tuple(found[1].values()))
     if tree_util.is_tree_node(kind):
         visits = itertools.count()  # only the first visit opens it, even if it contains itself
         pairs, treedef = tree_util.tree_flatten_with_path(node, lambda _: next(visits) > 0)
@@ -266,5 +291,7 @@ def statics(skeleton: Skeleton, path: str = "") -> Iterator[tuple[str, Any]]:
     elif skeleton is not None:
         if skeleton.kind == "pytree":
             yield path, skeleton.detail.node_data()[1]
+        elif skeleton.kind == "mapping":
+            yield from ((join(path, name), value) for name, value in skeleton.detail.kept())
         for key, item in zip(skeleton.keys, skeleton.items, strict=True):
             yield from statics(item, join(path, key))

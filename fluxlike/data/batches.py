@@ -9,21 +9,15 @@ import numpy as np
 from fluxlike.core.errors import InputTypeError
 from fluxlike.core.tree import map_items
 from fluxlike.data.loader import parts_of
-from fluxlike.inputs.convert import (
-    host_or_jax,
-    is_foreign,
-    is_numbers,
-    unhidden,
-    with_data_as_arrays,
-)
+from fluxlike.inputs.convert import host_or_jax, is_foreign, is_numbers, with_data_as_arrays
 from fluxlike.onehot import OneHotArray
 
 
-def _leaf(value: Any, copy: bool) -> Any:
+def _leaf(value: Any, copy: bool, mask: Any = None) -> Any:
     if isinstance(value, jax.Array | OneHotArray | int | float | None):
         return value
     if isinstance(value, np.ndarray | np.generic) or is_foreign(value):
-        array = host_or_jax(unhidden(value, "a part of the batch"), "a part of the batch")
+        array = host_or_jax(value, "a part of the batch", mask)
         # JAX reads host memory later, by which time the caller may have reused it.
         return array.copy() if copy and (array is value or not array.flags.owndata) else array
     if is_numbers(value) and isinstance(array := with_data_as_arrays(value), np.ndarray):
@@ -35,13 +29,16 @@ def _leaf(value: Any, copy: bool) -> Any:
             f"a batch must hold only arrays of numbers, got {value!r:.60}. Turn other items into "
             "numbers in a DataLoader's transform"
         )
-    return map_items(lambda _, item: _leaf(item, copy), value)
+    return map_items(lambda _, item: _leaf(item, copy, mask), value)
 
 
-def arguments(batch: Any, *, copy: bool = True) -> tuple:
-    """A batch as the arguments of a loss: a tuple or list is several, and anything else is one."""
+def arguments(batch: Any, *, copy: bool = True, mask: Any = None) -> tuple:
+    """A batch as the arguments of a loss: a tuple or list is several, and anything else is one.
+
+    A NumPy masked array in it may hide only what `mask` leaves out.
+    """
     items = batch if isinstance(batch, tuple | list) else (batch,)
-    return tuple(item if isinstance(item, jax.Array) else _leaf(item, copy) for item in items)
+    return tuple(item if isinstance(item, jax.Array) else _leaf(item, copy, mask) for item in items)
 
 
 class Batch(NamedTuple):
@@ -79,7 +76,7 @@ _gather = jax.jit(gather, static_argnums=3)
 
 def is_arrays(data: Any) -> bool:
     """Whether data is bare arrays, and not a series of batches."""
-    if isinstance(data, tuple) and all(isinstance(item, tuple | dict) for item in data):
+    if isinstance(data, tuple) and all(isinstance(item, tuple | Mapping) for item in data):
         return False  # a tuple of batches
     return all(
         hasattr(part, "shape") or (is_numbers(part) and part is not data)

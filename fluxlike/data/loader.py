@@ -1,5 +1,6 @@
 """`DataLoader`: batches from arrays and data sets."""
 
+import array
 import contextlib
 import copy
 import itertools
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public
-from fluxlike.core.tree import join, map_items
+from fluxlike.core.tree import branch, join, map_items
 from fluxlike.data.prefetch import prefetched
 from fluxlike.device import Stream, move
 from fluxlike.inputs import checks
@@ -23,8 +24,11 @@ _ARRAYS = (np.ndarray, jax.Array, OneHotArray)
 
 
 def map_parts(f: Callable[[str, Any], Any], data: Any, path: str = "") -> Any:
-    """Apply `f(path, part)` to the parts of data, which tuples and dicts hold side by side."""
-    if isinstance(data, tuple | dict):
+    """Apply `f(path, part)` to the parts of data, which tuples and mappings hold side by side.
+
+    Every mapping becomes a dict: its other attributes would not fit a batch's rows.
+    """
+    if isinstance(data, tuple | Mapping):
         plain = data if isinstance(data, tuple) or type(data) is dict else dict(data)
         return map_items(lambda key, item: map_parts(f, item, join(path, key)), plain)
     return f(path, data)
@@ -42,8 +46,8 @@ def _source(path: str, part: Any) -> Any:
         isinstance(part, list) and part and isinstance(part[0], int | float | list)
     ):
         with contextlib.suppress(ValueError):  # ragged rows stay a list
-            array = np.asarray(part)
-            part = array if array.dtype.kind in "biuf" else part
+            whole = np.asarray(part)
+            part = whole if whole.dtype.kind in "biuf" else part
     if (
         not (hasattr(part, "__len__") and hasattr(part, "__getitem__"))
         or getattr(part, "ndim", 1) == 0
@@ -69,9 +73,16 @@ def _is_record(item: list[Any]) -> bool:
     return len({getattr(part, "shape", ()) for part in item}) > 1
 
 
-def _read(source: Any, index: int) -> Any:
-    """An item, safe from a data set that fills one buffer again and again."""
-    return map_parts(lambda _, x: x.copy() if type(x) is np.ndarray else x, source[index])
+def _snapshot(item: Any) -> Any:
+    """An item, safe from a data set that fills one buffer or container again and again."""
+    if isinstance(item, int | float | str | np.generic | jax.Array):
+        return item
+    if isinstance(item := from_foreign(item), np.ndarray):
+        return item.copy()
+    if opened := branch(dict(item) if isinstance(item, Mapping) else item):
+        return opened.close([*map(_snapshot, opened.items)])
+    is_buffer = isinstance(item, bytearray | array.array) or hasattr(item, "__array_interface__")
+    return copy.copy(item) if is_buffer else item
 
 
 def _collate(items: list[Any]) -> Any:
@@ -101,7 +112,7 @@ def _take(part: Any, rows: np.ndarray) -> Any:
         return np.asarray(part[rows])
     if isinstance(part, _ARRAYS):
         return _rows_on_device(part, rows)
-    return _collate([_read(part, i) for i in rows.tolist()])
+    return _collate([_snapshot(part[i]) for i in rows.tolist()])
 
 
 def _seed(seed: int | None) -> list[int]:
@@ -115,8 +126,8 @@ class DataLoader(Stream):
 
     Args:
         data: An array `(N, ...)`, a one-hot array, a memory map, anything with `__len__` and
-            `__getitem__`, or a tuple or dict of those with one length. A list is a sequence of
-            items.
+            `__getitem__`, or a tuple or mapping of those with one length. A list is a sequence of
+            items. Any mapping, such as a tokenizer's output, gives batches that are dicts.
         batchsize: The number of items in a batch, whose arrays are `(batchsize, ...)`.
         shuffle: Whether each epoch has a new order.
         partial: Whether to keep a last batch that is short.

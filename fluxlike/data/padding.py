@@ -43,7 +43,7 @@ def batchseq(
     """
     if side not in ("left", "right"):
         raise InputError(f'side must be "left" or "right", got {side!r}')
-    rows = [np.asarray(jax.device_get(exact(row, "a sequence"))) for row in sequences]
+    rows = [np.array(jax.device_get(exact(row, "a sequence"))) for row in sequences]
     if not rows or not all(row.ndim for row in rows):
         raise ShapeError("expected a list of one or more sequences, such as [[1, 2], [3]]")
     filled = [row for row in rows if len(row)] or rows  # an empty list has no type or shape

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.arrays import is_inexact, is_traced
-from fluxlike.core.errors import InputError, InputTypeError, warn
+from fluxlike.core.errors import InputError, InputTypeError
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import from_foreign
 
@@ -26,11 +26,10 @@ def _in_order(vocabulary: Mapping[Any, Any]) -> list[Any]:
         return list(vocabulary)
     if all(isinstance(x, numbers.Integral) for x in ids) and set(ids) == set(range(len(ids))):
         return sorted(vocabulary, key=vocabulary.__getitem__)
-    warn(
-        f"the labels are a dict whose values are not the ids 0 to {len(ids) - 1}, each once, so "
-        "they are ignored and its keys are numbered in order. Pass the labels as a list instead"
+    raise InputError(
+        f"a dict of labels must give each its position, from 0 to {len(ids) - 1}; got the values "
+        f"{ids!r:.60}. Pass a list of all the labels in order, with a stand-in for any unused id"
     )
-    return list(vocabulary)
 
 
 def _as_python(value: Any) -> Any:
@@ -102,7 +101,7 @@ class LabelSet:
         return xp.where(ordered[at] == xs, xp.asarray(order)[at], -1)
 
     def at(self, indices: jax.Array) -> Any:
-        """The labels at some positions: an array if they are numbers, and otherwise lists."""
+        """The labels at some positions: JAX's array if it can hold them, and otherwise NumPy's."""
         if self.numeric:
             labels = np.asarray(self.items)
             values, whole = _cast(labels, jax.dtypes.canonicalize_dtype(labels.dtype))
@@ -120,7 +119,7 @@ class LabelSet:
         if self.numeric:
             return labels[positions]
         table = np.fromiter(self.items, object, len(self.items))
-        return table[positions].tolist() if positions.ndim else table[int(positions)]
+        return table[positions] if positions.ndim else table[int(positions)]
 
     def unknown(self, xs: Any, position: int | tuple[int, ...]) -> str:
         """The complaint about the item of `xs` at a position."""

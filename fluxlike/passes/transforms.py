@@ -11,10 +11,26 @@ import jax.numpy as jnp
 from fluxlike.core.arrays import at_least_f32, is_inexact, is_traced
 from fluxlike.core.errors import InputTypeError, TrainingError, public
 from fluxlike.core.pass_state import Address, under_transform
+from fluxlike.core.tree import is_onehot
 from fluxlike.passes.crossing import Crossing, Effects
 from fluxlike.passes.stacked_rows import Members, renewed
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
+
+
+def _dense_where_needed(tree: Any, axes: Any, *, added: bool = False) -> Any:
+    """A tree with dense arrays for the one-hot ones whose indices lack the mapped axis."""
+    if not any(map(is_onehot, jax.tree.leaves(tree, is_onehot))):
+        return tree
+
+    def part(axis: Any, node: Any) -> Any:
+        def one(x: Any) -> Any:
+            lacks = is_onehot(x) and axis is not None and not 0 <= axis < x.ndim - 1 + added
+            return x.dense() if lacks else x
+
+        return jax.tree.map(one, node, is_leaf=is_onehot)
+
+    return jax.tree.map(part, axes, tree, is_leaf=lambda x: x is None)
 
 
 def vmap(
@@ -56,13 +72,19 @@ def vmap(
         >>> bool((a != b).any())
         True
     """
-    plain = jax.vmap(f, in_axes, out_axes, axis_name, axis_size, spmd_axis_name, **options)
+
+    @functools.wraps(f, updated=())
+    def each(*args: Any, **kwargs: Any) -> Any:
+        return _dense_where_needed(f(*args, **kwargs), out_axes, added=True)
+
+    plain = jax.vmap(each, in_axes, out_axes, axis_name, axis_size, spmd_axis_name, **options)
     name = object() if axis_name is None else axis_name
     axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes, 0  # keywords go along axis 0
 
     @public
     @functools.wraps(f, updated=())
     def mapped(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _dense_where_needed((args, kwargs), axes)
         crossing = Crossing(indexed=True)
         if not crossing.passes:
             return plain(*args, **kwargs)
@@ -71,7 +93,7 @@ def vmap(
         def body(*args: Any, **kwargs: Any) -> tuple:
             with crossing.entered(jax.lax.axis_index(name)) as effects:
                 args, kwargs = members.enter((args, kwargs), axes)
-                result = members.leave(f(*args, **kwargs))
+                result = members.leave(each(*args, **kwargs))
             jax.tree.broadcast(out_axes, result, is_leaf=lambda x: x is None)  # or it raises
             rows = members.take(effects)
             exact = [key for key, value in effects.writes.items() if not is_inexact(value)]
@@ -139,6 +161,7 @@ def scan(
         [0.875]
     """
     options |= {"length": length, "reverse": reverse, "unroll": unroll}
+    xs = _dense_where_needed(xs, 0)
     if not Crossing().passes:
         return jax.lax.scan(f, init, xs, **options)
     loop = Loop(xs)

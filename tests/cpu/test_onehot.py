@@ -45,7 +45,7 @@ def test_any_labels_go_there_and_back(labels):
     hot = fl.onehotbatch(xs, labels)
     assert hot.indices.tolist() == [2, 0, 2]
     back = fl.onecold(hot, labels)
-    assert back == xs if isinstance(back, list) else np.allclose(back, xs)
+    assert back.tolist() == xs if back.dtype == object else np.allclose(back, xs)
 
 
 def test_arrays_of_labels_are_matched_where_they_are_and_under_jit():
@@ -104,7 +104,7 @@ def test_indexing_is_numpys(index, stays):
 
 def test_it_acts_as_an_array_and_stores_only_indices():
     hot = fl.OneHotArray(INDICES, 4)
-    assert [leaf.shape for leaf in jax.tree.leaves(hot)] == [(2, 3)]
+    assert [leaf.shape for leaf in jax.tree.leaves(hot) if leaf.size] == [(2, 3)]
     assert (hot.shape, len(hot), len(list(hot)), float(jnp.sum(hot))) == ((2, 3, 4), 2, 2, 6)
     assert_close((hot.mean(0), hot.T, hot.astype(int)), (DENSE.mean(0), DENSE.T, DENSE))
     assert_close(np.asarray(eval(repr(pickle.loads(pickle.dumps(hot))), vars(fl))), DENSE)
@@ -124,11 +124,11 @@ def test_a_product_is_a_look_up_with_the_dense_gradient():
 def test_a_vocabularys_ids_are_obeyed():
     ids = {"cat": 1, "dog": 0}
     assert fl.onehotbatch(["cat", "dog"], ids).indices.tolist() == [1, 0]
-    assert fl.onecold([[0.9, 0.1]], ids) == ["dog"]
+    assert fl.onecold([[0.9, 0.1]], ids).tolist() == ["dog"]
     for ordered in (dict.fromkeys(ids), collections.Counter(ids)):
         assert fl.onehotbatch(["cat", "dog"], ordered).indices.tolist() == [0, 1]
     for odd in ({"cat": 1, "dog": 2}, {1: "dog", 0: "cat"}):
-        with pytest.warns(UserWarning, match="not the ids 0 to 1"):
+        with pytest.raises(ValueError, match="its position, from 0 to 1"):
             fl.onecold([0.9, 0.1], odd)
 
 
@@ -213,3 +213,66 @@ def test_an_unknown_or_repeated_label():
         fl.onehotbatch(["cat", "bird"], ["cat", "dog"])
     with pytest.raises(ValueError, match="'cat' is repeated"):
         fl.onehotbatch(["cat"], ["cat", "dog", "cat"])
+
+
+def test_labels_come_back_as_an_array_that_compares_item_by_item():
+    names, a, b = ["cat", "dog"], [[1.0, 0], [1, 0]], [[1.0, 0], [0, 1]]
+    assert np.mean(fl.onecold(a, names) == fl.onecold(b, names)) == 0.5
+    assert fl.onecold(b[1], names) == "dog"
+
+
+def test_onecold_of_one_score_a_row_names_the_binary_form():
+    with pytest.raises(fl.ShapeError, match=r"y > 0\.5"):
+        fl.onecold([[0.1], [0.9]])
+
+
+def running_sum(scan):
+    return lambda x: scan(lambda total, row: (total + row.sum(), total), 0.0, x)
+
+
+SAME = {
+    **{f"in_axes={a}": lambda x, a=a: fl.vmap(jnp.sum, a)(x) for a in range(-3, 3)},
+    **{f"out_axes={a}": lambda x, a=a: fl.vmap(lambda y: y, 0, a)(x) for a in range(-3, 3)},
+    "vmap of a dict": lambda x: fl.vmap(lambda d: d["x"].sum(), ({"x": -1},))({"x": x}),
+    "vmap of a row": lambda x: fl.vmap(lambda y: y + 1)(x[0, 1]),
+    "scan of a row": lambda x: running_sum(fl.scan)(x[0, 1]),
+    "fmap": lambda x: fl.fmap(lambda y: 2 * y, {"x": x}),
+    "fmap of two": lambda x: fl.fmap(operator.sub, [x], [DENSE[::-1]]),
+    "fmap of rows": lambda x: fl.fmap(lambda y: y[:1], [x]),
+    "jit": jax.jit(lambda x: x),
+    "JAX's vmap": lambda x: jax.vmap(lambda y: y, 1)(x),
+    "JAX's scan": running_sum(jax.lax.scan),
+    "joining": lambda x: jax.tree.map(lambda *ys: jnp.concatenate(ys), x, x),
+}
+REFUSED = {
+    "doubling": lambda x: jax.tree.map(lambda y: 2 * y, x),
+    "a cast": lambda x: jax.tree.map(lambda y: y.astype(float), x),
+    "a sum": lambda x: jax.tree.map(lambda y: y.sum(-1), x),
+    "a transpose": lambda x: jax.tree.map(jnp.transpose, x),
+    "in_axes": lambda x: jax.vmap(jnp.sum, -1)(x),
+    "out_axes": lambda x: jax.vmap(lambda y: y, 0, -1)(x),
+    "gradient": lambda x: fl.gradient(jnp.sum, x),
+}
+
+
+@pytest.mark.parametrize("f", SAME.values(), ids=SAME)
+def test_a_tree_function_or_transform_gives_what_it_gives_for_the_dense_array(f):
+    result = f(fl.OneHotArray(INDICES, 4))
+    result = jax.tree.map(np.asarray, result, is_leaf=lambda x: isinstance(x, fl.OneHotArray))
+    assert_close(result, f(jnp.asarray(DENSE)))
+
+
+@pytest.mark.parametrize("f", REFUSED.values(), ids=REFUSED)
+def test_one_that_would_compute_on_the_indices_is_refused(f):
+    with pytest.raises((TypeError, ValueError), match=r"dense\(\)|inconsistent sizes"):
+        f(fl.OneHotArray(INDICES, 4))
+
+
+def test_fmap_keeps_a_layers_one_hot_array_or_refuses():
+    class Holder(fl.Layer):
+        def __init__(self):
+            self.classes = fl.OneHotArray(INDICES, 4)
+
+    assert fl.fmap(lambda x: x[1], Holder()).classes.indices.tolist() == [3, 3, 0]
+    with pytest.raises(TypeError, match="classes is a layer's one-hot array"):
+        fl.fmap(lambda x: 2 * x, Holder())

@@ -138,7 +138,7 @@ def test_a_language_models_gradients_in_bfloat16(move):
     ("code", "x"),
     [
         ("Embedding(1, 1)", np.zeros(4096, np.int32)),
-        ("Dense(1, 1, bias=False)", fl.OneHotArray.tree_unflatten(1, [np.zeros(4096, np.int32)])),
+        ("Dense(1, 1, bias=False)", fl.OneHotArray._unchecked(np.zeros(4096, np.int32), 1)),
         ("freeze(Conv((1, 1), 1, 1), 'weight')", np.ones((32, 32, 32, 1), np.float32)),
     ],
     ids=["embedding", "one-hot", "bias"],

@@ -147,3 +147,19 @@ def test_items_may_be_lists_or_mappings_and_may_reuse_a_buffer():
 
     ((record, values),) = fl.DataLoader(Reused([None] * 3), 3)
     assert record["pair"][1].tolist() == values.ravel().tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("item", [[0], {"x": 0}, {"x": [0]}, bytearray(1)], ids=repr)
+def test_a_data_set_may_fill_one_container_again_and_again(item):
+    class Reusing:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            place, key = (item, "x") if isinstance(item, dict) else (item, 0)
+            place, key = (place[key], 0) if isinstance(place[key], list) else (place, key)
+            place[key] = index
+            return item
+
+    (batch,) = fl.DataLoader(Reusing(), 4)
+    assert np.ravel(batch["x"] if isinstance(item, dict) else batch).tolist() == [0, 1, 2, 3]
