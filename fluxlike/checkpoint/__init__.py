@@ -1,7 +1,6 @@
 """Saving any structure of arrays in one safetensors file, and loading it strictly."""
 
 import contextlib
-import json
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -16,7 +15,7 @@ from fluxlike.checkpoint.tensors import from_tensor, to_tensors, type_name
 from fluxlike.core.errors import CheckpointError, InputTypeError, public
 from fluxlike.core.layer import Layer, remake
 from fluxlike.core.paths import flatten
-from fluxlike.core.tree import Slot, join, map_items
+from fluxlike.core.tree import Slot, branch, join, map_items
 from fluxlike.core.walk import fields
 from fluxlike.editing.rewrite import marked, with_arrays
 from fluxlike.runtime.transfer import concrete
@@ -51,10 +50,21 @@ def reading(path: Path) -> Iterator[None]:
         ) from None
 
 
+def _as_kind_of(like: Any, value: Any) -> Any:
+    """A value whose dicts are mappings of the classes that `like` has, where their keys agree."""
+    old, new = branch(like), branch(value)
+    if old is None or new is None or {*old.keys} != {*new.keys}:
+        return value
+    likes = dict(zip(old.keys, old.items, strict=True))
+    items = [_as_kind_of(likes[key], item) for key, item in zip(new.keys, new.items, strict=True)]
+    kind = old._replace(keys=new.keys) if (old.kind, new.kind) == ("mapping", "dict") else new
+    return kind.close(items)
+
+
 def _with_values(node: Any, values: dict[tuple, Any], keys: tuple = ()) -> Any:
     """By keys and not by paths, since `1` and `"1"` may both be keys of one dict."""
     if keys in values:
-        return values[keys]
+        return _as_kind_of(node, values[keys])
     if isinstance(node, Layer):
         return remake(node, _with_values(fields(node), values, keys))
     return map_items(lambda key, item: _with_values(item, values, (*keys, key)), node)
@@ -67,7 +77,7 @@ class VerifiedFile:
         self.path = os.fspath(path)
         with reading(path):
             self._tensors, text, self._version = file.read(path)
-            document = json.loads(text)
+            document = file.parsed(text)
             check_depth(document)
             self._root, self._table = document["root"], document["arrays"]
             self.kind = document["kind"]
@@ -138,8 +148,8 @@ def save(path: Path, x: Any) -> None:
 
     Args:
         path: The file to write. Missing folders are made.
-        x: Layers, arrays, numbers and strings, in any dicts, lists, tuples and dataclasses. For a
-            trainer, use `Trainer.save`.
+        x: Layers, arrays, numbers and strings, in any mappings, lists, tuples and dataclasses. For
+            a trainer, use `Trainer.save`.
 
     Examples:
         >>> fl.save("model.safetensors", fl.Dense(2, 3, fl.relu))
@@ -159,7 +169,7 @@ def load(path: Path, like: Any = None) -> Any:
         path: A file from `save`. One from `Trainer.save` gives the model in it.
         like: A structure of the same form, such as a newly built model, to take the file's values.
             It is needed for layers, functions and classes of your own. With None, fluxlike's own
-            are rebuilt by name.
+            are rebuilt by name, and a mapping of another class comes back as a dict.
 
     Returns:
         The saved structure. Its arrays land on JAX's default device, or where those of `like` are.

@@ -4,6 +4,8 @@ import collections
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fluxlike.checkpoint.structure import children, decode
 from fluxlike.core.errors import warn
 from fluxlike.core.names import code
@@ -77,9 +79,41 @@ def differences(saved: dict[tuple, Entry], wanted: dict[tuple, Entry]) -> list[s
     return lines
 
 
+def _settings(node: Any, path: str) -> Iterator[tuple[str, str]]:
+    """Each value inside a setting, by its path."""
+    if not isinstance(node, dict):
+        yield path, code(node)
+    elif node["type"] == "opaque":
+        yield from ((join(path, name), text) for name, text in node.get("settings", {}).items())
+    elif inner := children(node):
+        for key, item in inner:
+            yield from _settings(item, join(path, key))
+    else:
+        value = decode(node)
+        is_data = isinstance(value, np.ndarray | bytes)
+        yield path, repr(np.asarray(value).tolist()) if is_data else code(value)
+
+
+def _setting_differences(path: str, one: Any, other: Any) -> list[str]:
+    nodes = one, other
+    if any(isinstance(x, dict) and x["type"] == "opaque" and "settings" not in x for x in nodes):
+        return []  # a function, or an older file
+    saved, wanted = (dict(_settings(node, path)) for node in nodes)
+    return [
+        f"{name}: the file has another value"
+        if saved.get(name, "").startswith("#") and name in wanted
+        else f"{name}: the file has {saved.get(name, 'nothing'):.60}, expected "
+        f"{wanted.get(name, 'nothing'):.60}"
+        for name in wanted | saved
+        if saved.get(name) != wanted.get(name)
+    ]
+
+
 def _inner_differences(keys: tuple, one: Entry, other: Entry, parent: Entry | None) -> list[str]:
-    """What two entries of one kind can still differ in: order, and the model of a `rebuild`."""
+    """What two entries of one kind can still differ in: contents, order, a `rebuild`'s model."""
     path = join(*keys) or "the root"
+    if one.role == "setting":
+        return _setting_differences(path, one.node, other.node)
     if one.role != "group":
         return []
     if "target" in one.node:

@@ -14,6 +14,9 @@ from fluxlike.runtime import files
 
 VERSION = 2
 MAX_HEADER_BYTES = 32 << 20
+# About the bytes that Python needs for what each of JSON's marks stands for.
+_COSTS = {b"{": 200, b"[": 80, b'"': 30, b",": 16}
+_MOST_PARSED_BYTES = 256 << 20
 _BLANK = b"0" * 64
 # Quotes inside JSON strings are escaped, so only the real entry can match this.
 _CHECKSUM = b'"fluxlike_sha256":"'
@@ -25,6 +28,20 @@ _OTHER_KINDS = {
 }
 
 
+def _is_crowded(text: bytes) -> bool:
+    """Whether JSON holds so many values that parsing it could use up the memory."""
+    return sum(cost * text.count(mark) for mark, cost in _COSTS.items()) > _MOST_PARSED_BYTES
+
+
+def parsed(text: str | bytes) -> Any:
+    """The value of a header's JSON."""
+    if _is_crowded(text.encode(errors="replace") if isinstance(text, str) else text):
+        raise CheckpointError(
+            "it is corrupt: its header has too many values, or is nested too deeply"
+        )
+    return json.loads(text)
+
+
 def _sign(file: BinaryIO) -> None:
     """Fill in the checksum: the SHA-256 of the whole file with zeros in its place."""
     length = int.from_bytes(file.read(8), "little")
@@ -33,7 +50,11 @@ def _sign(file: BinaryIO) -> None:
             f"the structure needs a header of {length:,} bytes, and the limit is "
             f"{MAX_HEADER_BYTES:,}. Store long lists as arrays"
         )
-    at = 8 + file.read(length).index(_CHECKSUM + _BLANK) + len(_CHECKSUM)
+    if _is_crowded(header := file.read(length)):
+        raise CheckpointError(
+            "the structure has too many values for a header. Store long lists as arrays"
+        )
+    at = 8 + header.index(_CHECKSUM + _BLANK) + len(_CHECKSUM)
     file.seek(0)
     digest = hashlib.sha256()
     while block := file.read(_BLOCK):
@@ -78,7 +99,9 @@ def _header(file: BinaryIO, size: int) -> tuple[bytes, dict[str, Any]]:
     file.seek(0)
     raw = file.read(8 + length)
     try:
-        return raw, json.loads(raw[8:])
+        return raw, parsed(raw[8:])
+    except CheckpointError:
+        raise
     except (ValueError, RecursionError):
         raise CheckpointError(
             "it is corrupt: its header is not valid JSON, or is nested too deeply"

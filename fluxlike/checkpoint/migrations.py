@@ -1,10 +1,11 @@
 """Bringing the structure in an older file up to the present format, as it is loaded."""
 
+import collections
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from fluxlike.checkpoint.structure import children
+from fluxlike.checkpoint.structure import children, encode
 from fluxlike.core.names import KNOWN
 from fluxlike.core.tree import join
 from fluxlike.core.walk import layers_in
@@ -77,30 +78,41 @@ _FROM_FORMAT_1: dict[str, Callable[..., Items]] = {
 }
 
 
-def _targets(like: Any) -> dict[str, Any]:
-    """The model that each `rebuild` in a structure builds, by its path."""
+def _parts(like: Any, kind: type) -> dict[str, Any]:
+    """The parts of a structure that are of one class, by their paths."""
     found = {}
 
     def note(path: str, part: Any) -> Any:
-        if isinstance(part, Restructure):
-            found[path] = part._target()
+        if isinstance(part, kind):
+            found[path] = part
         return part
 
     rewrite(like, note)
     return found
 
 
+def _as_dict(node: dict[str, Any], like: Any) -> None:
+    """Format 1 held a `defaultdict` as JAX sees it: sorted, and with its keys as text."""
+    items = dict(children(node))
+    own = [[encode(key), items.pop(str(key))] for key in like if str(key) in items]
+    node.clear()
+    node.update(type="dict", items=[*own, *map(list, items.items())])
+
+
 def migrate(root: Any, table: list, version: int, like: Any) -> None:
     """Change a structure in place. Only `like` can say which class a user's own layer extends."""
     if version > 1:
         return
-    layers, rebuilt = layers_in(like), _targets(like)
+    layers, defaultdicts = layers_in(like), _parts(like, collections.defaultdict)
+    rebuilt = {path: part._target() for path, part in _parts(like, Restructure).items()}
 
     def visit(node: Any, path: str) -> None:
         for key, item in children(node):
             visit(item, join(path, key))
         if not isinstance(node, dict):
             return
+        if (node["type"], node.get("name")) == ("object", "defaultdict"):
+            _as_dict(node, defaultdicts.get(path, ()))
         if "target" in node:  # a `rebuild` holds the model that it builds
             migrate(node["target"], [], version, rebuilt.get(path))
         own = layers.get(path) if type(layers.get(path)).__name__ == node.get("name") else None

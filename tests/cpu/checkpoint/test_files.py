@@ -337,3 +337,18 @@ def test_files_past_a_limit_are_refused_before_the_work(tmp_path):
         nested = [nested]
     with pytest.raises(fl.CheckpointError, match="nested more than"):
         fl.save(path, nested)
+
+
+@pytest.mark.parametrize("item", [b"{},", b"[],", b'"ab",'])
+def test_a_header_of_millions_of_values_is_refused_before_it_is_parsed(item, path, monkeypatch):
+    header = b'{"a":[' + item * (33_000_000 // len(item)) + b"0]}"
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+    monkeypatch.setattr(file, "json", None)
+    with pytest.raises(fl.CheckpointError, match="too many values"):
+        fl.load(path)
+
+
+def test_a_structure_that_could_not_be_parsed_is_not_saved(path, monkeypatch):
+    monkeypatch.setattr(file, "_MOST_PARSED_BYTES", 10_000)
+    with pytest.raises(fl.CheckpointError, match="too many values"):
+        fl.save(path, [[]] * 100)
