@@ -1,6 +1,7 @@
 """Devices as functions: moving any structure to one, and reading it back."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import dataclasses
 import functools
@@ -77,7 +78,7 @@ class Mover:
         """The `jax.Device` that arrays go to."""
         found = backend(self.platform)
         if self.platform == "gpu" and not found.devices:
-            _warn_once(f"there is no GPU, because {found.reason}. Staying on the CPU")
+            _warn_once(f"there is no GPU, because {found.reason}. Using the CPU instead")
             return Mover("cpu").device
         if not found.devices:
             raise DeviceError(f"the CPU is not available to JAX, because {found.reason}")
@@ -364,7 +365,8 @@ def allowscalar(allowed: bool) -> contextlib.AbstractContextManager[None]:
     Each of those waits for the GPU, so forbidding them finds what slows a loop down.
 
     Args:
-        allowed: False makes such a read an error from now on. `read` and `cpu` always work.
+        allowed: False makes such a read an error from now on. `read` and `cpu` always work. It
+            also overrides a transfer guard of JAX's that is around the call.
 
     Returns:
         A context manager, which can be ignored. In a `with`, it puts the earlier setting back when
@@ -376,15 +378,22 @@ def allowscalar(allowed: bool) -> contextlib.AbstractContextManager[None]:
         array([1., 1.], dtype=float32)
     """
     setting = "jax_transfer_guard_device_to_host"
-    before = jax.config.values[setting]
-    jax.config.update(setting, "allow" if checks.flag("allowed", allowed) else "disallow")
+    level = "allow" if checks.flag("allowed", allowed) else "disallow"
+    # JAX's own guard hides the process's setting from its thread, and overrides it there.
+    with concurrent.futures.ThreadPoolExecutor(1) as other_thread:
+        before = other_thread.submit(lambda: jax.config.values[setting]).result()
+    jax.config.update(setting, level)
+    guards = contextlib.ExitStack()
+    if jax.config.values[setting] != level:
+        guards.enter_context(jax.transfer_guard_device_to_host(level))
 
     @contextlib.contextmanager
     def block() -> Iterator[None]:
-        try:
-            yield
-        finally:
-            jax.config.update(setting, before)
+        with guards:
+            try:
+                yield
+            finally:
+                jax.config.update(setting, before)
 
     return block()
 

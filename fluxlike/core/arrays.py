@@ -55,11 +55,13 @@ def committed_devices(tree: Any) -> set[jax.Device]:
     return {device for leaf in leaves if leaf.committed for device in leaf.devices()}
 
 
-def mover_name(device: jax.Device) -> str:
-    """The code for the mover to a device."""
-    kind = "cpu" if device.platform == "cpu" else "gpu"
+def moving_code(device: jax.Device) -> str:
+    """The code that puts `x` on a device. Only CPUs and GPUs have movers."""
     index = jax.local_devices(backend=device.platform).index(device)
-    return f"fl.{kind}_device({index})" if index else f"fl.{kind}"
+    if device.platform not in ("cpu", "gpu", "cuda", "rocm"):
+        return f"jax.device_put(x, jax.local_devices(backend={device.platform!r})[{index}])"
+    kind = "cpu" if device.platform == "cpu" else "gpu"
+    return f"x | fl.{kind}_device({index})" if index else f"x | fl.{kind}"
 
 
 def different_devices(**trees: Any) -> DeviceError | None:
@@ -73,7 +75,7 @@ def different_devices(**trees: Any) -> DeviceError | None:
     places = [" and ".join(sorted(map(str, side))) or "the host" for side in (here, there)]
     return DeviceError(
         f"the {first} is on {places[0]} but the {second} is on {places[1]}. "
-        f"Put both on one device with its mover, for example `x | {mover_name(target)}`"
+        f"Put both on one device, for example with `{moving_code(target)}`"
     )
 
 

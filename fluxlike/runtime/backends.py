@@ -29,10 +29,19 @@ def _has_driver() -> bool:
     return True
 
 
-def _has_plugin() -> bool:
-    return any(
-        "cuda" in entry.name for entry in importlib.metadata.entry_points(group="jax_plugins")
-    )
+def _has_amd_driver() -> bool:
+    return os.path.exists("/dev/kfd")
+
+
+def _has_plugin(kind: str) -> bool:
+    return any(kind in entry.name for entry in importlib.metadata.entry_points(group="jax_plugins"))
+
+
+def _default_platform() -> str | None:
+    try:
+        return jax.default_backend()
+    except (RuntimeError, AssertionError):
+        return None
 
 
 def _allowed() -> str | None:
@@ -45,9 +54,18 @@ def _why_not(platform: str, error: Exception) -> str:
     if allowed and names.isdisjoint(allowed.split(",")):
         return f"it is hidden by JAX_PLATFORMS={allowed}"
     if platform == "gpu":
+        if (other := _default_platform()) not in (None, "cpu", *names):
+            return (
+                f"the accelerator here is a {str(other).upper()}. Arrays go there unless they are "
+                "moved, so leave out fl.gpu"
+            )
         if not _has_driver():
-            return "no NVIDIA driver was found"
-        if not _has_plugin():
+            if _has_plugin("rocm"):
+                return f"JAX could not start its ROCm plug-in: {error}"
+            if _has_amd_driver():
+                return "AMD's driver is here, but JAX's ROCm plug-in is missing; install that"
+            return "no NVIDIA driver was found, and none of AMD's"
+        if not _has_plugin("cuda"):
             return "JAX's CUDA plug-in is missing; install fluxlike's 'cuda' extra"
         if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
             return f"it is hidden by CUDA_VISIBLE_DEVICES={visible}"

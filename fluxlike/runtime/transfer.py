@@ -49,7 +49,13 @@ def _stages(arrays: Sequence[jax.Array], indices: list[int]) -> Iterator[list[in
     yield stage
 
 
+def _has_pinned_memory(device: jax.Device) -> bool:
+    return any(memory.kind == "pinned_host" for memory in device.addressable_memories())
+
+
 def _through_pinned(array: jax.Array) -> np.ndarray:
+    if not all(map(_has_pinned_memory, array.devices())):
+        return _alone(array)
     host = jax.device_get(jax.device_put(array, array.sharding.with_memory_kind("pinned_host")))
     with _pinned_lock:
         fits = sum(held.nbytes for held in _pinned.values()) + host.nbytes <= PINNED_BYTES
@@ -84,7 +90,7 @@ def result_place(device: jax.Device) -> jax.sharding.Sharding:
     From a GPU, that is page-locked memory, which is read several times sooner.
     """
     own = jax.sharding.make_single_device_sharding(device)
-    if not packs(device):
+    if not (packs(device) and _has_pinned_memory(device)):
         return own
     try:
         pinned = own.with_memory_kind("pinned_host")

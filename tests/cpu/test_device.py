@@ -9,6 +9,8 @@ import pytest
 
 import fluxlike as fl
 from fluxlike import device
+from fluxlike.core.arrays import moving_code
+from fluxlike.runtime import transfer
 from fluxlike.runtime.backends import Backend, backend
 from tests.samples.blocks import POINTS
 
@@ -57,6 +59,30 @@ def test_allowscalar_works_bare_and_as_a_block():
         fl.allowscalar(False)
         assert setting() == "disallow"
     assert setting() == before
+
+
+@pytest.mark.parametrize(("allowed", "level"), [(True, "allow"), (False, "disallow")])
+def test_allowscalar_inside_jaxs_own_guard_is_obeyed_and_leaves_nothing(allowed, level):
+    before = jax.config.jax_transfer_guard_device_to_host
+    with jax.transfer_guard_device_to_host("disallow"):
+        with fl.allowscalar(allowed):
+            assert jax.config.jax_transfer_guard_device_to_host == level
+        assert jax.config.jax_transfer_guard_device_to_host == "disallow"
+    assert jax.config.jax_transfer_guard_device_to_host == before
+
+
+def test_a_device_without_pinned_memory_is_read_directly(move, monkeypatch):
+    arrays = move([[float(i)] for i in range(3)] + [[3.0, 4.0]])
+    monkeypatch.setattr(transfer, "packs", lambda device: True)
+    monkeypatch.setattr(transfer, "_has_pinned_memory", lambda device: False)
+    monkeypatch.setattr(jax, "device_put", None)
+    assert [x.tolist() for x in fl.read(arrays)] == [[0], [1], [2], [3, 4]]
+
+
+def test_advice_for_a_tpu_names_no_mover(monkeypatch):
+    tpu = types.SimpleNamespace(platform="tpu")
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [tpu])
+    assert moving_code(tpu) == "jax.device_put(x, jax.local_devices(backend='tpu')[0])"
 
 
 def test_a_full_device_gives_the_size_asked(move, monkeypatch):

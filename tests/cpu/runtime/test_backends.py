@@ -7,16 +7,21 @@ from tests.helpers import python
 @pytest.mark.parametrize(
     ("platforms", "driver", "plugin", "reason"),
     [
-        ("cpu", True, True, "JAX_PLATFORMS=cpu"),
-        (None, False, False, "no NVIDIA driver"),
-        (None, True, False, "plug-in is missing"),
-        ("cuda,cpu", True, True, "could not start it: the cause"),
+        ("cpu", "nvidia", "cuda", "JAX_PLATFORMS=cpu"),
+        (None, None, None, "no NVIDIA driver"),
+        (None, "nvidia", None, "CUDA plug-in is missing"),
+        ("cuda,cpu", "nvidia", "cuda", "could not start it: the cause"),
+        (None, "amd", None, "ROCm plug-in is missing"),
+        (None, "amd", "rocm", "ROCm plug-in: the cause"),
+        (None, None, "tpu", "is a TPU"),
     ],
 )
 def test_a_missing_gpu_has_a_reason(platforms, driver, plugin, reason, monkeypatch):
     monkeypatch.setattr(backends, "_allowed", lambda: platforms)
-    monkeypatch.setattr(backends, "_has_driver", lambda: driver)
-    monkeypatch.setattr(backends, "_has_plugin", lambda: plugin)
+    monkeypatch.setattr(backends, "_has_driver", lambda: driver == "nvidia")
+    monkeypatch.setattr(backends, "_has_amd_driver", lambda: driver == "amd")
+    monkeypatch.setattr(backends, "_has_plugin", lambda kind: kind == plugin)
+    monkeypatch.setattr(backends, "_default_platform", lambda: "tpu" if plugin == "tpu" else "cpu")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     assert reason in backends._why_not("gpu", RuntimeError("the cause"))
 
