@@ -4,7 +4,7 @@
 only. Class losses sum over `axis`, and take as target probabilities, a one-hot array or integer
 classes; `weight` multiplies each class's term. No loss broadcasts its two arguments, and all of
 them compute in at least float32. `eps` defaults to that type's epsilon. A label out of range is an
-error, and values that look like another loss's, such as logits for probabilities, give a warning.
+error, as is a negative probability. Values that only look like another loss's give a warning.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fluxlike.compiling.plain_calls import compiled_loss
-from fluxlike.core.arrays import at_least_f32, is_inexact, is_traced
+from fluxlike.core.arrays import at_least_f32, is_inexact
 from fluxlike.core.errors import InputTypeError, ShapeError
 from fluxlike.inputs import checks, masks, value_checks
 from fluxlike.inputs.convert import as_float, host_or_jax
@@ -191,11 +191,22 @@ def label_smoothing(target: Any, alpha: float, *, axis: int | None = -1) -> jax.
     if isinstance(target, OneHotArray) and axis not in (None, -1, target.ndim - 1):
         raise ShapeError(f"a one-hot array has its classes on the last axis, got {axis=}")
     array, alpha = at_least_f32(as_float(target)), checks.real("alpha", alpha, 0, 1)
-    classed = ((array < 0) | (array > 1)) & (array == array.round())
-    if not is_traced(classed) and jax.device_get(classed.any()):
-        raise InputTypeError("expected one-hot targets, got integer classes; use onehotbatch first")
-    value_checks.warn_if(classed, "label_smoothing got integer classes; use onehotbatch first")
-    return array * (1 - alpha) + alpha / (2 if axis is None else array.shape[axis])
+    has_classes = axis is None or (-array.ndim <= axis < array.ndim and array.shape[axis] > 1)
+    if not (has_classes or isinstance(target, OneHotArray)):
+        raise ShapeError(
+            f"expected two or more classes on axis {axis}, got shape {array.shape}. For binary "
+            "labels, pass axis=None"
+        )
+    good = value_checks.require(
+        lambda y: ~((y < 0) | (y > 1)) | (y != y.round()),
+        array,
+        lambda value, at: (
+            f"expected one-hot targets, got the class {value:g} at position {at}; use onehotbatch "
+            "first"
+        ),
+    )
+    smoothed = array * (1 - alpha) + alpha / (2 if axis is None else array.shape[axis])
+    return value_checks.nan_unless(smoothed, good)
 
 
 @compiled_loss
@@ -363,7 +374,7 @@ def focal_loss(
         0.173
     """
     items = distributions(prediction, target, mask, axis)
-    p = items.probabilities("apply softmax first") + items.eps(eps)
+    p = items.probabilities("apply softmax first", complemented=True) + items.eps(eps)
     return items.total(items.expected(-focus(1 - p, gamma) * _log(p), weight), agg)
 
 
@@ -435,7 +446,8 @@ def binarycrossentropy(
         0.693
     """
     items = pairs(prediction, target, mask, binary=True)
-    p, y, eps = items.probabilities("use logitbinarycrossentropy"), items.target, items.eps(eps)
+    p = items.probabilities("use logitbinarycrossentropy", complemented=True)
+    y, eps = items.target, items.eps(eps)
     # The barrier keeps XLA from folding 1 + eps, which would round eps away at p = 1.
     miss = jax.lax.optimization_barrier(1 - p)
     return items.total(-xlogy(y, p + eps) - xlogy(1 - y, miss + eps), agg)
@@ -498,19 +510,23 @@ def binary_focal_loss(
         0.173
     """
     items = pairs(prediction, target, mask, binary=True)
-    q, y, eps = items.probabilities("apply sigmoid first"), items.target, items.eps(eps)
+    q = items.probabilities("apply sigmoid first", complemented=True)
+    y, eps = items.target, items.eps(eps)
     p = y * (q + eps) + (1 - y) * (1 - (q + eps))
     p = jnp.where(jnp.abs(p) <= eps, p - jax.lax.stop_gradient(p) + eps, p)  # eps took it past zero
     return items.total(-focus(1 - p, gamma) * jnp.log(p), agg)
 
 
 def _hinge(items: Items) -> jax.Array:
-    value_checks.warn_if(
-        (items.target == 0) | (jnp.abs(items.target) > 1),
-        "a hinge loss takes labels of -1 and 1, and got others. For labels of 0 and 1, pass "
-        "2 * target - 1",
+    good = value_checks.require(
+        lambda y: ~((y == 0) | (abs(y) > 1)),
+        items.target,
+        lambda value, at: (
+            f"a hinge loss takes labels of -1 and 1, got {value:g} at position {at}. For labels "
+            "of 0 and 1, pass 2 * target - 1"
+        ),
     )
-    return jax.nn.relu(1 - items.prediction * items.target)
+    return value_checks.nan_unless(jax.nn.relu(1 - items.prediction * items.target), good)
 
 
 @compiled_loss

@@ -12,6 +12,7 @@ import numpy as np
 from fluxlike.core.arrays import is_inexact, narrow
 from fluxlike.core.errors import InputError, InputTypeError, IntegerOverflow, ShapeError, warn
 from fluxlike.core.tree import is_array, map_items, split
+from fluxlike.inputs import origins
 
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 
@@ -60,16 +61,15 @@ def _uncovered(array: np.ma.MaskedArray, mask: Any) -> np.ndarray:
 
 
 def unhidden(value: Any, name: str) -> Any:
-    """A masked array as a plain one, for data that a `mask=` may still meet further on."""
+    """A masked array as a plain one, if it hides nothing. Anything else stays as it is."""
     if not isinstance(value, np.ma.MaskedArray):
         return value
-    if not np.ma.is_masked(value):
-        return np.asarray(value)
-    warn(
-        f"{name} is a NumPy masked array, and JAX has none: what it hides becomes NaN, or among "
-        "integers shows. Pass x.filled(0), with ~x.mask beside it for the loss's mask="
-    )
-    return np.asarray(value.filled(np.nan) if is_inexact(value) else value)
+    if np.ma.is_masked(value):
+        raise InputError(
+            f"{name} is a NumPy masked array that hides some of its values, and a batch cannot. "
+            "Pass x.filled(0), with ~x.mask beside it for the loss's mask="
+        )
+    return np.asarray(value)
 
 
 def _not_numbers(value: Any, array: np.ndarray, name: str) -> Exception:
@@ -114,6 +114,7 @@ def exact(value: Any, name: str = "the input", mask: Any = None) -> Any:
     A masked array may hide only what `mask`, which covers the leading axes, leaves out.
     """
     if isinstance(value, jax.Array):
+        origins.check_mask(value, mask)
         return value
     if hasattr(type(value), "__jax_array__"):
         return value.__jax_array__()

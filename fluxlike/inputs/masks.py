@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.arrays import is_inexact
-from fluxlike.core.errors import InputError, InputTypeError, ShapeError, warn
+from fluxlike.core.arrays import is_inexact, is_traced
+from fluxlike.core.errors import InputTypeError, ShapeError
+from fluxlike.core.pass_state import open_passes
 from fluxlike.inputs import value_checks
 from fluxlike.inputs.convert import host_or_jax, is_foreign, is_numbers
 
 _HUGE = 2.0**32  # products of a few numbers below this are still finite in float32
+_FOR_LENGTHS = "For lengths, pass np.arange(T) < lengths[:, None]"
 
 
 def boolean(mask: Any) -> Any:
@@ -22,12 +24,18 @@ def boolean(mask: Any) -> Any:
         return mask
     if is_inexact(mask):
         raise InputTypeError(f"mask must be boolean, True where an item counts; got {mask.dtype}")
-    if isinstance(mask, np.ndarray) and (mask < 0).any():
-        raise InputError("mask must be boolean, True where an item counts; got negative numbers")
-    value_checks.warn_if(
-        (mask < 0) | (mask > 1),
-        "the mask holds integers other than 0 and 1, which are all read as True. For lengths, "
-        "pass np.arange(T) < lengths[:, None]; for tokens, tokens != 0",
+    if is_traced(mask) and mask.ndim == 1 and not open_passes():
+        raise InputTypeError(
+            "the mask is a vector of integers, which under a JAX transform cannot be told from "
+            f"lengths. For ones and zeros, pass mask != 0. {_FOR_LENGTHS}"
+        )
+    value_checks.require(
+        lambda x: value_checks.within(x, 2),
+        mask,
+        lambda value, at: (
+            f"mask must be boolean, True where an item counts; got {value} at position {at}. "
+            f"{_FOR_LENGTHS}; for tokens, tokens != 0"
+        ),
     )
     return mask.astype(bool)
 
@@ -59,16 +67,13 @@ def rows(mask: Any, shape: Sequence[int]) -> Any:
 
 
 def windowed(mask: Any, shape: Sequence[int]) -> Any:
-    """`leading`, for a layer that also works on padding, as a pool before `flatten` may."""
-    if mask is None or fits(mask := boolean(mask), shape):
-        return leading(mask, shape)
-    if mask.shape[0] == shape[0]:
-        warn(
-            f"the mask has shape {mask.shape}, but an earlier layer has made the input "
-            f"{tuple(shape)}, so padding counts here. Split the model there, and give the rest "
-            "a new mask, or none"
+    """`leading`, for a layer that often follows one which has changed the positions."""
+    if mask is not None and not fits(mask := boolean(mask), shape):
+        raise ShapeError(
+            f"the mask has shape {mask.shape}, which does not cover the leading axes of "
+            f"{tuple(shape)}. If an earlier layer changed those, split the model there, and give "
+            "the rest a new mask, or none"
         )
-        return None
     return leading(mask, shape)
 
 

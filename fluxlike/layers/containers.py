@@ -16,6 +16,7 @@ from fluxlike.core.layer import Layer
 from fluxlike.editing.rewrite import sliced
 from fluxlike.inputs import checks, masks
 from fluxlike.inputs.convert import as_array, is_foreign
+from fluxlike.inputs.origins import Origins
 from fluxlike.layers.routing import Caller, Function, run
 from fluxlike.passes.transforms import checkpointed
 
@@ -324,4 +325,6 @@ class Remat(Layer):
         Returns:
             The layer's output.
         """
-        return checkpointed(lambda: run(self, "layer", self.layer, *inputs, mask=mask, **options))
+        call = functools.partial(run, self, "layer", self.layer, *inputs, mask=mask, **options)
+        origins = Origins()
+        return origins.outside(checkpointed(lambda: origins.inside(call())))

@@ -351,6 +351,16 @@ def zeros(draws: _HostDraws, shape: Shape) -> Any:
     return np.zeros(shape, np.float32)
 
 
+def _from_data(data: Any, dtype: Any) -> jax.Array:
+    array = exact(data, "init")
+    is_wide = array.dtype.kind in "fc" and array.real.dtype.itemsize > 4
+    if is_wide and dtype == jnp.float32 and not isinstance(data, list | tuple | float | complex):
+        dtype = jax.dtypes.canonicalize_dtype(np.float64)
+    if array.dtype.kind == "c":
+        dtype = np.complex128 if np.dtype(dtype) in (np.float64, np.complex128) else np.complex64
+    return jnp.array(array, dtype)
+
+
 @public
 def param(
     shape: int | Sequence[int],
@@ -366,7 +376,8 @@ def param(
         init: A `(key, shape, dtype)` function, or the array itself. A JAX array is used as it is,
             so another layer's weight makes a tie.
         key: A JAX random key for the values. None draws from the stream that `seed` sets.
-        dtype: The type that an initialiser is asked for.
+        dtype: The type that an initialiser is asked for, and that other data is cast to. Complex
+            data stays complex, and in 64-bit mode float32 does not narrow an array of float64.
 
     Returns:
         A plain JAX array. It becomes a parameter when a layer's `__init__` assigns it to an
@@ -383,7 +394,7 @@ def param(
     elif callable(init):
         array = as_array(init(next_key() if key is None else key, shape, dtype), "init's result")
     else:
-        array = init if isinstance(init, jax.Array) else jnp.array(exact(init, "init"), dtype)
+        array = init if isinstance(init, jax.Array) else _from_data(init, dtype)
     if array.shape != shape:
         raise ShapeError(f"init must give shape {shape}, got {array.shape}")
     return array

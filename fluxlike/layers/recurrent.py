@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.display import header
-from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.names import name_of
 from fluxlike.core.walk import walk
@@ -150,7 +150,7 @@ class Recurrence(Layer):
         cell = partial(call, "cell", self.cell)
         told = takes(self.cell, "mask")
         if mask is not None and not told:
-            _warn_of_batch_statistics(self.cell)
+            _refuse_batch_statistics(self.cell)
 
         def advance(state: Any, now: tuple) -> tuple[Any, Any]:
             x, kept = now
@@ -175,12 +175,12 @@ class Recurrence(Layer):
         return loop.finish(), state
 
 
-def _warn_of_batch_statistics(cell: Any) -> None:
+def _refuse_batch_statistics(cell: Any) -> None:
     for use in walk(cell):
         norm = use.value
         if isinstance(norm, BatchNorm) and (norm.training or norm.running_mean is None):
-            warn(
-                f"the cell's {use.path} counts padded steps in its statistics, because the cell "
+            raise InputError(
+                f"the cell's {use.path} would count padded steps in its statistics, as the cell "
                 "takes no mask. Write its __call__(x, state=None, *, mask=None), and pass that on"
             )
 

@@ -71,7 +71,7 @@ class Upsample(Layer):
         Args:
             x: `(N, *spatial, channels)`.
             mask: Booleans over the leading axes, such as `(N, T)`. Padding is resized with the
-                rest, so a padded row gives a warning, unless the mode is `"nearest"` with a whole
+                rest, so a padded row is an error, unless the mode is `"nearest"` with a whole
                 `scale`.
 
         Returns:
@@ -87,11 +87,15 @@ class Upsample(Layer):
         repeats = self.mode == "nearest" and self.size is None and not np.mod(self.scale, 1).any()
         if mask is not None and not repeats:
             mask = masks.boolean(mask)
-            value_checks.warn_if(
-                mask != mask.any(tuple(range(1, mask.ndim)), keepdims=True),
-                "Upsample stretches a row's padding along with its items, unless it repeats each "
-                "one: use mode='nearest' with a whole scale, or resize rows before padding them",
+            good = value_checks.require(
+                lambda whole: whole,
+                mask == mask.any(tuple(range(1, mask.ndim)), keepdims=True),
+                lambda *_: (
+                    "Upsample stretches a row's padding along with its items, unless it repeats "
+                    "each one: use mode='nearest' with a whole scale, or resize before padding"
+                ),
             )
+            x = value_checks.nan_unless(x, good)
 
         def resized(x: jax.Array) -> jax.Array:
             for axis, size in enumerate(sizes, 1):

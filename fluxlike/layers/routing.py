@@ -11,7 +11,7 @@ from fluxlike.core.names import name_of
 from fluxlike.core.tree import branch
 from fluxlike.core.walk import fields
 from fluxlike.editing.destructure import Restructure
-from fluxlike.inputs import masks
+from fluxlike.inputs import masks, origins
 from fluxlike.metrics.probabilities import note_output
 
 Function = Callable[..., Any]
@@ -49,7 +49,9 @@ def run(
         inputs = masks.zero_unsafe_padding(
             inputs, mask
         )  # a function of the user's may want to see the NaN
-    return note_output(f, call_member(owner, path, f, *inputs, **keywords))
+    output = call_member(owner, path, f, *inputs, **keywords)
+    origins.pass_on_members(inputs, output)
+    return note_output(f, output)
 
 
 class Caller:

@@ -1,21 +1,23 @@
 """Layers of one structure, held as one layer whose arrays have a first axis for the members."""
 
-import functools
 import operator
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fluxlike.compiling.plain_calls import compiled
-from fluxlike.core.arrays import is_inexact, is_traced
+from fluxlike.core.arrays import is_fixed, is_inexact, is_traced
 from fluxlike.core.display import header
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TrainingError
 from fluxlike.core.layer import Layer, remake, scope_of
 from fluxlike.core.paths import flatten
-from fluxlike.core.walk import fields
+from fluxlike.core.walk import fields, note_stacked
 from fluxlike.inputs import checks, value_checks
+from fluxlike.inputs.convert import with_data_as_arrays
+from fluxlike.inputs.origins import MEMBERS, Origins, note_origin
 from fluxlike.layers.routing import Caller
 from fluxlike.passes.stacked_rows import member
 from fluxlike.passes.transforms import Loop, checkpointed, is_compiling, vmap
@@ -46,8 +48,11 @@ def _stacked(members: tuple) -> Any:
                     f"members {owner} and {index} share {path}, and stacking would untie it. Build "
                     "each member anew, or use copy.deepcopy; to repeat one layer, use a Chain"
                 )
-    columns = zip(*(arrays for arrays, _ in flats), strict=True)
-    return flats[0][1].build(map(jnp.stack, columns))
+    stacked = []
+    for column in zip(*(arrays for arrays, _ in flats), strict=True):
+        stacked.append(jnp.stack(column))
+        note_stacked(stacked[-1], column)
+    return flats[0][1].build(stacked)
 
 
 def _difference(*flats: tuple) -> str | None:
@@ -72,6 +77,15 @@ class _Members(Layer):
         """For edits, which must treat each member alone."""
         return remake(self, fields(self) | {"layers": _stacked(tuple(members))})
 
+    def _check_count(self) -> None:
+        for array in jax.tree.leaves(self.layers):
+            if hasattr(array, "shape") and array.shape[:1] != (self.count,):
+                raise ShapeError(
+                    f"there are {self.count} members, but one of their arrays has shape "
+                    f"{array.shape}. To change their number, use fluxlike.fmap on all the arrays, "
+                    "or stack them anew"
+                )
+
     def __len__(self) -> int:
         return self.count
 
@@ -79,6 +93,7 @@ class _Members(Layer):
         return (self[index] for index in range(self.count))
 
     def __getitem__(self, index: Any) -> Any:
+        self._check_count()
         if is_traced(index):
             good = value_checks.in_range(
                 jnp.where(index < 0, index + self.count, index), self.count, "member"
@@ -136,10 +151,13 @@ class Stack(_Members):
         Returns:
             The last member's output.
         """
-        call = Caller(self, mask, keywords)
+        self._check_count()
+        call, origins = Caller(self, mask, keywords), Origins()
 
         def first(inputs: tuple, now: tuple) -> tuple[tuple, None]:
-            layer = functools.partial(call, "layers", now[0], *inputs)
+            def layer() -> Any:
+                return origins.inside(call("layers", now[0], *inputs))
+
             # A loop already keeps XLA from merging the second computation with the first.
             return (checkpointed(layer, prevent_cse=False) if self.remat else layer(),), None
 
@@ -165,7 +183,7 @@ class Stack(_Members):
             except _Unsteady:  # the first member may still convert or broadcast its input
                 inputs = loop.scan(steady, loop.step(first, inputs))
         loop.finish()
-        return inputs[0]
+        return origins.outside(inputs[0])
 
 
 class Ensemble(_Members):
@@ -191,7 +209,7 @@ class Ensemble(_Members):
         """Run all the members at once.
 
         Args:
-            *inputs: The inputs that every member gets.
+            *inputs: The inputs that every member gets. They must be a batch, `(N, ...)`.
             mask: Booleans over the input's leading axes, such as `(N, T)`, that are True where an
                 item counts. It is handed to the layers that take `mask`.
             **keywords: Each is handed to the layers that take it, as in `Chain`.
@@ -200,6 +218,25 @@ class Ensemble(_Members):
             The members' outputs, stacked along a new second axis: `(N, ...)` becomes
                 `(N, members, ...)`. Scalars become `(members,)`.
         """
-        call = Caller(self, mask, keywords)
-        each = vmap(lambda model: call("layers", model, *inputs), axis_size=self.count)
-        return jax.tree.map(lambda y: jnp.moveaxis(y, 0, min(1, y.ndim - 1)), each(self.layers))
+        self._check_count()
+        call, origins = Caller(self, mask, keywords), Origins()
+        each = vmap(lambda m: origins.inside(call("layers", m, *inputs)), axis_size=self.count)
+        arrays, form = flatten(each(self.layers), tie=False)
+        if inputs and any(y.ndim > 1 for y in arrays):
+            _check_batched(inputs)
+        output = form.build(jnp.moveaxis(y, 0, min(1, y.ndim - 1)) for y in arrays)
+        if np.ndim(mask) == 2 and is_fixed(*np.shape(mask)) and np.shape(mask)[1] == self.count:
+            for y in jax.tree.leaves(output):
+                note_origin(MEMBERS, y)
+        return origins.outside(output)
+
+
+def _check_batched(inputs: tuple) -> None:
+    """Only indices make a batch with one axis. Floats on one axis are one item's features."""
+    arrays = flatten(with_data_as_arrays(inputs))[0]
+    if not any(x.ndim > 1 or (x.ndim == 1 and not is_inexact(x)) for x in arrays):
+        shape = arrays[0].shape if arrays else ()
+        raise ShapeError(
+            f"expected a batch, (N, ...), since the members go after its first axis; got shape "
+            f"{shape}. For one item, pass x[None]"
+        )

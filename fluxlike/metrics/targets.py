@@ -48,14 +48,26 @@ class Items(NamedTuple):
         wide = jnp.promote_types(self.prediction.dtype, jnp.float32)
         return float(jnp.finfo(wide).eps) if eps is None else checks.real("eps", eps)
 
-    def probabilities(self, instead: str) -> jax.Array:
-        """The prediction in at least float32, with a warning if it cannot be probabilities."""
-        value_checks.warn_if(
-            _outside_0_and_1(self.prediction),
-            "the prediction has values outside 0 to 1, but this loss takes probabilities. "
-            f"For logits, {instead}",
+    def probabilities(self, instead: str, *, complemented: bool = False) -> jax.Array:
+        """The prediction in at least float32, if it can be probabilities.
+
+        Above 1 it may be meant as a weight, unless the loss is of the complement, `1 - prediction`.
+        """
+        good = value_checks.require(
+            lambda p: ~(_outside_0_and_1(p) if complemented else p.real < -_ROUNDING),
+            self.prediction,
+            lambda value, at: (
+                f"this loss takes probabilities, but the prediction has {value} at position {at}. "
+                f"For logits, {instead}"
+            ),
         )
-        return at_least_f32(self.prediction)
+        if not complemented:
+            value_checks.warn_if(
+                self.prediction.real > 1 + _ROUNDING,
+                "the prediction has values above 1, but this loss takes probabilities. "
+                f"For logits, {instead}",
+            )
+        return value_checks.nan_unless(at_least_f32(self.prediction), good)
 
     def weights(self, weight: Any) -> jax.Array:
         """One weight for each class."""

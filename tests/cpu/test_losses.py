@@ -44,12 +44,13 @@ def test_every_kind_of_target_gives_one_answer(loss):
 @pytest.mark.parametrize("loss", ALL, ids=name)
 def test_masked_items_never_count_whatever_they_hold(loss):
     mask = np.array([True, False, True, True])
-    p, target = (np.where(mask[:, None], x, np.nan) for x in (P, HOT))
+    labels = 2 * HOT - 1 if "hinge" in loss.__name__ else HOT
+    p, target = (np.where(mask[:, None], x, np.nan) for x in (P, labels))
 
     @jax.jit
     def results(mask):
         return jax.value_and_grad(loss)(p, target, mask=mask), jax.value_and_grad(loss)(
-            P[[0, 2, 3]], HOT[[0, 2, 3]]
+            P[[0, 2, 3]], labels[[0, 2, 3]]
         )
 
     (value, grad), expected = jax.device_get(results(mask))
@@ -112,7 +113,7 @@ def test_targets_of_the_wrong_kind_are_refused():
         fl.logitbinarycrossentropy(P[:, 0], CLASSES)
     with pytest.raises(fl.ShapeError, match="binary"):
         fl.accuracy(P[:, :1], CLASSES)
-    with pytest.raises(TypeError, match="onehotbatch"):
+    with pytest.raises(ValueError, match="onehotbatch"):
         fl.label_smoothing(CLASSES, 0.1)
 
 
@@ -189,11 +190,15 @@ def test_a_float_label_out_of_range_is_the_error_of_an_integer_one(loss):
 
 
 @pytest.mark.parametrize("loss", CLASS + BINARY[:-1], ids=name)
-def test_logits_for_probabilities_are_a_warning(loss):
+def test_logits_for_probabilities_are_an_error_unless_they_may_be_weights(loss):
     if "logit" in loss.__name__:
-        assert np.isfinite(loss([[3.0, 2.0]], [[1.0, 0.0]]))
+        assert np.isfinite(loss([[3.0, -2.0]], [[1.0, 0.0]]))
         return
-    with pytest.warns(UserWarning, match="For logits"):
+    with pytest.raises(ValueError, match="For logits"):
+        loss([[0.5, -2.0]], [[1.0, 0.0]])
+    is_complemented = "binary" in loss.__name__ or "focal" in loss.__name__
+    outcome, kind = (pytest.raises, ValueError) if is_complemented else (pytest.warns, UserWarning)
+    with outcome(kind, match="For logits"):
         loss([[3.0, 2.0]], [[1.0, 0.0]])
 
 
@@ -206,9 +211,15 @@ def test_a_trainer_warns_of_logits_too():
 
 @pytest.mark.parametrize("loss", [fl.hinge_loss, fl.squared_hinge_loss], ids=name)
 @pytest.mark.parametrize("labels", [[0, 1], [False, True], [1.0, 2.0]])
-def test_a_hinge_loss_warns_of_labels_that_are_not_signs(loss, labels):
-    with pytest.warns(UserWarning, match="-1 and 1"):
+def test_a_hinge_loss_refuses_labels_that_are_not_signs(loss, labels):
+    with pytest.raises(ValueError, match="-1 and 1"):
         loss([-5, 5], labels)
+    assert np.isnan(jax.jit(loss)(np.ones(2), np.array(labels)))
+
+
+def test_label_smoothing_of_one_score_a_row_names_the_binary_form():
+    with pytest.raises(fl.ShapeError, match="axis=None"):
+        fl.label_smoothing([[0.0], [1.0]], 0.2)
 
 
 @pytest.mark.parametrize(
@@ -225,7 +236,7 @@ def test_a_target_that_is_no_distribution_is_a_warning():
     for target in ([1.0, 0.0, 1.0], [0.0, 1.0, 2.0]):
         with pytest.warns(UserWarning, match="neither one-hot nor probabilities"):
             fl.logitcrossentropy([1.0, 2.0, 3.0], target)
-    with pytest.raises(TypeError, match="onehotbatch"):
+    with pytest.raises(ValueError, match="onehotbatch"):
         fl.label_smoothing([0.0, 1.0, 2.0], 0.1)
 
 
@@ -261,3 +272,10 @@ def test_a_softmax_before_a_logit_loss(softmax):
         )
     with pytest.warns(UserWarning, match="use binarycrossentropy"):
         fl.logitbinarycrossentropy(fl.Dense(2, 2, fl.sigmoid)(POINTS), POINTS > 0)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: fl.Remat(f()), lambda f: fl.Stack(f(), f())])
+def test_a_softmax_inside_a_transform_is_seen_by_a_logit_loss(wrap):
+    model = wrap(lambda: fl.Dense(2, 2, fl.softmax))
+    with pytest.warns(UserWarning, match="use crossentropy"):
+        jax.eval_shape(classify, model, POINTS, np.zeros(9, int))

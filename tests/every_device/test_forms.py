@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import fluxlike as fl
+from fluxlike.data.batches import arguments
 from tests.helpers import assert_close, assert_on, host
 from tests.samples.catalogue import LAYERS, build
 from tests.samples.forms import CLASSES, FLOATS, FUNCTIONS, KEPT, assert_one_result, every_function
@@ -56,7 +57,7 @@ def test_what_a_masked_array_hides_never_counts_in_silence(name):
     x, y = (
         np.ma.masked_array(a, np.arange(a.size).reshape(a.shape) == 0) for a in (FLOATS, CLASSES)
     )
-    with pytest.raises((ValueError, UserWarning), match="masked array"):
+    with pytest.raises(ValueError, match="masked array"):
         FUNCTIONS[name](x, y, KEPT)
 
 
@@ -71,9 +72,11 @@ def test_every_layer_takes_lists_and_refuses_hidden_values(code):
 def test_a_masked_array_may_hide_what_a_mask_leaves_out():
     hidden = np.ma.masked_equal([1.0, -999.0, 3.0], -999)
     assert fl.read(fl.mse([1.0, 2.0, 3.0], hidden, mask=~hidden.mask)) == 0
-    with pytest.warns(UserWarning, match="becomes NaN"):
-        (batch,) = fl.DataLoader(hidden, 3)
-    assert np.isnan(batch).tolist() == [False, True, False]
+    assert arguments(hidden, mask=~hidden.mask)[0][::2].tolist() == [1, 3]
+    for data in (hidden, hidden.astype(int), [hidden, hidden]):
+        for take in (arguments, lambda data: list(fl.DataLoader(data, 3))):
+            with pytest.raises(ValueError, match="masked array"):
+                take(data)
 
 
 @pytest.mark.parametrize("label", FORMS)

@@ -41,7 +41,7 @@ def score(y):
     return jnp.sin(y + 0.3).sum()
 
 
-# Linear upsampling warns of padding, and an Ensemble puts its members where the positions were.
+# Linear upsampling refuses padding, and an Ensemble puts its members where the positions were.
 KEEP_POSITIONS = [code for code in LAYERS if not code.startswith(("Upsample", "Ensemble"))]
 
 
@@ -100,15 +100,19 @@ def test_a_mask_for_another_batch_is_an_error_in_a_layer_that_takes_one(code):
 @pytest.mark.parametrize(
     ("code", "shape", "words"),
     [
-        ("Chain(Conv((3,), 3, 3), MaxPool((2,)))", (2, 7, 3), "padding counts here"),
+        ("Chain(Conv((3,), 3, 3), MaxPool((2,)))", (2, 7, 3), "split the model there"),
         ("Upsample('linear', scale=2)", (2, 7, 3), "stretches a row's padding"),
-        ("BatchNorm(7)", (2, 7), "its input's own shape"),
         ("Recurrence(RNNCell(3, 2, BatchNorm(2, track_stats=False)))", (2, 7, 3), "padded steps"),
     ],
 )
-def test_a_mask_that_cannot_be_obeyed_gives_a_warning(code, shape, words, move):
-    with pytest.warns(UserWarning, match=words):
+def test_a_mask_that_cannot_be_obeyed_is_an_error(code, shape, words, move):
+    with pytest.raises(ValueError, match=words):
         move(eval(code, NAMES))(randn(*shape), mask=MASK)
+
+
+def test_a_norm_warns_of_a_mask_of_its_inputs_own_shape(move):
+    with pytest.warns(UserWarning, match="its input's own shape"):
+        move(fl.BatchNorm(7))(randn(2, 7), mask=MASK)
 
 
 def test_norms_take_masks_that_reach_into_their_own_axes(move):
@@ -208,9 +212,10 @@ def test_lengths_given_as_a_mask_are_a_warning_wherever_the_loss_runs(move):
         lambda: fl.predict(lambda x, mask: fl.GlobalMeanPool()(x, mask=mask), batch),
         lambda: fl.train(loss, model, [batch] * 3, optax.sgd(0.1), accumulate=2, key=KEY),
     ):
-        with pytest.warns(UserWarning, match="For lengths") as record:
+        with pytest.raises(ValueError, match="For lengths"):
             attempt()
-        assert len(record) == 1
+    with pytest.raises(TypeError, match="For lengths"):
+        jax.jit(loss)(model, *batch)
     trainer = fl.Trainer(loss, model, optax.sgd(0.1))
     assert list(trainer.fit([(batch[0], np.array([1, 0]))])) == ["loss"]
     assert_equal(loss(model, batch[0], [1, 0]), loss(model, batch[0], [True, False]))

@@ -81,3 +81,10 @@ def test_a_truncated_normal_far_in_its_tail_stays_near_its_bound(key, sign):
     assert (x.min(), x.mean()) == pytest.approx((0.1, 0.10098), abs=1e-4)
     with pytest.raises(ValueError, match="100 deviations"):
         fl.param(2, fl.truncated_normal(std=0.001, lo=lo, hi=hi), key=key)
+
+
+def test_an_array_as_init_keeps_its_imaginary_part_and_its_64_bits():
+    assert fl.Dense(1, 1, init=np.array([[1j]]))([1.0]).tolist() == [1j]
+    with jax.enable_x64():
+        assert fl.Dense(1, 1, init=np.array([[0.1]]))(np.ones(1)).tolist() == [0.1]
+        assert fl.Dense(1, 1, init=[[0.1]]).weight.dtype == np.float32

@@ -106,3 +106,41 @@ def test_layers_that_are_stacked_in_a_pass_cannot_update():
     for f in (by_hand, lambda m: fl.Stack(*m)):
         with pytest.raises(fl.TrainingError, match=r"inside (a|the) pass"):
             fl.in_training(f)(fl.Chain(fl.BatchNorm(3), fl.BatchNorm(3)))
+
+
+def test_fmap_may_change_the_number_of_members_and_jax_may_not():
+    stack = fl.Stack(*[fl.Scale(1, init=np.full(1, n), bias=False) for n in (2, 3, 5)])
+    two = fl.fmap(lambda a: a[:2], fl.Chain(stack))[0]
+    assert (len(two), two(np.ones(1)).tolist()) == (2, [6])
+    inner = fl.fmap(lambda a: a[:, :1], fl.Ensemble(stack))
+    assert (len(inner), len(inner[0])) == (1, 1)
+    with pytest.raises(fl.ShapeError, match="there are 3 members"):
+        jax.tree.map(lambda a: a[:2], stack)(np.ones(1))
+
+
+def test_a_tie_that_stacking_cuts_is_a_warning():
+    a, b, c = (fl.Dense(1, 1) for _ in range(3))
+    for other in (a, fl.Stack(a, c)):
+        with pytest.warns(UserWarning, match="will train apart"):
+            fl.Chain(other, fl.Stack(a, b))
+    stack = fl.Stack(a, b)
+    assert len(fl.params(fl.Chain(c, stack, stack))) == 4
+
+
+def test_a_mask_of_positions_never_falls_on_an_ensembles_members():
+    ensemble, pool = fl.Ensemble(fl.Dense(1, 1), fl.Dense(1, 1)), fl.GlobalMeanPool()
+    x, mask = np.ones((1, 2, 1), np.float32), np.array([[True, False]])
+    for attempt in (
+        lambda: fl.Chain(ensemble, fl.relu, pool)(x, mask=mask),
+        lambda: jax.jit(fl.Chain(fl.Remat(ensemble), pool).__call__)(x, mask=mask),
+        lambda: fl.mse(ensemble(x, mask=mask), np.ones((1, 2, 2, 1)), mask=mask),
+    ):
+        with pytest.raises(fl.ShapeError, match="fall on the members"):
+            attempt()
+    assert fl.Chain(ensemble, lambda y: y.mean(1), pool)(x, mask=mask).shape == (1, 1, 1)
+
+
+def test_an_ensemble_refuses_an_input_that_is_no_batch():
+    with pytest.raises(fl.ShapeError, match=r"x\[None\]"):
+        fl.Ensemble(fl.Dense(3, 3), fl.Dense(3, 3))(np.ones(3))
+    assert fl.Ensemble(fl.Embedding(3, 4), fl.Embedding(3, 4))([0]).shape == (1, 2, 4)

@@ -1,0 +1,64 @@
+"""Remembering what made an array, for as long as it lives, so that its next user can object."""
+
+import weakref
+from typing import Any
+
+import jax
+import numpy as np
+
+from fluxlike.core.errors import ShapeError
+
+# The output of an `Ensemble` that got a mask whose second axis is as long as the members'.
+MEMBERS = "members"
+_ARRAYS: dict[str, weakref.WeakValueDictionary[int, Any]] = {
+    name: weakref.WeakValueDictionary() for name in ("softmax", "sigmoid", MEMBERS)
+}
+
+
+def note_origin(origin: str | None, array: Any) -> None:
+    """Remember an array under each of the known names in `origin`."""
+    for name in (origin or "").split():
+        if name in _ARRAYS and isinstance(array, jax.Array):
+            _ARRAYS[name][id(array)] = array
+
+
+def comes_from(name: str, array: Any) -> bool:
+    return id(array) in _ARRAYS[name]
+
+
+def origin_of(array: Any) -> str | None:
+    """The names under which an array is remembered, if any."""
+    return " ".join(name for name in _ARRAYS if comes_from(name, array)) or None
+
+
+class Origins:
+    """Carries the origins of a result out of a JAX transform, which makes new arrays."""
+
+    def __init__(self) -> None:
+        self._origins: list[str | None] = []
+
+    def inside(self, result: Any) -> Any:
+        self._origins = [*map(origin_of, jax.tree.leaves(result))]
+        return result
+
+    def outside(self, result: Any) -> Any:
+        for origin, array in zip(self._origins, jax.tree.leaves(result), strict=False):
+            note_origin(origin, array)
+        return result
+
+
+def pass_on_members(inputs: tuple, output: Any) -> None:
+    """An output that keeps its input's axes still has the members on the second."""
+    for x in inputs if isinstance(output, jax.Array) else ():
+        if comes_from(MEMBERS, x) and output.ndim >= x.ndim and output.shape[:2] == x.shape[:2]:
+            note_origin(MEMBERS, output)
+
+
+def check_mask(array: jax.Array, mask: Any) -> None:
+    """Refuse a mask of positions that fits an `Ensemble`'s members by chance."""
+    if comes_from(MEMBERS, array) and np.shape(mask) == array.shape[:2]:
+        raise ShapeError(
+            f"the mask, of shape {array.shape[:2]}, would fall on the members of the Ensemble "
+            f"that gave {array.shape}. Put this layer inside each member, join the members "
+            "first, or give the mask their axis: (N, members, T)"
+        )
