@@ -81,7 +81,10 @@ def write_weights(row, folder):
     elif row == "bert":
         fl.models.save_pretrained(folder / row, build(row))
     else:
-        np.savez(folder / f"{row}.npz", **fl.read(fl.state(build(row), trainable=True)))
+        model = build(row)
+        trained = set(map(id, fl.params(model)))
+        arrays = {path: x for path, x in fl.state(model).items() if id(x) in trained}
+        np.savez(folder / f"{row}.npz", **fl.read(arrays))
 
 
 def _mover(task):

@@ -21,6 +21,7 @@ from fluxlike.core.tree import (
     join,
     map_items,
 )
+from fluxlike.core.walk import note_reused
 
 Route = tuple[int, ...]  # the index of a child, then of that child's child, and so on
 _get, _set = object.__getattribute__, object.__setattr__
@@ -106,6 +107,7 @@ def _placed(children: Sequence[Any], values: dict[Route, Any]) -> tuple:
         if is_layer(child := new[index]):
             below, blueprint = flatten_layer(child)
             new[index] = unflatten_layer(type(child), blueprint, _placed(below, inner))
+            note_reused([new[index]])
         elif () in inner and Tied in (type(child), type(inner[()])):
             new[index] = inner[()]
     return tuple(new)

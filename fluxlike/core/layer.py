@@ -301,6 +301,7 @@ def _seal(layer: Layer, arguments: dict[str, Any]) -> None:
     install(layer, *Blueprint.of(skeleton, parts, arguments=arguments))
     if layer._blueprint.ties:
         check_ties(list(walk(layer)))
+    if len(parts) > 1:
         warn_of_twins(parts)
 
 

@@ -11,10 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.errors import ShapeError, public, warn
+from fluxlike.core.errors import InputTypeError, ShapeError, public, warn
 from fluxlike.core.layer import Layer, assemble, scope_of
+from fluxlike.core.pass_state import Scope
 from fluxlike.core.paths import Form, flatten, substitute
-from fluxlike.core.tree import Slot, join
+from fluxlike.core.tree import Slot, is_layer, join
+from fluxlike.core.walk import layers_in
 from fluxlike.editing.freeze import testmode
 from fluxlike.inputs.convert import as_array, with_data_as_arrays
 from fluxlike.passes.run import join_pass
@@ -33,7 +35,24 @@ class Untrained(Layer):
 def untrained(form: Form, arrays: Sequence[Any]) -> Untrained:
     """`arrays` has None in the place of each that is in the vector."""
     uses = [(use.path, arrays[use.value.index]) for use in form.uses]
-    return assemble(Untrained, {"arrays": {path: x for path, x in uses if x is not None}})
+    kept = {path: x for path, x in uses if x is not None}
+    return assemble(Untrained, {"arrays": kept}, scope=_place_in_pass(form))
+
+
+def _place_in_pass(form: Form) -> Scope | None:
+    """For a model that is in a pass, a scope in which its buffers take that pass's later writes."""
+    layers = [use for use in form.places if is_layer(use.value)]
+    scopes = [(use.path, scope) for use in layers if (scope := scope_of(use.value))]
+    if not scopes:
+        return None
+    first = scopes[0][1]
+    addresses = [
+        (join("arrays", path, name), address)
+        for path, scope in scopes
+        for name, address in scope.addresses
+        if scope.pass_ is first.pass_ and scope.follows
+    ]
+    return dataclasses.replace(first, addresses=tuple(addresses), follows=True)
 
 
 @jax.tree_util.register_dataclass
@@ -63,12 +82,18 @@ class Restructure(Generic[T]):
         if flat.shape != (len(self),):
             raise ShapeError(f"expected a vector of {len(self)} parameters, got shape {flat.shape}")
         if jnp.iscomplexobj(flat) and not any(dtype.kind == "c" for _, _, dtype in self._pieces):
-            warn("the vector is complex and the model is real, so the imaginary part is dropped")
+            raise InputTypeError(
+                "the vector is complex and the model is real. Pass its real part, or make the "
+                "model complex before destructure"
+            )
         arrays = [self._kept.arrays.get(path) for path in self._form.paths]
         indices = [index for index, _, _ in self._pieces]
         model = self._form.build(substitute(arrays, indices, _split(flat, self._pieces)))
         if (scope := scope_of(self._kept)) is None:
             return model
+        scopes = filter(None, map(scope_of, layers_in(model).values()))
+        if any(own.pass_ is scope.pass_ for own in scopes):
+            return model  # it was taken apart in this pass
         model = testmode(model) if self._kept._blueprint.testmode else model
         prefix = join(scope.path, "arrays")
         addresses = {join(scope.path, path): address for path, address in scope.addresses}
@@ -102,15 +127,15 @@ def _holding(dtypes: set[Any]) -> Any:
     return np.result_type(np.float32, *(dtype for dtype in dtypes if dtype.itemsize >= 4))
 
 
-def _warn_if_out_of_line(model: Any, form: Form, trained: set[int]) -> None:
-    """Warn if the vector of a gradient of this model would not line up with the model's own."""
+def _check_in_line(model: Any, form: Form, trained: set[int]) -> None:
+    """Check that the vector of a gradient of this model would line up with the model's own."""
     if isinstance(model, Layer):
         return
     arrays, with_data = flatten(with_data_as_arrays(model))
     if left_out := {with_data.paths[i] for i in with_data.trainable(arrays)} - {*form.paths}:
-        warn(
+        raise InputTypeError(
             f"{min(left_out) or 'the model'} holds numbers but is not an array, so the vector "
-            "leaves it out. Make it one, with jnp.asarray"
+            "would leave it out. Make it one, with fluxlike.cpu; or for a setting, use a tuple"
         )
     with contextlib.suppress(TypeError, ValueError):  # JAX refuses keys that it cannot sort
         slots = [x.index for x in jax.tree.leaves(form.slots()) if isinstance(x, Slot)]
@@ -147,7 +172,7 @@ def destructure(model: T) -> tuple[jax.Array, Restructure[T]]:
     """
     arrays, form = flatten(model)
     trained = {i: as_array(arrays[i], form.paths[i] or "the array") for i in form.trainable(arrays)}
-    _warn_if_out_of_line(model, form, set(trained))
+    _check_in_line(model, form, set(trained))
     dtype = _holding({x.dtype for x in trained.values()})
     flat = jnp.concatenate([x.ravel().astype(dtype) for x in trained.values()] or [jnp.zeros(0)])
     pieces = tuple((index, x.shape, x.dtype) for index, x in trained.items())

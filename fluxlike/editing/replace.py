@@ -108,7 +108,8 @@ def map_layers(f: Callable[[Any], Any], model: T, *which: type | str) -> T:
     Args:
         f: Takes a layer, and gives the new layer or function.
         model: A layer, or any structure of layers.
-        *which: Classes, or globs for whole paths. With none, every layer matches.
+        *which: Classes, or globs for whole paths. With none, every layer matches. A glob that
+            matches nothing is an error, and classes that match nothing give a warning.
 
     Returns:
         The new model. A layer that is used twice is replaced once, and stays shared.
@@ -125,6 +126,7 @@ def map_layers(f: Callable[[Any], Any], model: T, *which: type | str) -> T:
     kinds: Any = tuple(item for item in which if isinstance(item, type)) if which else Layer
     globs: Any = [item for item in which if not isinstance(item, type)]
     found = [path for path, layer in layers.items() if isinstance(layer, kinds)]
+    _warn_of_unmatched([item for item in which if isinstance(item, type)], layers, found)
     chosen = {uses[path][0] for path in (*found, *matching(globs, layers, beneath=False))}
     made: dict[str, Any] = {}
 
@@ -156,6 +158,20 @@ def map_layers(f: Callable[[Any], Any], model: T, *which: type | str) -> T:
     result = edited(form.build(distinct), "")
     check_ties(list(walk(result)))
     return result
+
+
+def _warn_of_unmatched(kinds: list[type], layers: dict[str, Any], found: list[str]) -> None:
+    """A model may well lack a class, but perhaps it has an earlier one of that name."""
+    classes = {cls for layer in layers.values() for cls in type(layer).__mro__}
+    names = {(cls.__module__, cls.__qualname__) for cls in classes}
+    missing = [kind for kind in kinds if not any(issubclass(cls, kind) for cls in classes)]
+    if stale := [kind for kind in missing if (kind.__module__, kind.__qualname__) in names]:
+        warn(
+            f"the model's {stale[0].__name__} layers are left as they are: that class was defined "
+            "again after they were built. Build the model again, or name their paths"
+        )
+    elif missing and not found:
+        warn(f"the model has no {' or '.join(kind.__name__ for kind in missing)} to replace")
 
 
 def _checked(layer: Any, path: str) -> Any:

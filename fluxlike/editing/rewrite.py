@@ -13,7 +13,7 @@ from fluxlike.core.errors import InputError, InputTypeError
 from fluxlike.core.layer import Layer, remake
 from fluxlike.core.paths import Form, flatten, unknown_path, without_new_ties
 from fluxlike.core.tree import Slot, attribute_of, join, map_items, split
-from fluxlike.core.walk import fields, walk
+from fluxlike.core.walk import fields, layers_in, note_reused, walk
 
 T = TypeVar("T")
 
@@ -131,4 +131,6 @@ def sliced(layer: T, attribute: str, index: slice) -> T:
             if path.startswith(f"{attribute}.{old}.")
         }
     part = remake(whole, fields(whole) | {attribute: kept}, frozen=frozenset(frozen))
-    return with_arrays(part, arrays)
+    part = with_arrays(part, arrays)
+    note_reused(layers_in(part).values())
+    return part

@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.arrays import is_half, is_inexact, is_key
+from fluxlike.core.arrays import is_half, is_inexact, is_key, is_traced
 from fluxlike.core.blueprint import rescoped
-from fluxlike.core.errors import InputTypeError, ShapeError, public, warn
+from fluxlike.core.errors import InputTypeError, ShapeError, TrainingError, public
 from fluxlike.core.layer import scope_of
 from fluxlike.core.pass_state import Scope, open_passes, under_transform
-from fluxlike.core.paths import flatten, substitute, without_new_ties
-from fluxlike.core.tree import is_array, map_items, statics
-from fluxlike.inputs.convert import as_array, from_foreign, is_foreign, with_data_as_arrays
+from fluxlike.core.paths import arrays_by_path, flatten, substitute, without_new_ties
+from fluxlike.core.tree import is_array, is_onehot, map_items
+from fluxlike.inputs.convert import as_array, is_foreign, with_data_as_arrays
 from fluxlike.kernels.precision import with_wide_sums
 from fluxlike.passes.crossing import Crossing
-from fluxlike.passes.mode_warning import differentiating
+from fluxlike.passes.mode_warning import TRAINING_STEP, differentiating
 
 
 def loss_and_extras(result: Any) -> tuple[jax.Array, tuple]:
@@ -45,15 +45,9 @@ class _Argument:
     """One argument, as the arrays to differentiate and all the rest."""
 
     def __init__(self, value: Any) -> None:
-        data = with_data_as_arrays(value, foreign=False, floats=True)
+        data = with_data_as_arrays(value, floats=True)
         # Outside layers each use of an array has its own gradient, as it would under `jit`.
         self.arrays, self.form = flatten(data, tie=False)
-        for path, item in statics(self.form.outside.skeleton):
-            if is_foreign(item) and is_inexact(from_foreign(item)):
-                warn(
-                    f"{path or 'an argument'} is a {type(item).__name__}, which reaches the "
-                    "function as it is, with no gradient. For one, make it an array: fl.cpu(x)"
-                )
         self.indices = self.form.trainable(self.arrays)
         self.inputs = [as_array(self.arrays[index], "an argument") for index in self.indices]
         has_layers = len(self.form.places) > len(self.form.uses)
@@ -86,7 +80,7 @@ def _not_following(_: str, layer: Any) -> Scope | None:
 
 def _without_constants(node: Any) -> Any:
     """A gradient with None for the numbers outside layers, which would pass for derivatives."""
-    if isinstance(node, int | np.integer | np.bool_) or is_foreign(node):
+    if isinstance(node, int | np.integer | np.bool_) or is_foreign(node) or is_onehot(node):
         return None
     return node if callable(node) else map_items(lambda _, item: _without_constants(item), node)
 
@@ -117,16 +111,29 @@ def withgradient(f: Callable[..., Any], *args: Any) -> tuple[Any, tuple]:
         >>> float(value), float(dx)
         (9.0, 6.0)
     """
+    return _differentiated(f, args)[:2]
+
+
+def _differentiated(f: Callable[..., Any], args: tuple) -> tuple[Any, tuple, list[str]]:
+    """The result, the gradients, and the paths in the result of buffers that a pass wrote."""
     arguments = [_Argument(arg) for arg in args]
+    if arguments and all(argument.constant for argument in arguments):
+        raise InputTypeError(
+            f"no argument holds a model or floating-point numbers, so there is no gradient at "
+            f"{args[0]!r:.60}. Write 5.0 for 5, x.astype(float) for integers, or x.dense() for a "
+            "one-hot array"
+        )
     crossing, outermost = Crossing(), not under_transform()
-    forms = []
+    forms, new_buffers = [], list[str]()
 
     def objective(inputs: list[list[jax.Array]]) -> tuple[jax.Array, Any]:
         values = [arg.value(part) for arg, part in zip(arguments, inputs, strict=True)]
-        with differentiating(values, outermost=outermost), crossing.entered() as effects:
+        with differentiating(values, outermost=outermost) as written, crossing.entered() as effects:
             result = f(*values)
             arrays, form = flatten(result, tie=False)  # extras may hold strings and functions
         forms.append(form)
+        if ids := set(map(id, written)):
+            new_buffers.extend(use.path for use in form.uses if id(arrays[use.value.index]) in ids)
         # Through `in_training`, a loss with extras comes as ((loss, extras), model).
         nested = isinstance(result, tuple) and result and isinstance(result[0], tuple)
         return loss_and_extras(result[0] if nested else result)[0], (arrays, effects)
@@ -140,7 +147,21 @@ def withgradient(f: Callable[..., Any], *args: Any) -> tuple[Any, tuple]:
     (cotangents,) = with_wide_sums(pullback, one) if half else pullback(one)
     crossing.commit(effects)
     grads = tuple(arg.gradient(part) for arg, part in zip(arguments, cotangents, strict=True))
-    return forms[0].build(arrays), grads
+    return forms[0].build(arrays), grads, new_buffers
+
+
+def _changed_buffers(result: Any, model: Any) -> list[str]:
+    """The buffers whose values differ in a `(loss, model)`. Only that shows a pass under `jit`."""
+    if not (isinstance(result, tuple) and len(result) == 2 and type(result[1]) is type(model)):
+        return []
+    (arrays, form), after = flatten(model), arrays_by_path(result[1])
+    changed = []
+    for use in form.first_uses:
+        old, new = arrays[use.value.index], after.get(use.path)
+        if use.buffer and not (new is None or new is old or is_traced(old, new) or is_key(old)):
+            old, new = jax.device_get((old, new))
+            changed += [f"1.{use.path}"] * (old.tobytes() != new.tobytes())
+    return changed
 
 
 @public
@@ -152,7 +173,8 @@ def gradient(f: Callable[..., Any], *args: Any) -> tuple:
     Args:
         f: Gives the loss, which is one real number, or `(loss, extras)`. The extras are dropped;
             `withgradient` keeps them.
-        *args: The arguments of `f`: models, arrays, numbers, or any structures of those.
+        *args: The arguments of `f`: models, arrays, numbers, or any structures of those. Outside
+            a layer, lists of floats and other libraries' tensors and tables reach `f` as arrays.
 
     Returns:
         A tuple with one entry for each argument, in that argument's structure and shapes. So the
@@ -160,9 +182,20 @@ def gradient(f: Callable[..., Any], *args: Any) -> tuple:
             and frozen arrays give zeros. Complex gradients are conjugated, so that subtracting them
             descends.
 
+    Raises:
+        TrainingError: `f` gave back a model whose buffers `in_training` had changed, as a
+            `BatchNorm`'s are. `withgradient` keeps that model.
+
     Examples:
         >>> (grads,) = fl.gradient(lambda m: m(jnp.ones(2)).sum(), fl.Dense(2, 1))
         >>> grads.weight.tolist(), grads.bias.tolist()
         ([[1.0], [1.0]], [1.0])
     """
-    return withgradient(f, *args)[1]
+    result, grads, written = _differentiated(f, args)
+    if lost := written or [path for arg in args for path in _changed_buffers(result, arg)]:
+        raise TrainingError(
+            f"the training pass changed {lost[0].removeprefix('1.')}, and gradient would drop the "
+            f"model that holds it. Write `{TRAINING_STEP}`. To drop it on purpose, let the "
+            "function return only the loss"
+        )
+    return grads

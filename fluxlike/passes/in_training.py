@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.core.arrays import is_inexact
-from fluxlike.core.errors import InputTypeError, TrainingError, public
+from fluxlike.core.errors import InputTypeError, TrainingError, listed, public, warn
 from fluxlike.core.layer import Layer, scope_of
-from fluxlike.core.pass_state import Topic
+from fluxlike.core.pass_state import Pass, Topic
 from fluxlike.core.walk import layers_in
 from fluxlike.inputs import value_checks
+from fluxlike.passes.mode_warning import note_written
 from fluxlike.passes.run import checked_pass
 from fluxlike.runtime.seeding import checked_key
 
@@ -49,6 +50,7 @@ def in_training(f: Callable[..., Any]) -> Callable[..., tuple[Any, Any]]:
         result, after, answers = checked_pass(
             lambda copy: f(copy, *args, **kwargs), model, key, training=True
         )
+        note_written(model, after)
         return _with_loss_poisoned(result, answers.all_good()), after
 
     return training_pass
@@ -102,7 +104,7 @@ def recorded(model: Any, name: str) -> list:
         A list of the values, in the order of their recording. What a `vmap`, `scan`, `Stack`,
             `Ensemble` or `Recurrence` recorded at one place is one entry, stacked along a new first
             axis; inside those, only the current index's values are there yet. So reduce each entry
-            before adding them up.
+            before adding them up. A name that nothing has recorded gives a warning.
 
     Raises:
         TrainingError: The model is not in a pass, as in a plain call.
@@ -143,4 +145,15 @@ def recorded(model: Any, name: str) -> list:
                     "the members ran together, so their values are one stacked entry. Ask for "
                     "those of the whole Stack or Ensemble, and index that"
                 )
+    _warn_if_unknown(name, {scope.pass_ for scope in scopes})
     return values
+
+
+def _warn_if_unknown(name: str, passes: set[Pass]) -> None:
+    """A layer may record only in training, so a test pass with no records at all is no sign."""
+    names = {str(topic.name) for p in passes for topic, _ in p.log if topic.kind == "record"}
+    if name not in names and (names or any(pass_.training for pass_ in passes)):
+        warn(
+            f"nothing has been recorded as {name!r} in this pass, which so far has "
+            f"{listed(sorted(names)) or 'no names'}. Check the spelling, and call the model first"
+        )

@@ -11,7 +11,12 @@ from jax.extend.core import get_opaque_trace_state
 from fluxlike.core.errors import WARNINGS_RAISE, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.pass_state import Topic, open_passes
+from fluxlike.core.paths import flatten
 from fluxlike.core.walk import layers_in
+
+TRAINING_STEP = (
+    "(value, model), (grads,) = withgradient(lambda m: in_training(loss)(m, key=key), model)"
+)
 
 
 class _Gradient(NamedTuple):
@@ -19,6 +24,7 @@ class _Gradient(NamedTuple):
 
     models: Any
     trace: Any  # None if another transform is around it
+    written: list[Any]  # the new buffers that training passes inside it gave back
 
 
 _DIFFERENTIATED: contextvars.ContextVar[tuple[_Gradient, ...]]
@@ -27,14 +33,22 @@ _WARNED: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @contextlib.contextmanager
-def differentiating(models: Any, *, outermost: bool) -> Iterator[None]:
-    """Note that `gradient` is differentiating the layers in `models`."""
-    gradient = _Gradient(models, get_opaque_trace_state() if outermost else None)
+def differentiating(models: Any, *, outermost: bool) -> Iterator[list[Any]]:
+    """Note that `gradient` is differentiating the layers in `models`, and collect `written`."""
+    gradient = _Gradient(models, get_opaque_trace_state() if outermost else None, [])
     token = _DIFFERENTIATED.set((*_DIFFERENTIATED.get(), gradient))
     try:
-        yield
+        yield gradient.written
     finally:
         _DIFFERENTIATED.reset(token)
+
+
+def note_written(before: Any, after: Any) -> None:
+    """Tell a `gradient` that is under way which buffers a training pass has changed."""
+    if gradients := _DIFFERENTIATED.get():
+        old = flatten(before)[0]
+        known = set(map(id, old))
+        gradients[-1].written.extend(x for x in flatten(after)[0] if id(x) not in known)
 
 
 def only_under_gradient() -> bool:
@@ -58,7 +72,8 @@ def training_or_warn(layer: Layer) -> bool:
     models = [gradient.models for gradient in _DIFFERENTIATED.get()]
     around = [other._blueprint for other in layers_in(models).values()]
     if any(other is blueprint for other in around):
-        why, fix = "while its model is differentiated", "wrap the loss in in_training"
+        why = "while its model is differentiated"
+        fix = f"write `{TRAINING_STEP}`, and keep that model"
     elif any(pass_.training for pass_ in open_passes()):
         why, fix = "inside another model's training pass", "pass both: in_training(f)((a, b))"
         around = [blueprint]

@@ -250,7 +250,7 @@ def test_gradients_moves_reads_and_a_dropped_trainer_leave_nothing(move, packed)
     def work():
         model = move(fl.Chain(fl.Dense(3, 3), fl.BatchNorm(3), fl.Dropout(0.1)))
         x = move(randn(8, 3))
-        fl.read(fl.gradient(lambda m: fl.in_training(loss)(m, x, key=jax.random.key(0)), model))
+        fl.read(fl.withgradient(lambda m: fl.in_training(loss)(m, x, key=jax.random.key(0)), model))
         trainer = fl.Trainer(loss, model, optax.adam(0.1))
         trainer.fit(fl.DataLoader(x, 4), validation=[x])
         trainer.step(x)

@@ -83,7 +83,7 @@ def test_a_number_on_a_schedule_stops_compiling():
     ("call", "words"),
     [
         (lambda: fl.Chain(fl.Dense(3, 2))(np.ones((4, 3), np.uint8)), "a uint8 array"),
-        (lambda: fl.binarycrossentropy(ROWS, ROWS > 0), "outside 0 to 1"),
+        (lambda: fl.crossentropy(abs(ROWS) + 1, np.zeros(4, int)), "above 1"),
         (
             lambda: fl.logitcrossentropy(fl.Dense(3, 3, fl.softmax)(ROWS), ROWS.argmax(1)),
             "of softmax",
@@ -112,13 +112,14 @@ def test_each_model_warns_once_of_test_mode_though_they_share_a_program():
 
 
 def test_a_call_that_warns_of_its_values_draws_and_writes_only_once():
-    model, lengths = fl.Chain(fl.Dropout(0.5), fl.BatchNorm(3)), np.array([2, 1, 1, 0])
+    model = fl.Chain(fl.Dropout(0.5), fl.BatchNorm(3))
+    mask = np.array([[1, 0, 0], [1, 1, 0], [1, 1, 1], [0, 0, 0]], bool)
 
     def twice(mask):
         return fl.in_training(lambda m: (m(ROWS, mask=mask), m(ROWS, mask=mask)))(model, key=KEY)
 
-    with pytest.warns(UserWarning, match="integers other than 0 and 1"):
-        assert_close(twice(lengths), twice(lengths > 0))
+    with pytest.warns(UserWarning, match="its input's own shape"):
+        assert_close(twice(mask), twice(mask.any(1)))
 
 
 def test_a_numpy_input_can_be_overwritten_as_soon_as_the_call_returns():
@@ -144,7 +145,7 @@ def test_jaxs_settings_reach_a_call_that_was_compiled_without_them():
 
 def test_programs_keep_no_model_alive():
     model = fl.Chain(fl.Dense(3, 17), fl.BatchNorm(17))
-    fl.gradient(fl.in_training(lambda m: m(ROWS).sum()), model), model(ROWS)
+    fl.withgradient(fl.in_training(lambda m: m(ROWS).sum()), model), model(ROWS)
     held = [weakref.ref(item) for item in (model, *jax.tree.leaves(model))]
     del model
     gc.collect()

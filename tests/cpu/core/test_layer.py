@@ -175,6 +175,15 @@ def test_a_shallow_twin_warns_and_a_printout_shows_the_tie(twin):
     assert len(fl.params(fl.Chain(*fl.cpu(fl.Chain(net, net))))) == 2
 
 
+def test_a_twin_from_an_identity_map_warns_and_a_models_reused_layers_do_not():
+    net = fl.Dense(3, 3)
+    with pytest.warns(UserWarning, match="deepcopy"):
+        fl.Chain(net, jax.tree.map(lambda x: x, net))
+    tied, plain = fl.Chain(fl.Chain(net), fl.Chain(fl.relu, net)), fl.Chain(net, fl.relu)
+    for uses in ((tied[0][0], tied[1][1]), (*plain[:1], plain[0]), (net, fl.testmode(net))):
+        assert len(fl.params(fl.Chain(*uses))) == 2
+
+
 def test_a_list_of_frozen_arrays_costs_one_operation_each():
     class Table(fl.Layer):
         def __init__(self):
@@ -193,7 +202,7 @@ def test_a_list_of_frozen_arrays_costs_one_operation_each():
         (lambda: fl.Conv((3,), 1, 1, padding=1), "^Conv: .*Did you mean pad="),
         (lambda: fl.MultiHeadAttention(8, 2), r"It takes \(dim, heads="),
         (lambda: fl.Dense(1, 1).parameters(), r"fluxlike\.params"),
-        (lambda: fl.mse(POINTS, POINTS, mask=np.full(9, -10000)), "negative numbers"),
+        (lambda: fl.mse(POINTS, POINTS, mask=np.full(9, -10000)), "boolean.*got -10000"),
         (lambda: fl.load("file", like=fl.Dense), "built model"),
         (lambda: fl.replace(fl.Dense(1, 1), fl.Dense(1, 1)), r"state\(other\)"),
     ],

@@ -104,7 +104,18 @@ def test_a_vector_that_its_gradients_would_not_line_up_with_is_a_warning():
         flat, _ = fl.destructure(quiet)
         doubled = jax.tree.map(lambda x: 2 * x, quiet)
         assert_close(fl.destructure(doubled)[0], 2 * flat)
-    with pytest.warns(UserWarning, match="b holds numbers but is not an array"):
+    with pytest.raises(TypeError, match="b holds numbers but is not an array"):
         fl.destructure({"a": w, "b": [1.0]})
-    with pytest.warns(UserWarning, match="imaginary part"):
+    with pytest.raises(TypeError, match="real part"):
         fl.restructure(w, [1j])
+
+
+def test_each_model_that_is_rebuilt_in_a_pass_has_the_latest_buffers():
+    def thrice(flat, rebuild):
+        for _ in range(3):
+            rebuild(flat)(np.array([[0.0], [2.0]]))
+
+    norm = fl.Chain(fl.BatchNorm(1))
+    _, inside = fl.in_training(lambda m: thrice(*fl.destructure(m)))(norm)
+    _, (flat, rebuild) = fl.in_training(lambda pair: thrice(*pair))(fl.destructure(norm))
+    assert_close([m[0].running_mean[0] for m in (inside, rebuild(flat))], [0.271, 0.271])

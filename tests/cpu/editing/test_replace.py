@@ -80,3 +80,24 @@ def test_giving_a_frozen_target_the_trained_network_warns():
     synced = fl.replace(model, {"layers.target": fl.freeze(copy.deepcopy(model["net"]))})
     assert list(fl.state(synced, trainable=True)) == ["layers.net.weight", "layers.net.bias"]
     assert len(fl.params(fl.replace(model, {"layers.target": fl.Dense(2, 2)}))) == 4
+
+
+def test_map_layers_warns_of_a_class_that_matches_nothing():
+    def defined():
+        return type("Block", (fl.Layer,), {})
+
+    model = fl.Chain(defined()(), fl.Dense(1, 1))
+    with pytest.warns(UserWarning, match="has no Dropout"):
+        fl.map_layers(fl.Remat, model, fl.Dropout)
+    with pytest.warns(UserWarning, match="defined again"):
+        fl.map_layers(fl.Remat, model, defined(), fl.Dense)
+    assert isinstance(fl.map_layers(fl.Remat, model, fl.Dropout, fl.Dense)[1], fl.Remat)
+
+
+def test_the_trainable_state_restores_all_that_training_changed():
+    x = jnp.array([[0.0], [20.0]])
+    start = fl.freeze(fl.Chain(fl.BatchNorm(1), fl.BatchNorm(1)), "layers.1")
+    _, tuned = fl.in_training(lambda m: m(x))(start)
+    changes = fl.state(tuned, trainable=True)
+    assert {path[:8] for path in changes} == {"layers.0"}
+    assert fl.replace(start, changes)(x).tolist() == tuned(x).tolist() != start(x).tolist()

@@ -1,5 +1,6 @@
 """`gradient` and `withgradient`."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
@@ -40,10 +41,25 @@ def test_an_integer_beside_floats_has_no_gradient():
     assert grads == {"w": 5, "b": None, "shape": (None, None)}
 
 
-def test_a_table_reaches_the_function_as_it_is_with_a_warning():
-    with pytest.warns(UserWarning, match="no gradient"):
-        grads = fl.gradient(lambda w, table: w * table["a"].sum(), 1.0, pd.DataFrame({"a": [2.0]}))
-    assert grads == (2, None)
+def test_a_column_has_a_gradient_as_an_array_does():
+    dw, dx = fl.gradient(lambda w, column: w * column.sum(), 3.0, pd.Series([2.0]))
+    assert (float(dw), dx.tolist()) == (2, [3])
+
+
+def test_a_gradient_at_integers_alone_is_an_error():
+    with pytest.raises(TypeError, match=r"5\.0 for 5"):
+        fl.gradient(lambda x: x**2, 5)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"), [(fl.identity,) * 2, (jax.jit, fl.identity), (fl.identity, jax.jit)]
+)
+def test_gradient_refuses_to_drop_the_buffers_that_a_pass_wrote(outer, inner):
+    step = inner(fl.in_training(lambda m: m(ROWS).sum()))
+    with pytest.raises(fl.TrainingError, match=r"changed running_mean.*withgradient"):
+        outer(lambda m: fl.gradient(step, m))(fl.BatchNorm(3))
+    for f, model in ((step, fl.testmode(fl.BatchNorm(3))), (lambda m: step(m)[0], fl.BatchNorm(3))):
+        assert outer(lambda m, f=f: fl.gradient(f, m))(model)[0].bias.tolist() == [4, 4, 4]
 
 
 def test_withgradient_takes_a_pass_whose_loss_has_extras():

@@ -273,3 +273,12 @@ def test_the_advice_for_mapping_over_sibling_blocks_works():
         fl.predict(Mean(jax.tree.map), ROWS)
     model = Mean(fl.fmap)
     assert_close(fl.predict(model, ROWS), model(ROWS))
+
+
+def test_recorded_warns_of_a_name_that_nothing_recorded():
+    def misspelt(model):
+        fl.record(model, penalty=1.0)
+        return fl.recorded(model, "penality")
+
+    with pytest.warns(UserWarning, match="'penality' .* has penalty"):
+        fl.in_training(misspelt)(fl.Scale(1))

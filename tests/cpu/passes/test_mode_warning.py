@@ -1,6 +1,7 @@
 import pytest
 
 import fluxlike as fl
+from tests.helpers import KEY
 from tests.samples.blocks import X, network
 
 
@@ -18,3 +19,15 @@ def test_test_mode_inside_another_models_pass_warns():
     critic = fl.Dropout(0.5)
     with pytest.warns(UserWarning, match="another model's"):
         fl.in_training(lambda m: critic(m(X)))(fl.Dense(3, 3))
+
+
+def test_the_warnings_advice_keeps_the_statistics():
+    names = vars(fl) | {
+        "model": fl.BatchNorm(1),
+        "key": KEY,
+        "loss": lambda m: m([[0.0], [2.0]]).sum(),
+    }
+    with pytest.warns(UserWarning, match="test mode") as record:
+        fl.gradient(names["loss"], names["model"])
+    exec(str(record[0].message).split("`")[1], names)
+    assert float(names["model"].running_mean[0]) == pytest.approx(0.1)

@@ -77,3 +77,27 @@ def test_a_module_that_would_behave_otherwise_is_refused_or_warned_of():
             fl.from_torch(module)
     with pytest.warns(UserWarning, match="batch_first=False"):
         fl.from_torch(torch.nn.GRU(2, 2))
+
+
+def test_a_tokenizers_output_moves_and_is_batched_by_its_rows():
+    from transformers import BatchEncoding
+
+    encoded = BatchEncoding({"input_ids": [[i, 1] for i in range(6)], "mask": torch.ones(6, 2)})
+    moved = fl.cpu(encoded)
+    assert type(moved) is BatchEncoding
+    assert moved.input_ids.devices() == moved["mask"].devices() == {fl.cpu.device}
+    assert [len(batch["input_ids"]) for batch in fl.DataLoader(encoded, 4)] == [4, 2]
+
+
+def test_a_tensor_has_a_gradient_and_one_that_a_data_set_reuses_is_copied():
+    class Reusing:
+        row = torch.zeros(1)
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return self.row.fill_(index)
+
+    assert next(iter(fl.DataLoader(Reusing(), 4))).tolist() == [[0], [1], [2], [3]]
+    assert fl.gradient(lambda x: (x**2).sum(), torch.tensor([3.0]))[0].tolist() == [6]
