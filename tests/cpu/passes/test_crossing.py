@@ -10,6 +10,9 @@ from hypothesis import strategies as st
 import fluxlike as fl
 from tests.helpers import KEY, assert_close, randn
 
+# Not every nesting holds a layer that records, or one to replace.
+pytestmark = pytest.mark.filterwarnings("ignore:nothing has been recorded|the model has no")
+
 X = randn(4, 2)
 
 

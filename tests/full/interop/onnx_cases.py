@@ -17,6 +17,7 @@ MASK = np.array([[1, 1, 1, 0, 0], [0, 1, 0, 1, 1], [1, 1, 1, 1, 1]], bool)
 def run(path, *inputs):
     session = onnxruntime.InferenceSession(path)
     names = [value.name for value in session.get_inputs()]
+    inputs = [x for x in inputs if np.shape(x)[-4:] != (0, 0, 0, 0)]  # a one-hot array's witness
     return session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True)))
 
 
