@@ -14,7 +14,6 @@ pytest.register_assert_rewrite("tests.derivatives", "tests.helpers", "tests.samp
 # Parallel workers and child processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_default_matmul_precision", "highest")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 settings.register_profile(
@@ -43,3 +42,11 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _seeded():
     fl.seed(0)
+
+
+@pytest.fixture
+def without_tf32():
+    """Full float32 in every product, for a test that is about something other than rounding."""
+    jax.config.update("jax_default_matmul_precision", "highest")  # in every thread
+    yield
+    jax.config.update("jax_default_matmul_precision", None)

@@ -43,3 +43,19 @@ def errors(half, full):
     pairs = zip(host(half), host(full), strict=True)
     norm = np.linalg.norm
     return [norm(a.astype(np.float32) - b) / max(norm(b), 1e-30) for a, b in pairs]
+
+
+def may_use_tf32(code):
+    """Whether the layer that some code builds has a convolution or a recurrent cell."""
+    return any(word in code for word in ("Conv", "CrossCor", "RNN", "LSTM", "GRU", "Cell"))
+
+
+def assert_as_on_the_cpu(there, here, move, code):
+    """Equal to float32's rounding, or on a GPU to TF32's if the layer in `code` may use it."""
+    if move.platform == "cpu" or not may_use_tf32(code):
+        assert_close(there, here, 1e-4)
+        return
+    for a, b in zip(host(there), host(here), strict=True):
+        # TF32 rounds each factor by up to 1e-3, and the terms of a small sum may be large.
+        assert a.shape == b.shape
+        assert abs(a - b).max() <= 1e-2 * max(abs(b).max(), 1)

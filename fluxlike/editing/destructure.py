@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from itertools import accumulate
@@ -19,6 +20,7 @@ from fluxlike.core.tree import Slot, is_layer, join
 from fluxlike.core.walk import layers_in
 from fluxlike.editing.freeze import testmode
 from fluxlike.inputs.convert import as_array, with_data_as_arrays
+from fluxlike.kernels.meshes import whole
 from fluxlike.passes.run import join_pass
 
 T = TypeVar("T")
@@ -88,7 +90,7 @@ class Restructure(Generic[T]):
             )
         arrays = [self._kept.arrays.get(path) for path in self._form.paths]
         indices = [index for index, _, _ in self._pieces]
-        model = self._form.build(substitute(arrays, indices, _split(flat, self._pieces)))
+        model = self._form.build(substitute(arrays, indices, _split(whole(flat), self._pieces)))
         if (scope := scope_of(self._kept)) is None:
             return model
         scopes = filter(None, map(scope_of, layers_in(model).values()))
@@ -112,6 +114,7 @@ def _split(flat: jax.Array, pieces: tuple) -> list[jax.Array]:
     return _split(flat[:edge], pieces[:half]) + _split(flat[edge:], pieces[half:])
 
 
+@functools.partial(jax.jit, static_argnums=1)  # an eager gradient could not make zeros on a mesh
 def _split_few(flat: jax.Array, types: tuple) -> list[jax.Array]:
     parts = jnp.split(flat, list(accumulate(math.prod(shape) for shape, _ in types)))
     return [
@@ -174,7 +177,9 @@ def destructure(model: T) -> tuple[jax.Array, Restructure[T]]:
     trained = {i: as_array(arrays[i], form.paths[i] or "the array") for i in form.trainable(arrays)}
     _check_in_line(model, form, set(trained))
     dtype = _holding({x.dtype for x in trained.values()})
-    flat = jnp.concatenate([x.ravel().astype(dtype) for x in trained.values()] or [jnp.zeros(0)])
+    flat = jnp.concatenate(
+        [whole(x).ravel().astype(dtype) for x in trained.values()] or [jnp.zeros(0)]
+    )
     pieces = tuple((index, x.shape, x.dtype) for index, x in trained.items())
     kept = untrained(form, substitute(arrays, trained, [None] * len(trained)))
     return flat, Restructure(kept, form, pieces)

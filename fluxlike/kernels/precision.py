@@ -1,4 +1,7 @@
-"""Making long sums in float32 when their terms are in half precision.
+"""Keeping float32 products in float32, and making long half-precision sums in float32.
+
+By default a GPU rounds the factors of a float32 product to TF32, which has three digits. `product`,
+`matmul` and `einsum` ask for all of float32. Convolutions and recurrence use `fast_matmul`.
 
 A bfloat16 total stops growing once it is 256 times its next term. Most such sums are hidden: the
 gradient of an array that is broadcast, looked up or used at each turn of a loop is one.
@@ -7,6 +10,7 @@ gradient of an array that is broadcast, looked up or used at each turn of a loop
 """
 
 import collections
+import contextlib
 import functools
 import operator
 import weakref
@@ -17,14 +21,17 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 
-from fluxlike.core.arrays import at_least_f32, is_half
-from fluxlike.kernels.meshes import on_any_mesh
+from fluxlike.core.arrays import at_least_f32, is_half, is_inexact
+from fluxlike.kernels.meshes import on_any_mesh, whole
 
 _SUMS = {"reduce_sum", "reduce_window_sum", "cumsum", "scatter-add", "scatter-sub"}
 _CALLS = {"jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call"}
 _CONTROL = {"cond", "scan", "while"}
-# JAX finds a compiled program by its identity, so each one is rewritten only once.
-_REWRITTEN: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# JAX finds a compiled program by its identity, so each is rewritten only once for a platform.
+_REWRITTEN: dict[str | None, weakref.WeakKeyDictionary[Any, Any]] = collections.defaultdict(
+    weakref.WeakKeyDictionary
+)
+_CPU_SUMS_NARROWLY = (0, 11) <= jax.__version_info__ < (0, 12, 1)
 
 
 def copies(spread: Callable[..., jax.Array], x: jax.Array, *indices: Any) -> jax.Array:
@@ -42,8 +49,8 @@ def copies(spread: Callable[..., jax.Array], x: jax.Array, *indices: Any) -> jax
 
 
 def broadcast(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """A parameter, repeated for each item of a batch."""
-    return copies(lambda x: jnp.broadcast_to(x, shape), x)
+    """A parameter, repeated for each item of a batch. On a mesh, it takes the batch's layout."""
+    return copies(lambda x: jnp.broadcast_to(x, shape), whole(x))
 
 
 @on_any_mesh(1)
@@ -52,28 +59,67 @@ def look_up(table: jax.Array, indices: Any) -> jax.Array:
     return copies(lambda table, at: jnp.take(table, at, axis=0, mode="clip"), table, indices)
 
 
-def _is_summed_narrowly(x: Any) -> bool:
-    """Whether XLA may add up a matrix product of `x`'s type in that type, as some CPU code does.
+def _platform() -> str | None:
+    """The platform that is being traced for, or None if only lowering will tell."""
+    if (device := jax.config.values["jax_default_device"]) is not None:
+        return device if isinstance(device, str) else device.platform
+    return "cpu" if jax.default_backend() == "cpu" else None
 
-    A trace does not say where it will run, so this holds only where there is no accelerator.
+
+def _may_be_summed_narrowly(x: Any) -> bool:
+    """Whether XLA may add up a matrix product of `x`'s type in that type, as some CPU code does."""
+    return _CPU_SUMS_NARROWLY and x.dtype == jnp.bfloat16 and _platform() in ("cpu", None)
+
+
+def _widened(f: Callable[..., jax.Array], *factors: jax.Array) -> jax.Array:
+    return f(*map(at_least_f32, factors)).astype(factors[0].dtype)
+
+
+@functools.partial(jax.jit, static_argnums=0)  # or an eager call would ask the default device
+def _widened_on_the_cpu(f: Callable[..., jax.Array], *factors: jax.Array) -> jax.Array:
+    return jax.lax.platform_dependent(*factors, cpu=functools.partial(_widened, f), default=f)
+
+
+@on_any_mesh(1)
+def _summed_widely(f: Callable[..., jax.Array], *factors: Any) -> jax.Array:
+    if not all(isinstance(x, jax.Array) and _may_be_summed_narrowly(x) for x in factors):
+        return f(*factors)
+    return _widened(f, *factors) if _platform() == "cpu" else _widened_on_the_cpu(f, *factors)
+
+
+def full_precision(*factors: Any) -> contextlib.AbstractContextManager:
+    """A context in which products of these factors keep all of float32, in their gradients too.
+
+    It changes nothing for 16-bit factors, or if the user has chosen a precision.
     """
-    faulty = (0, 11) <= jax.__version_info__ < (0, 12, 1)
-    return faulty and x.dtype == jnp.bfloat16 and jax.default_backend() == "cpu"
+    is_chosen = jax.config.values["jax_default_matmul_precision"] is not None
+    if is_chosen or not any(is_inexact(x) and not is_half(x) for x in factors):
+        return contextlib.nullcontext()
+    return jax.default_matmul_precision("highest")
 
 
 def product(f: Callable[..., jax.Array], *factors: Any) -> jax.Array:
     """`f(*factors)`, for a matrix product `f`, with it and its gradients added up in float32."""
-    if all(isinstance(x, jax.Array) and _is_summed_narrowly(x) for x in factors):
-        return f(*map(at_least_f32, factors)).astype(factors[0].dtype)
-    return f(*factors)
+    with full_precision(*factors):
+        return _summed_widely(f, *factors)
 
 
 def matmul(a: Any, b: Any) -> jax.Array:
     return product(operator.matmul, a, b)
 
 
+def fast_matmul(a: Any, b: Any) -> jax.Array:
+    """`matmul` at JAX's default precision, which on a recent GPU is TF32."""
+    return _summed_widely(operator.matmul, a, b)
+
+
+@functools.cache  # `jit` knows a function by its identity
+def _contraction(subscripts: str) -> Callable[..., jax.Array]:
+    return functools.partial(jnp.einsum, subscripts)
+
+
 def einsum(subscripts: str, *factors: jax.Array) -> jax.Array:
-    return product(functools.partial(jnp.einsum, subscripts), *factors)
+    return product(_contraction(subscripts), *factors)
 
 
 def with_wide_sums(f: Callable[..., Any], *args: Any) -> Any:
@@ -85,21 +131,23 @@ def with_wide_sums(f: Callable[..., Any], *args: Any) -> Any:
 
 def _rewritten(program: Any) -> Any:
     """A program with wide sums. If it has no narrow ones, it is the same object."""
-    if program not in _REWRITTEN:
+    rewritten = _REWRITTEN[_platform()]
+    if program not in rewritten:
         jaxpr = program if isinstance(program, Jaxpr) else program.jaxpr
         equations = [_equation(equation) for equation in jaxpr.eqns]
         new = None  # and not the program itself, which would keep its own entry alive
         if any(a is not b for a, b in zip(equations, jaxpr.eqns, strict=True)):
             new = jaxpr.replace(eqns=equations)
             new = new if jaxpr is program else program.replace(jaxpr=new)
-        _REWRITTEN[program] = new
-    return _REWRITTEN[program] or program
+        rewritten[program] = new
+    return rewritten[program] or program
 
 
 def _equation(equation: JaxprEqn) -> JaxprEqn:
     name = equation.primitive.name
-    is_product = name == "dot_general" and _is_summed_narrowly(equation.outvars[0].aval)
-    if is_product or (name in _SUMS and is_half(equation.outvars[0].aval)):
+    if name == "dot_general" and _may_be_summed_narrowly(equation.outvars[0].aval):
+        return _replaced(equation, functools.partial(_wide_product, equation))
+    if name in _SUMS and is_half(equation.outvars[0].aval):
         return _replaced(equation, functools.partial(_wide_sum, equation))
     if name not in _CALLS | _CONTROL:
         return equation
@@ -135,6 +183,16 @@ def _wide_sum(equation: JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
         params = params | {"preferred_element_type": jnp.dtype(jnp.float32)}
     result: Any = equation.outvars[0].aval
     return [equation.primitive.bind(*wide, **params).astype(result.dtype)]
+
+
+def _wide_product(equation: JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
+    if _platform() == "cpu":
+        return _wide_sum(equation, *operands)
+    return jax.lax.platform_dependent(
+        *operands,
+        cpu=functools.partial(_wide_sum, equation),
+        default=lambda *xs: [equation.primitive.bind(*xs, **equation.params)],
+    )
 
 
 def _carry(scan: JaxprEqn) -> slice:

@@ -15,7 +15,7 @@ from jax import lax
 
 from fluxlike.core.arrays import at_least_f32
 from fluxlike.kernels.meshes import on_any_mesh
-from fluxlike.kernels.precision import matmul
+from fluxlike.kernels.precision import fast_matmul
 
 State = tuple[jax.Array, ...]
 Gates = Callable[[jax.Array, Any, State, Any], State]
@@ -36,7 +36,7 @@ def _forward(
 ) -> tuple:
     def step(state: State, now: tuple) -> tuple:
         x, side, kept = now
-        pre = x + matmul(state[0], weight)
+        pre = x + fast_matmul(state[0], weight)
         new = _advance(gates, kept, pre, side, state, extra)
         return new, (new[0], pre, state[1:])
 
@@ -66,7 +66,7 @@ def _jvp(gates: Gates, unroll: int, primals: tuple, tangents: tuple) -> tuple:
     @functools.partial(jax.checkpoint, prevent_cse=False)  # the gates are cheaper than storing them
     def step(d_state: State, now: tuple) -> tuple:
         kept, pre, side, state, d_pre, d_side = now
-        d_pre += matmul(d_state[0], weight)
+        d_pre += fast_matmul(d_state[0], weight)
         d_new = jax.jvp(
             functools.partial(_advance, gates, kept),
             (pre, side, state, extra),
@@ -74,7 +74,7 @@ def _jvp(gates: Gates, unroll: int, primals: tuple, tangents: tuple) -> tuple:
         )[1]
         return d_new, d_new[0]
 
-    steps = (mask, pres, side, (before, *rest), d_x + matmul(before, d_weight), d_side)
+    steps = (mask, pres, side, (before, *rest), d_x + fast_matmul(before, d_weight), d_side)
     d_last, d_outputs = lax.scan(step, d_state, steps, unroll=unroll)
     return (outputs, last), (d_outputs, d_last)
 

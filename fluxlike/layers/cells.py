@@ -11,7 +11,7 @@ from fluxlike.core.errors import InputTypeError, ShapeError
 from fluxlike.core.layer import Layer, Size
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import as_float
-from fluxlike.kernels.precision import broadcast, matmul
+from fluxlike.kernels.precision import broadcast, fast_matmul
 from fluxlike.kernels.recurrence import Gates, State
 from fluxlike.layers.activation_functions import Activation, tanh
 from fluxlike.layers.basic import input_of, new_bias, plus_bias
@@ -45,7 +45,7 @@ class Cell(Layer):
     def _project(self, x: Any) -> tuple[jax.Array, Any]:
         """What is added to `h @ weight_hidden`, and what the gates get beside the sum."""
         x = input_of(self.weight_input, x)
-        return plus_bias(matmul(x, self.weight_input), self.bias), None
+        return plus_bias(fast_matmul(x, self.weight_input), self.bias), None
 
     def _gates(self) -> tuple[Gates, Any]:
         """The function from that sum to the next state, and its own parameters."""
@@ -86,7 +86,7 @@ class Cell(Layer):
         pre, side = self._project(x)
         old = self._state_in(state, pre.shape[:-1])
         gates, extra = self._gates()
-        new = gates(pre + matmul(old[0], self.weight_hidden), side, old, extra)
+        new = gates(pre + fast_matmul(old[0], self.weight_hidden), side, old, extra)
         return new[0], self._state_out(new)
 
 
@@ -223,7 +223,7 @@ class GRUCell(Cell):
 
 def _gru_v3(pre: jax.Array, candidate: jax.Array, state: State, weight: jax.Array) -> State:
     r, z = jnp.split(sigmoid(pre), 2, axis=-1)
-    new = jnp.tanh(candidate + matmul(r * state[0], weight))
+    new = jnp.tanh(candidate + fast_matmul(r * state[0], weight))
     return (new + z * (state[0] - new),)
 
 

@@ -12,6 +12,7 @@ from fluxlike.core.layer import Layer, Size
 from fluxlike.inputs import checks, masks
 from fluxlike.inputs.convert import as_float
 from fluxlike.kernels.conv import Geometry, correlate
+from fluxlike.kernels.meshes import whole
 from fluxlike.layers.activation_functions import Activation, identity
 from fluxlike.layers.basic import activate, new_bias, plus_bias
 from fluxlike.layers.initialisers import Init, glorot_uniform, param
@@ -278,7 +279,7 @@ class ConvTranspose(_Convolution):
             raise ShapeError(
                 f"the padding leaves an output of size {tuple(sizes)} for shape {x.shape}"
             )
-        grouped = self.weight.reshape(*kernel, outputs, self.groups, inputs // self.groups)
+        grouped = whole(self.weight).reshape(*kernel, outputs, self.groups, inputs // self.groups)
         weight = grouped.swapaxes(-1, -3).reshape(*kernel, inputs // self.groups, -1)
         geometry = Geometry((1,) * len(kernel), pad, self.dilation, self.groups, self.stride)
         return correlate(x, weight.astype(x.dtype), geometry)

@@ -14,6 +14,8 @@ from fluxlike.core.paths import flatten, unknown_path
 from fluxlike.editing.freeze import thaw
 from fluxlike.editing.replace import replace
 from fluxlike.inputs import checks
+from fluxlike.kernels.meshes import on_any_mesh
+from fluxlike.kernels.precision import matmul
 from fluxlike.kernels.reduce import squared
 from fluxlike.layers.initialisers import normal, param
 from fluxlike.layers.routing import run
@@ -146,12 +148,13 @@ class SpectralNorm(_Reparametrised):
         matrix = self._matrix(stored)
         if self.training:
             self.update(vector=_power_steps(matrix, self.vector, self.iterations))
-        return stored / _norm(matrix @ self.vector)[0]
+        return stored / _norm(matmul(matrix, self.vector))[0]
 
 
+@on_any_mesh(None)
 def _power_steps(matrix: jax.Array, vector: jax.Array, count: int) -> jax.Array:
     for _ in range(count):
-        left = matrix @ vector
-        new = (left / _norm(left)) @ matrix.conj()
+        left = matmul(matrix, vector)
+        new = matmul(left / _norm(left), matrix.conj())
         vector = jnp.where(jnp.any(new != 0), new / _norm(new), vector)  # a zero weight keeps it
     return vector

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import fluxlike as fl
+from tests.derivatives import assert_as_on_the_cpu
 from tests.helpers import assert_close, assert_on, randn
 
 
@@ -67,7 +68,7 @@ def test_a_convolutions_input_gradient_agrees_with_the_cpu(kind, move):
 
     there = by_input(*move((layer, x)))
     assert_on(there, move)
-    assert_close(there, by_input(*fl.cpu((layer, x))), 1e-4)
+    assert_as_on_the_cpu(there, by_input(*fl.cpu((layer, x))), move, kind.__name__)
 
 
 def test_a_rebuilt_models_input_gradient_is_on_the_device(move):
@@ -78,6 +79,7 @@ def test_a_rebuilt_models_input_gradient_is_on_the_device(move):
     assert_close(dx, layer.weight[0])
 
 
+@pytest.mark.usefixtures("without_tf32")
 def test_withgradient_equals_the_gradient_worked_by_hand(move):
     a, b = randn(4, 3), randn(3, 5)
     value, grads = fl.withgradient(lambda a, b: fl.relu(a @ b).sum(), *move((a, b)))

@@ -10,6 +10,7 @@ import pytest
 import fluxlike as fl
 from tests.helpers import ROOT, assert_close, assert_on
 
+pytestmark = pytest.mark.usefixtures("without_tf32")
 CASES = json.loads((ROOT / "tests/data/flux_cases.json").read_text())["cases"]
 
 

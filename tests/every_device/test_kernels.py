@@ -13,6 +13,8 @@ from fluxlike.layers import cells
 from tests.derivatives import assert_agree, assert_near, derivatives
 from tests.helpers import randn
 
+pytestmark = pytest.mark.usefixtures("without_tf32")
+
 
 @pytest.mark.parametrize(
     ("form", "geometry"),
@@ -21,6 +23,7 @@ from tests.helpers import randn
         (conv.cpu.correlate, conv.Geometry((1, 1), ((1, 1), (3, 0)), (1, 2))),
         (conv.forms.by_folding, conv.Geometry((2, 2), ((1, 1), (0, 2)), (1, 1))),
         (conv.forms.by_folding, conv.Geometry((2, 3), ((0, 0), (0, 0)), (1, 1))),
+        (conv.forms.by_folding, conv.Geometry((4, 2), ((2, 0), (1, 0)), (1, 1))),
         (conv.forms.by_lattices, conv.Geometry((1, 1), ((2, 1), (0, 3)), (2, 4))),
         (conv.gpu.correlate, conv.Geometry((1, 1), ((2, 2), (1, 0)), (2, 3))),
         (conv.gpu.correlate, conv.Geometry((2, 1), ((1, 1), (0, 1)), (1, 1))),
@@ -31,6 +34,13 @@ def test_convolution(form, geometry, move, monkeypatch):
     monkeypatch.setattr(conv.cpu, "_CACHED_VALUES", 1000)  # one image at a time
     forms = (functools.partial(f, geometry=geometry) for f in (form, conv.plain))
     assert_agree(*forms, move((randn(2, 6, 6, 3), randn(3, 2, 3, 4) / 4)))
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [((7, 7), (2, 2)), ((5, 8), (3, 3))])
+def test_folding_a_kernel_whose_blocks_overlap(kernel, stride, move):
+    geometry = conv.Geometry(stride, ((3, 3), (3, 2)), (1, 1))
+    forms = (functools.partial(f, geometry=geometry) for f in (conv.forms.by_folding, conv.plain))
+    assert_agree(*forms, move((randn(2, 9, 8, 3), randn(*kernel, 3, 4) / 16)))
 
 
 def test_interpolation(move):

@@ -1,11 +1,12 @@
-"""A layer that was moved computes there what it computes on the CPU."""
+"""A layer that was moved computes there what it computes on the CPU, with no setting changed."""
 
 import jax
 import numpy as np
 import pytest
 
 import fluxlike as fl
-from tests.helpers import KEY, assert_close, assert_on, randn
+from tests.derivatives import assert_as_on_the_cpu
+from tests.helpers import KEY, assert_on, randn
 from tests.samples.catalogue import build, every_layer, score
 
 
@@ -22,15 +23,15 @@ def everything(layer, x):
     ]
 
 
-def assert_agrees_with_the_cpu(layer, x, move):
+def assert_agrees_with_the_cpu(layer, x, move, code):
     there = everything(*move((layer, x)))
     assert_on(there, move)
-    assert_close(there, everything(*fl.cpu((layer, x))), 1e-4)
+    assert_as_on_the_cpu(there, everything(*fl.cpu((layer, x))), move, code)
 
 
 @every_layer
 def test_a_moved_layer_agrees_with_the_cpu(code, move):
-    assert_agrees_with_the_cpu(*build(code), move)
+    assert_agrees_with_the_cpu(*build(code), move, code)
 
 
 @pytest.mark.parametrize("layer", [fl.RNN, fl.GRU, fl.LSTM])
@@ -43,4 +44,4 @@ def test_a_moved_recurrent_layer_agrees_with_the_cpu(layer, batch, onehot, move)
         if onehot
         else randn(batch, steps, 3)
     )
-    assert_agrees_with_the_cpu(layer(3, 4), x, move)
+    assert_agrees_with_the_cpu(layer(3, 4), x, move, layer.__name__)

@@ -12,6 +12,7 @@ import fluxlike as fl
 from tests.helpers import KEY, assert_close, assert_equal, host, randn, trained
 from tests.samples.catalogue import LAYERS, NAMES, build
 
+pytestmark = pytest.mark.usefixtures("without_tf32")
 LENGTHS = (7, 4)
 MASK = np.arange(7) < np.array(LENGTHS)[:, None]
 JUNK = np.array([np.nan, np.inf, -1e30], np.float32)

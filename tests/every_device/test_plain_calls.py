@@ -11,6 +11,8 @@ import pytest
 import fluxlike as fl
 from tests.helpers import KEY, assert_close, assert_equal, assert_on, compilations, randn
 
+pytestmark = pytest.mark.usefixtures("without_tf32")
+
 
 @contextlib.contextmanager
 def _as_python():

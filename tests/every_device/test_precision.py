@@ -13,6 +13,7 @@ from tests.derivatives import errors
 from tests.helpers import KEY, assert_close, host, randn
 from tests.samples.catalogue import LAYERS, NAMES, build
 
+pytestmark = pytest.mark.usefixtures("without_tf32")
 TOKENS = (np.minimum(np.random.default_rng(0).zipf(1.2, (64, 257)), 200) - 1).astype(np.int32)
 # For each rank of input, leading axes that make 16,000 rows or tokens, or 32,000 pixels.
 REAL_SIZES = {2: (16_000,), 3: (64, 256), 4: (32, 32, 32), 5: (4, 20, 20, 20)}

@@ -9,6 +9,7 @@ import fluxlike as fl
 from tests.derivatives import derivatives
 from tests.helpers import assert_close, randn
 
+pytestmark = pytest.mark.usefixtures("without_tf32")
 SPACINGS = ["stride", "dilation", "stride dilation"]
 CASES = list(itertools.product(["Conv", "ConvTranspose"], SPACINGS, [1, 2, 3], [1, 6]))
 

@@ -13,11 +13,13 @@ import jax
 from fluxlike.kernels import dropping
 from fluxlike.kernels.attention import blocks, cudnn, hopper
 from fluxlike.kernels.attention.plain import Extras, mix, scores
+from fluxlike.kernels.meshes import on_any_mesh
 
 __all__ = ["attend", "mix", "scores"]
 
 
 @functools.partial(jax.jit, static_argnames=("causal", "rate"))
+@on_any_mesh(0)
 def attend(
     q: jax.Array,
     k: jax.Array,

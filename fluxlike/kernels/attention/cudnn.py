@@ -1,5 +1,6 @@
 """cuDNN's attention, which never stores the scores. It has no dropout and no bias."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 
 from fluxlike.core.arrays import is_fixed
 from fluxlike.kernels.attention import plain
+from fluxlike.kernels.meshes import on_each_device
 from fluxlike.kernels.reverse_only import with_all_derivatives
 from fluxlike.runtime.backends import backend, cudnn_works
 
@@ -35,7 +37,7 @@ def _kernel(qkv: list, given: dict[str, jax.Array], causal: bool, implementation
             mask = (jnp.arange(qkv[1].shape[1])[None] < given["lengths"][:, None])[:, None, None]
         return plain.attend(qkv[0], qkv[1], qkv[2], plain.Extras(mask), causal)
 
-    return with_all_derivatives(kernel, formula)(qkv, given)
+    return with_all_derivatives(functools.partial(on_each_device, kernel), formula)(qkv, given)
 
 
 def _by_lengths(qkv: list, mask: jax.Array, implementation: Any) -> jax.Array:

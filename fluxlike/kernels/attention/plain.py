@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.kernels.dropping import is_kept
-from fluxlike.kernels.precision import einsum
+from fluxlike.kernels.meshes import on_any_mesh
+from fluxlike.kernels.precision import einsum, full_precision
 
 
 class Extras(NamedTuple):
@@ -30,6 +31,7 @@ def _grouped(x: jax.Array, groups: int) -> jax.Array:
     return x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
 
 
+@on_any_mesh(0)
 def scores(
     q: jax.Array,
     k: jax.Array,
@@ -40,12 +42,13 @@ def scores(
     """The weights `(N, heads, T, S)`. A query with every key masked gives zeros."""
     wide = jnp.promote_types(q.dtype, jnp.float32)
     (batch, queries, heads, _), (_, keys, groups, _) = q.shape, k.shape
-    if groups == heads:
-        logits = jnp.einsum("nthd,nshd->nhts", q, k, preferred_element_type=wide)
-    else:
-        grouped = _grouped(q.swapaxes(1, 2), groups)
-        logits = jnp.einsum("nghtd,nsgd->nghts", grouped, k, preferred_element_type=wide)
-        logits = logits.reshape(batch, heads, queries, keys)
+    with full_precision(q, k):
+        if groups == heads:
+            logits = jnp.einsum("nthd,nshd->nhts", q, k, preferred_element_type=wide)
+        else:
+            grouped = _grouped(q.swapaxes(1, 2), groups)
+            logits = jnp.einsum("nghtd,nsgd->nghts", grouped, k, preferred_element_type=wide)
+            logits = logits.reshape(batch, heads, queries, keys)
     logits = logits * q.shape[-1] ** -0.5
     mask = allowed(q, k, mask, causal)
     if bias is not None:
@@ -58,6 +61,7 @@ def scores(
     return jnp.where(mask, weights, 0).astype(q.dtype)
 
 
+@on_any_mesh(0)
 def mix(weights: jax.Array, v: jax.Array) -> jax.Array:
     """The values, averaged by `scores`."""
     (batch, heads, queries, _), (_, _, groups, features) = weights.shape, v.shape

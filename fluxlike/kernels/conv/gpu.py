@@ -35,6 +35,7 @@ def correlate(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
     if spread:
         if groups == 1 == max(dilation + stride) < max(spread):
             return _transposed(x, weight, geometry)
+        # With groups, XLA would give cuDNN a wrong gradient problem.
         x, geometry = spread_out(x, geometry)
     if groups == 1 and count <= MOST_TAPS:
         if channels == 1 and x.size * count <= _MOST_PATCH_VALUES:

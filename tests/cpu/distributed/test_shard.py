@@ -7,7 +7,7 @@ import pytest
 
 import fluxlike as fl
 from tests.helpers import assert_close, randn
-from tests.samples.catalogue import build, score
+from tests.samples.catalogue import NAMES, build, score
 from tests.samples.logged_run import (
     FEATURES,
     LABELS,
@@ -101,3 +101,47 @@ def test_layers_work_on_explicit_axes(code):
     with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"))):
         actual = gradient(jax.device_put(layer, jax.P()), jax.device_put(x, jax.P("data")))
     assert_close(actual, expected, 1e-4)
+
+
+def test_a_sharded_model_is_called_differentiated_measured_and_flattened():
+    mesh, x = jax.make_mesh((1, 4), ("data", "model")), randn(8, 3)
+    whole = fl.Chain(fl.Dense(3, 64, fl.relu), fl.Dense(64, 2))
+    specs = {"layers.0.weight": jax.P(None, "model"), "layers.1.weight": jax.P("model")}
+    split = fl.shard(whole, mesh, specs)
+
+    def results(model):
+        flat, rebuild = fl.destructure(model)
+        by_vector = fl.gradient(lambda flat: rebuild(flat)(x).sum(), flat)
+        (grads,) = fl.gradient(lambda m: fl.mse(m(x), x[:, :2]), model)
+        return grads, model(x), flat, rebuild(2 * flat)(x), by_vector
+
+    found = results(split)
+    assert_close(found, results(whole), 1e-4)
+    assert found[0][1].weight.sharding.is_equivalent_to(jax.NamedSharding(mesh, jax.P("model")), 2)
+    assert fl.outputsize(split, (8, 3)) == (8, 2)
+
+
+@pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.parametrize(
+    "code",
+    [
+        "Chain(Bilinear(4, 4, 4), PReLU(4), LayerNorm(4), SpectralNorm(Dense(4, 2)))",
+        "Chain(MultiHeadAttention(4, heads=2, kv_heads=1), Conv((2,), 4, 2), BatchNorm(2))",
+    ],
+)
+def test_layers_work_with_every_array_split(code, axis):
+    mesh, layer, x = jax.make_mesh((2, 2), ("data", "model")), eval(code, NAMES), randn(2, 4, 4)
+    specs = {
+        path: jax.P(*[None] * (axis % array.ndim), "model")
+        for path, array in fl.state(layer).items()
+    }
+    gradient = jax.jit(lambda m, x: fl.withgradient(lambda m: score(m, x), m))
+    rows = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
+    assert_close(gradient(fl.shard(layer, mesh, specs), rows), gradient(layer, x), 1e-3)
+
+
+def test_a_convolution_may_be_split_within_its_groups():
+    mesh, x = jax.make_mesh((2, 2), ("data", "model")), randn(2, 4, 4)
+    layer = fl.Chain(fl.Conv((2,), 4, 4, groups=2), fl.ConvTranspose((2,), 4, 4, groups=2))
+    specs = {"layers.0.weight": jax.P(None, "model"), "layers.1.weight": jax.P(None, "model")}
+    assert_close(fl.shard(layer, mesh, specs)(x), layer(x))

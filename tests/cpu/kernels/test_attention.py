@@ -3,13 +3,15 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from fluxlike.kernels import attention, dropping
 from fluxlike.kernels.attention import blocks, cudnn, plain
+from fluxlike.kernels.meshes import on_any_mesh
 from tests.derivatives import assert_agree
-from tests.helpers import randn
+from tests.helpers import assert_close, randn
 
 WITH_GAPS = np.array([[True, False, True], [False, False, False]])[:, None, None]
 
@@ -30,6 +32,43 @@ def test_fitting_to_cudnn_changes_nothing(queries, keys, mask, causal):
     reference = functools.partial(plain.attend, extras=plain.Extras(mask), causal=causal)
     with jax.numpy_rank_promotion("allow"):
         assert_agree(fused, reference, args)
+
+
+@pytest.mark.parametrize(
+    ("axes", "kind", "batch", "rows", "mask"),
+    [
+        ({"devices": 4}, "Auto", 4, 1, (4, 1, 1, 4)),
+        ({"devices": 4}, "Auto", 3, 3, (3, 1, 1, 4)),
+        ({"data": 2, "model": 2}, "Auto", 4, 2, (1, 1, 4, 4)),
+        ({"data": 2, "model": 2}, "Explicit", 4, 2, (4, 1, 4, 4)),
+    ],
+)
+def test_on_a_mesh_cudnn_gets_each_devices_own_rows_of_everything(
+    axes, kind, batch, rows, mask, monkeypatch
+):
+    mesh = jax.make_mesh([*axes.values()], [*axes], (jax.sharding.AxisType[kind],) * len(axes))
+    seen, kernel, mask = set(), jax.nn.dot_product_attention, randn(*mask) > -0.5
+
+    def stand_in(*qkv, key_value_seq_lengths, implementation, **options):
+        assert not jax.sharding.get_abstract_mesh().auto_axes
+        seen.update(len(x) for x in (*qkv, key_value_seq_lengths) if x is not None)
+        with jax.numpy_rank_promotion("allow"):
+            return kernel(*qkv, key_value_seq_lengths=key_value_seq_lengths, **options)
+
+    def results(attend, kv):
+        def total(q, kv):
+            return jnp.sin(attend(q, kv, 2 * kv, mask)).sum()
+
+        # The queries are the same for each row, and the keys have fewer heads than devices.
+        return jax.jit(jax.value_and_grad(total, (0, 1)))(randn(1, 4, 2, 8).repeat(batch, 0), kv)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    kv = randn(batch, 4, 1, 8)
+    layout = jax.NamedSharding(mesh, jax.P(*[*axes][: rows < batch]))
+    fused = on_any_mesh(0)(functools.partial(cudnn.attend, causal=False))
+    expected = results(lambda q, k, v, mask: plain.attend(q, k, v, plain.Extras(mask), False), kv)
+    assert_close(results(fused, jax.device_put(kv, layout)), expected, 1e-4)
+    assert seen == {rows}
 
 
 @pytest.mark.parametrize(("queries", "keys", "causal"), [(9, 7, True), (7, 9, False)])
