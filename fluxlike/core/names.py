@@ -13,6 +13,9 @@ import numpy as np
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+# The `jax.named_scope` of all that takes a batch's statistics, standardises by them or keeps them.
+BATCH_STATISTICS = "fluxlike_batch_statistics"
+
 _JNP = """abs add concatenate cos divide exp hstack log log1p logaddexp max maximum mean min minimum
     multiply negative prod ravel sin sqrt square squeeze stack subtract sum tanh""".split()
 _NN = """celu elu gelu glu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid log_softmax

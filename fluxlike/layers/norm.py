@@ -12,12 +12,12 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.arrays import at_least_f32, is_inexact
-from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TooFewValues, public, warn
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TooFewValues, public
 from fluxlike.core.layer import Layer, Size
-from fluxlike.core.names import name_of, named
+from fluxlike.core.names import named
 from fluxlike.inputs import checks, masks, value_checks
 from fluxlike.inputs.convert import as_float, host_or_jax
-from fluxlike.kernels.norm import standardise
+from fluxlike.kernels.norm import standardise, statistics_scope
 from fluxlike.kernels.precision import broadcast
 from fluxlike.kernels.reduce import average, group_moments, masked, moments, plain_moments, squared
 from fluxlike.layers.activation_functions import Activation, identity
@@ -31,12 +31,33 @@ def _standardised(x: jax.Array, mean: Any, variance: jax.Array, eps: float) -> j
     return (x - mean) * jax.lax.rsqrt(variance + eps)
 
 
-def _warn_of_one_value(count: Any, shape: tuple[int, ...]) -> None:
+def _refuse_one_value(count: Any, shape: tuple[int, ...]) -> None:
     if count == 1:
-        warn(
-            f"a norm standardises one value at a time in an input of shape {shape}, which gives "
-            "zeros whatever the input. Use more features or fewer groups, or remove it"
+        raise ShapeError(
+            f"a norm would standardise one value at a time in an input of shape {shape}, which "
+            "gives zeros whatever the input. Use more features or fewer groups, or remove it"
         )
+
+
+def _one_value_left(_: Any, position: Any) -> str:
+    what = "batch" if position == () else "row"
+    where = "" if position == () else f" in {value_checks.row(position)}"
+    return (
+        f"the mask leaves one value to standardise{where}, which gives zero whatever it is. A "
+        f"variance needs two. Leave out such a {what}, or mask all of it"
+    )
+
+
+def _counted(x: jax.Array, axes: tuple[int, ...], mask: Any) -> tuple[jax.Array, Any]:
+    """The input, and how many values each statistic is over. A mask must not leave just one."""
+    if mask is None:
+        return x, math.prod(x.shape[axis] for axis in axes)
+    count = jnp.broadcast_to(mask, x.shape).sum(axes, keepdims=True)
+    if any(mask.shape[axis] == 1 and x.shape[axis] != 1 for axis in axes):
+        return x, count  # the mask keeps several values at a time
+    lone = (count == 1).any(tuple(range(0 if 0 in axes else 1, x.ndim)))
+    good = value_checks.require(lambda lone: ~lone, lone, _one_value_left)
+    return value_checks.nan_unless(x, good), count
 
 
 @named
@@ -58,7 +79,7 @@ def normalise(x: Any, *, axis: int | Sequence[int] = -1, eps: float = 1e-5) -> j
     """
     x = as_float(x)
     wide, axes = at_least_f32(x), normalize_axis_tuple(axis, x.ndim)
-    _warn_of_one_value(math.prod(x.shape[a] for a in axes), x.shape)
+    _refuse_one_value(math.prod(x.shape[a] for a in axes), x.shape)
     mean, variance = plain_moments(wide, axes)
     return _standardised(wide, mean, variance, checks.real("eps", eps)).astype(x.dtype)
 
@@ -124,6 +145,10 @@ def _blend(old: jax.Array, new: jax.Array, valid: Any, momentum: float) -> jax.A
     return jnp.where(jnp.any(valid), (1 - momentum) * old + momentum * target, old)
 
 
+def _per_channel(values: Any, x: jax.Array) -> jax.Array:
+    return jnp.expand_dims(values, range(x.ndim - 1))
+
+
 class _RunningNorm(_Norm):
     """A norm over `(N, *spatial, channels)` that can keep running statistics for test mode."""
 
@@ -164,49 +189,36 @@ class _RunningNorm(_Norm):
             raise ShapeError(
                 f"expected (N, *spatial, C) with at least {least} axes, got shape {x.shape}"
             )
-        wide = at_least_f32(x)
-        running_mean, running_var = self.running_mean, self.running_var
-        if running_mean is not None and jnp.iscomplexobj(x):
+        if self.running_mean is not None and jnp.iscomplexobj(x):
             raise InputTypeError(
                 "running statistics are real; for complex input pass track_stats=False"
             )
-        if running_mean is not None and running_var is not None and not training_or_warn(self):
-            mean, variance = (
-                jnp.expand_dims(s, range(x.ndim - 1)) for s in (running_mean, running_var)
-            )
-            return self._output(_standardised(wide, mean, variance, self.eps), x.dtype, mask)
+        if self.running_mean is None or training_or_warn(self):
+            return masks.zeroed(self._by_own_statistics(x, mask), mask)
+        mean, variance = (_per_channel(s, x) for s in (self.running_mean, self.running_var))
+        return self._output(_standardised(at_least_f32(x), mean, variance, self.eps), x.dtype, mask)
 
+    def _by_own_statistics(self, x: jax.Array, mask: Any) -> jax.Array:
         axes = tuple(range(0 if self._over_batch else 1, x.ndim - 1))
-        count: Any = math.prod(x.shape[axis] for axis in axes)
-        if count in (0, 1):  # not `<`, which an exported model's free batch size cannot answer
+        # Not `<`, which an exported model's free batch size cannot answer.
+        if math.prod(x.shape[axis] for axis in axes) in (0, 1):
             raise TooFewValues(
                 f"needs more than one value a channel to take a variance, got shape {x.shape}. "
                 + ("Use larger batches" if self._over_batch else "Use a larger input")
             )
-        # The kernel is for real numbers, and for functions that hold no arrays or layers.
-        if mask is None and name_of(self.activation) and not jnp.iscomplexobj(x):
-            weight = jnp.ones(self.shape) if self.weight is None else self.weight
-            bias = jnp.zeros(self.shape) if self.bias is None else self.bias
-            scales = (jnp.expand_dims(a, range(x.ndim - 1)) for a in (weight, bias))
-            y, mean, variance = standardise(x, *scales, axes, self.eps, self.activation)
-            y = note_output(self.activation, y)
-        else:
-            mean, variance = plain_moments(wide, axes, mask)
-            y = self._output(_standardised(wide, mean, variance, self.eps), x.dtype, mask)
-        if mask is not None:
-            count = jnp.broadcast_to(mask, x.shape).sum(axes, keepdims=True)
-            value_checks.warn_if(
-                count == 1,
-                f"the mask leaves {type(self).__name__} one value a channel, which gives zeros "
-                "whatever it is. Leave out such a " + ("batch" if self._over_batch else "row"),
-            )
-        if running_mean is not None and running_var is not None:
-            unbiased = variance * (count / jnp.maximum(count - 1, 1))
-            self.update(
-                running_mean=_blend(running_mean, mean, count > 1, self.momentum),
-                running_var=_blend(running_var, unbiased, count > 1, self.momentum),
-            )
-        return y
+        with statistics_scope(axes):
+            x, count = _counted(x, axes, mask)
+        weight = _per_channel(jnp.ones(self.shape) if self.weight is None else self.weight, x)
+        bias = _per_channel(jnp.zeros(self.shape) if self.bias is None else self.bias, x)
+        y, mean, variance = standardise(x, weight, bias, axes, self.eps, self.activation, mask)
+        if self.running_mean is not None:
+            with statistics_scope(axes):
+                unbiased = variance * (count / jnp.maximum(count - 1, 1))
+                self.update(
+                    running_mean=_blend(self.running_mean, mean, count > 1, self.momentum),
+                    running_var=_blend(self.running_var, unbiased, count > 1, self.momentum),
+                )
+        return note_output(self.activation, y)
 
 
 class BatchNorm(_RunningNorm):
@@ -327,12 +339,18 @@ class GroupNorm(_Norm):
             raise ShapeError(f"expected (N, *spatial, C), got shape {x.shape}; add a batch axis")
         shape = (*x.shape[:-1], self.groups, x.shape[-1] // self.groups)
         wide, axes = at_least_f32(x), (*range(1, x.ndim - 1), x.ndim)
-        _warn_of_one_value(math.prod(shape[axis] for axis in axes), x.shape)
+        _refuse_one_value(math.prod(shape[axis] for axis in axes), x.shape)
         if mask is None and x.ndim > 2:
             mean, variance = group_moments(wide, self.groups)
             return self._output(_standardised(wide, mean, variance, self.eps), x.dtype)
-        grouped = wide.reshape(shape)
-        kept = None if mask is None else jnp.broadcast_to(mask, x.shape).reshape(shape)
+        kept = mask
+        if mask is not None:
+            kept = (
+                mask[..., None]
+                if mask.shape[-1] == 1
+                else mask.reshape(*mask.shape[:-1], *shape[-2:])
+            )
+        grouped, _ = _counted(wide.reshape(shape), axes, kept)
         mean, variance = plain_moments(grouped, axes, kept)
         return self._output(
             _standardised(grouped, mean, variance, self.eps).reshape(x.shape), x.dtype, mask
@@ -392,8 +410,8 @@ class LayerNorm(_Norm):
             An array of the same shape.
         """
         x, axes, mask = _last_axes(self._input(x, mask), len(self.shape), mask)
-        _warn_of_one_value(math.prod(self.shape), x.shape)
-        wide = at_least_f32(x)
+        _refuse_one_value(math.prod(self.shape), x.shape)
+        wide, _ = _counted(at_least_f32(x), axes, mask)
         mean, variance = moments(wide, axes) if mask is None else plain_moments(wide, axes, mask)
         return self._output(_standardised(wide, mean, variance, self.eps), x.dtype, mask)
 
