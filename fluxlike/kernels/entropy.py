@@ -45,7 +45,9 @@ def _jvp(smoothing: float, primals: tuple, tangents: tuple) -> tuple[jax.Array, 
     logits, classes = primals
     top, log_sum = _shifted(logits)
     hot = classes[..., None] == jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1)
-    target = hot * (1 - smoothing) + smoothing / logits.shape[-1] if smoothing else hot
-    slope = jnp.exp(at_least_f32(logits) - top - log_sum) - target
-    loss = _loss(logits, classes, smoothing, top, log_sum)
-    return loss, (slope * at_least_f32(tangents[0])).sum(-1)
+    change = at_least_f32(tangents[0])
+    target = jnp.where(hot, change, 0)
+    if smoothing:
+        target = (1 - smoothing) * target + smoothing / logits.shape[-1] * change
+    predicted = jnp.exp(at_least_f32(logits) - top - log_sum) * change
+    return _loss(logits, classes, smoothing, top, log_sum), (predicted - target).sum(-1)

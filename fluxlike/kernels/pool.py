@@ -43,8 +43,25 @@ def _reduce(x: jax.Array, start: float, op: Any, window: Window) -> jax.Array:
     return lax.reduce_window(x, start, op, (1, *window.size, 1), (1, *window.stride, 1), pad)
 
 
-def plain_max(x: jax.Array, window: Window) -> jax.Array:
+def _ranks(x: jax.Array) -> jax.Array:
+    """Numbers in the order of `x`'s, with NaN the largest."""
+    x = lax.stop_gradient(x)
+    return jnp.where(jnp.isnan(x), jnp.inf, jnp.minimum(x, jnp.finfo(x.dtype).max))
+
+
+def _slid_max(x: jax.Array, window: Window) -> jax.Array:
     return _reduce(x, -math.inf, lax.max, window)
+
+
+plain_max = jax.custom_jvp(_slid_max, nondiff_argnums=(1,))
+
+
+@plain_max.defjvp
+def _plain_max_jvp(window: Window, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """A window's first NaN is its maximum. XLA's own gradient would pass over it."""
+    (x,) = primals
+    slide = functools.partial(_slid_max, window=window)
+    return plain_max(x, window), jax.jvp(slide, (_ranks(x),), tangents)[1]
 
 
 def plain_mean(x: jax.Array, window: Window) -> jax.Array:
@@ -85,7 +102,7 @@ def _sliding(x: jax.Array, window: Window, **forms: Callable) -> jax.Array:
 def max_by_axes(x: jax.Array, window: Window) -> jax.Array:
     """The same maximum along one axis at a time, which the CPU makes several times faster."""
     for axis in reversed(range(len(window.size))):
-        x = plain_max(x, window.along(axis))
+        x = _slid_max(x, window.along(axis))
     return x
 
 
@@ -93,7 +110,7 @@ def max_by_axes(x: jax.Array, window: Window) -> jax.Array:
 def _max(x: jax.Array, window: Window) -> jax.Array:
     if _reshapes(x, window):
         return jnp.max(*_tiled(x, window.size))
-    return _sliding(x, window, cpu=max_by_axes, default=plain_max)
+    return _sliding(x, window, cpu=max_by_axes, default=_slid_max)
 
 
 @_max.defjvp
@@ -107,11 +124,12 @@ def _max_jvp(window: Window, primals: tuple, tangents: tuple) -> tuple[jax.Array
         tiles, axes = _tiled(x, window.size)
         shape = [n if axis in axes else 1 for axis, n in enumerate(tiles.shape)]
         order = jnp.arange(count, dtype=index).reshape(shape)
-        first = jnp.where(tiles == jnp.expand_dims(y, axes), order, count).min(axes, keepdims=True)
+        is_top = (tiles == jnp.expand_dims(y, axes)) | jnp.isnan(tiles)
+        first = jnp.where(is_top, order, count).min(axes, keepdims=True)
         return y, jnp.where(order == first, _tiled(dx, window.size)[0], 0).sum(axes)
-    first = jnp.full(y.shape, count, index)
-    for offset, tap in reversed(list(enumerate(_window_taps(x, -math.inf, window)))):
-        first = jnp.where(tap == y, offset, first)
+    first, top = jnp.full(y.shape, count, index), _ranks(y)
+    for offset, tap in reversed(list(enumerate(_window_taps(_ranks(x), -math.inf, window)))):
+        first = jnp.where(tap == top, offset, first)
     picked = [jnp.where(first == i, tap, 0) for i, tap in enumerate(_window_taps(dx, 0, window))]
     return y, functools.reduce(jnp.add, picked)
 
@@ -121,7 +139,7 @@ def _max_jvp(window: Window, primals: tuple, tangents: tuple) -> tuple[jax.Array
 def max_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> jax.Array:
     """The maximum of each window. Padding and masked positions are ignored."""
     if mask is not None:
-        some = plain_max(jnp.broadcast_to(mask, x.shape).astype(x.dtype), window) > 0
+        some = _slid_max(jnp.broadcast_to(mask, x.shape).astype(x.dtype), window) > 0
         return jnp.where(some, max_pool(jnp.where(mask, x, -jnp.inf), window), 0)
     count = math.prod(window.size)
     tuned = _reshapes(x, window) or (is_fixed(count) and count <= _MOST_TAPS)

@@ -82,10 +82,13 @@ def moments(x: jax.Array, axes: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
         return plain_moments(x, axes)
     part = jax.lax.slice_in_dim(x, 0, math.ceil(length / _PARTS), axis=axes[0])
     pivot = jax.lax.stop_gradient(part).mean(axes, keepdims=True)
+    pivot = jnp.where(jnp.isfinite(pivot), pivot, 0)
     offset = x - pivot
-    shift = offset.mean(axes, keepdims=True)
-    variance = squared(offset).mean(axes, keepdims=True) - squared(shift)
-    return pivot + shift, jnp.where(variance < 0, 0, variance)
+    shift, squares = offset.mean(axes, keepdims=True), squared(offset).mean(axes, keepdims=True)
+    variance = squares - jnp.where(jnp.isinf(squares), 0, squared(shift))
+    # Zero, but NaN in the value and in all of the gradient wherever the plain form's are.
+    spoilt = (shift * jax.lax.stop_gradient(shift - shift)).real
+    return pivot + shift, jnp.where(variance < 0, 0, variance) + spoilt
 
 
 def group_moments(x: jax.Array, groups: int) -> tuple[jax.Array, jax.Array]:

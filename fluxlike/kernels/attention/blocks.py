@@ -47,7 +47,13 @@ def _section(
     overlap = starts[-1] + size - span.stop  # the last block moves back, to end with the section
     starts[-1] -= overlap
     *first, last = lax.map(block, jnp.array(starts))
-    return jnp.concatenate([*first, last[:, overlap:]], 1)
+    y = jnp.concatenate([*first, last[:, overlap:]], 1)
+    if keys >= k.shape[1]:
+        return y
+    # One hidden key stands for those left out, which in the plain form still pass on inf and NaN.
+    later_k, later_v = ((0 * x[:, keys:]).sum(1, keepdims=True) for x in (k, v))
+    hidden = Extras(jnp.zeros((1, 1, 1, 1), bool))
+    return y + plain.attend(q[:, span.start : span.stop], later_k, later_v, hidden, False)
 
 
 def attend(

@@ -31,21 +31,35 @@ _CACHED_VALUES = 1 << 19
 
 
 def correlate(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
-    *kernel, inputs, _ = weight.shape
-    count, groups = math.prod(kernel), geometry.groups
-    if geometry.spread:
-        if groups == 1 == max(geometry.dilation + geometry.stride) < max(geometry.spread):
-            return _by_phases(x, weight, geometry)
-        x, geometry = spread_out(x, geometry)
-    if groups > 1 and inputs == 1 and count <= MOST_TAPS:
-        return _depthwise(x, weight, geometry)
-    if groups > 1:
-        return _by_groups(x, weight, geometry)
-    if count == 1:
+    if max(geometry.spread or [1]) > 1:
+        return _checked(_transposed, geometry)([x, weight], [])
+    geometry = geometry._replace(spread=None)
+    if geometry.groups > 1 and not _is_depthwise(weight):
+        return _checked(_by_groups, geometry)([x, weight], [])
+    return _unspread(x, weight, geometry)
+
+
+def _is_depthwise(weight: jax.Array) -> bool:
+    """Whether each output reads one channel, at few enough taps to make each a slice."""
+    return weight.shape[-2] == 1 and math.prod(weight.shape[:-2]) <= MOST_TAPS
+
+
+def _transposed(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    if geometry.groups == 1 == max(geometry.dilation + geometry.stride):
+        return _by_phases(x, weight, geometry)
+    x, geometry = spread_out(x, geometry)
+    return _unspread(x, weight, geometry)
+
+
+def _unspread(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    kernel = weight.shape[:-2]
+    if geometry.groups > 1:
+        return (_depthwise if _is_depthwise(weight) else _by_groups)(x, weight, geometry)
+    if math.prod(kernel) == 1:
         return by_patches(x, weight, geometry)
     if len(kernel) > 2:
         return _by_planes(x, weight, geometry)
-    form = _by_shifts if inputs == 1 and count <= MOST_TAPS else _ordinary
+    form = _by_shifts if _is_depthwise(weight) else _ordinary
     return _with_gradient(form, _weight_gradient, geometry)([x, weight], [])
 
 
@@ -57,7 +71,51 @@ def _ordinary(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
     axes = zip(geometry.pad, weight.shape[:-2], geometry.dilation, strict=True)
     if all(0 <= min(pad) <= max(pad) <= (k - 1) * d for pad, k, d in axes):
         return plain(x, weight, geometry)
+    x, geometry = spread_out(x, geometry)
     return plain(padded(x, geometry.pad), weight, geometry._replace(pad=((0, 0),) * (x.ndim - 2)))
+
+
+def _if_finite(y: jax.Array, otherwise: Callable[[], jax.Array]) -> jax.Array:
+    """By a loop of one turn or none: `cond` would copy `y`, and under `vmap` go both ways."""
+    start: tuple = ~jnp.isfinite(at_least_f32(y).sum()), y
+    return lax.while_loop(lambda pair: pair[0], lambda _: (False, otherwise()), start)[1]
+
+
+def _exact(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    """XLA's own, which in JAX 0.11 can crash the compiler on a spread axis with no padding."""
+    axes = zip(geometry.spread or (), geometry.pad, weight.shape, strict=False)
+    if any(step > 1 and size > 1 and not any(pad) for step, pad, size in axes):
+        x, geometry = spread_out(x, geometry)
+    return _ordinary(x, weight, geometry)
+
+
+def _checked(form: Callable, geometry: Geometry) -> Callable:
+    """A form that multiplies by zeros of its own, as a kernel of `([x, weight], [])`.
+
+    Those zeros turn an infinite value into NaN in places that it should not reach. So a result
+    that is not finite is made again, by XLA's own convolution.
+    """
+
+    tuned, exact = (functools.partial(f, geometry=geometry) for f in (form, _exact))
+
+    def forward(inputs: list, _: list) -> jax.Array:
+        return _if_finite(tuned(*inputs), lambda: exact(*inputs))
+
+    def with_pullback(inputs: list, _: list) -> tuple:
+        y, pullback = jax.vjp(tuned, *inputs)
+        return _if_finite(y, lambda: exact(*inputs)), (inputs, pullback)
+
+    def backward(residuals: tuple, dy: jax.Array) -> tuple:
+        inputs, pullback = residuals
+        dx, d_weight = pullback(dy)
+        return [
+            _if_finite(dx, lambda: jax.vjp(exact, *inputs)[1](dy)[0]),
+            _if_finite(d_weight, lambda: jax.vjp(exact, *inputs)[1](dy)[1]),
+        ], []
+
+    kernel = jax.custom_vjp(forward)
+    kernel.defvjp(with_pullback, backward)
+    return with_all_derivatives(kernel, lambda inputs, _: exact(*inputs))
 
 
 def _by_phases(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:

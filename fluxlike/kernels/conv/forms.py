@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from fluxlike.kernels.precision import matmul
+from fluxlike.core.arrays import at_least_f32
+from fluxlike.kernels.precision import fast_matmul
 
 MOST_TAPS = 64  # a larger kernel makes too many slices to compile
 
@@ -78,40 +80,52 @@ def by_patches(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array
     if math.prod(weight.shape[:-2]) > 1:  # a GPU's matrix units want a width that 8 divides
         spare = (0, -len(right) % 8)
         left, right = jnp.pad(left, ((0, 0), spare)), jnp.pad(right, (spare, (0, 0)))
-    rows = matmul(left, right)
+    rows = fast_matmul(left, right)
     return rows.reshape(*patches.shape[:-1], weight.shape[-1])
 
 
+def _blocks(x: jax.Array, axis: int, count: int, step: int, width: int) -> jax.Array:
+    """An axis as two: `count` blocks of `width < 2 * step`, which start `step` apart."""
+    rows = count + (width > step)
+    edges = [(0, rows * step - n if i == axis else 0, 0) for i, n in enumerate(x.shape)]
+    x = lax.pad(x, jnp.zeros((), x.dtype), edges)
+    x = x.reshape(*x.shape[:axis], rows, step, *x.shape[axis + 1 :])
+    if width <= step:
+        return lax.slice_in_dim(x, 0, width, axis=axis + 1)
+    overlap = lax.slice_in_dim(
+        lax.slice_in_dim(x, 1, rows, axis=axis), 0, width - step, 1, axis + 1
+    )
+    return jnp.concatenate([lax.slice_in_dim(x, 0, count, axis=axis), overlap], axis + 1)
+
+
 def by_folding(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
-    """A strided convolution as an unstrided one, with each stride's block folded into the channels.
+    """A strided convolution as an unstrided one, with blocks of positions folded into the channels.
 
-    cuDNN pads an image's three channels to eight; folded, less of its work is on padding.
+    cuDNN pads an image's three channels to eight; folded, less of its work is on padding. Where the
+    stride does not divide the kernel, blocks overlap, and a tap that two of them hold gives each
+    half of its weight. Filling the kernel up with zeros would spread an infinite input as NaN.
     """
-    rank, stride, channels = x.ndim - 2, geometry.stride, x.shape[-1]
-    axes = list(zip(x.shape[1:-1], weight.shape[:-2], stride, geometry.pad, strict=True))
-    kernel = [-(-k // s) for _, k, s, _ in axes]
-    blocks = [(n + sum(p) - k) // s + size for (n, k, s, p), size in zip(axes, kernel, strict=True)]
-    x = padded(
-        x, [(p[0], count * s - n - p[0]) for (n, _, s, p), count in zip(axes, blocks, strict=True)]
-    )
-    spare = (0, channels % 2)
-    x = jnp.pad(x, [(0, 0)] * (rank + 1) + [spare])
-    weight = jnp.pad(weight, [*((0, -k % s) for _, k, s, _ in axes), spare, (0, 0)])
+    rank, x, weight = x.ndim - 2, padded(x, geometry.pad), at_least_f32(weight)
+    for axis in reversed(range(rank)):
+        size, step = weight.shape[axis], geometry.stride[axis]
+        count = max(size // step, 1)
+        width = size - (count - 1) * step
+        if width > step:
+            uses = np.bincount(np.add.outer(np.arange(count) * step, np.arange(width)).ravel())
+            weight /= uses.reshape([-1 if i == axis else 1 for i in range(weight.ndim)]).astype(
+                weight.dtype
+            )
+        weight = _blocks(weight, axis, count, step, width)
+        x = _blocks(x, axis + 1, (x.shape[axis + 1] - size) // step + count, step, width)
 
-    def folded(array: jax.Array, lead: int, counts: list[int]) -> jax.Array:
-        pairs = [n for pair in zip(counts, stride, strict=True) for n in pair]
-        head, tail = array.shape[:lead], array.shape[lead + rank :]
-        inner = range(lead + 1, lead + 2 * rank, 2)
-        moved = jnp.moveaxis(
-            array.reshape(*head, *pairs, *tail), inner, range(lead + rank, lead + 2 * rank)
-        )
-        return moved.reshape(*head, *counts, math.prod(stride) * tail[0], *tail[1:])
+    def folded(array: jax.Array, lead: int) -> jax.Array:
+        first = lead + rank  # of the axes that become the channels
+        moved = jnp.moveaxis(array, range(lead + 1, first + rank, 2), range(first, first + rank))
+        joined = lax.collapse(moved, first, first + rank + 1)
+        return jnp.pad(joined, [(0, -n % 8 * (i == first)) for i, n in enumerate(joined.shape)])
 
-    return plain(
-        folded(x, 1, blocks),
-        folded(weight, 0, kernel),
-        Geometry((1,) * rank, ((0, 0),) * rank, (1,) * rank),
-    )
+    unstrided = Geometry((1,) * rank, ((0, 0),) * rank, (1,) * rank)
+    return plain(folded(x, 1), folded(weight, 0).astype(x.dtype), unstrided)
 
 
 def by_lattices(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import fluxlike as fl
 from fluxlike.kernels import conv
 from tests.derivatives import assert_agree, assert_near, derivatives
-from tests.helpers import KEY, randn
+from tests.helpers import KEY, assert_close, randn
 
 
 @pytest.mark.parametrize("rank", [1, 2, 3])
@@ -56,3 +57,15 @@ def test_a_depthwise_gradient_is_summed_in_float32():
     )
     args = fl.bf16((abs(randn(8, 64, 64, 2)), abs(randn(3, 3, 1, 2)) / 8))
     assert_near(derivatives(form, *args)[:2], derivatives(form, *fl.f32(args))[:2])
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_a_kernel_larger_than_its_output_has_a_gradient(groups):
+    """JAX 0.11 cannot compile this gradient of XLA's own convolution."""
+    pad, x = ((2, 0), (1, 1)), randn(2, 6, 6, 4)
+
+    def gradient(pad, pad_first):
+        layer = fl.Conv((3, 2), 4, 4, stride=(4, 2), pad=pad, groups=groups, key=KEY)
+        return jax.jit(jax.grad(lambda x: layer(jnp.pad(x, ((0, 0), *pad_first, (0, 0)))).sum()))(x)
+
+    assert_close(gradient(pad, [(0, 0)] * 2), gradient(0, pad))
