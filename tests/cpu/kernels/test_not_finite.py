@@ -18,8 +18,8 @@ def both(tuned, formula, *shapes, **settings):
     return partial(tuned, **settings), partial(formula, **settings), shapes
 
 
-def convolution(form, channels, kernel, stride=1, pad=0, groups=1, spread=None):
-    geometry = conv.Geometry((stride,), ((pad, pad),), (1,), groups, spread)
+def convolution(form, channels, kernel, stride=1, pad=0, groups=1, spread=None, dilation=1):
+    geometry = conv.Geometry((stride,), ((pad, pad),), (dilation,), groups, spread)
     shapes = (1, 9, channels), (kernel, channels // groups, channels)
     return both(form, conv.plain, *shapes, geometry=geometry)
 
@@ -51,6 +51,8 @@ KERNELS = {
     "patches": convolution(conv.forms.by_patches, 1, 3, stride=2, pad=1),
     "folded": convolution(conv.forms.by_folding, 3, 7, stride=2, pad=3),
     "folded, with gaps": convolution(conv.forms.by_folding, 3, 2, stride=3),
+    "lattices": convolution(conv.gpu.correlate, 2, 3, pad=3, dilation=3),
+    "transposed for cuDNN": convolution(conv.gpu.correlate, 2, 3, pad=2, spread=(2,)),
     "interpolation": both(interpolation.interpolate, interpolation.plain, (1, 6, 1), **PLACES),
     "tiled maximum": both(pool.max_pool, pool.plain_max, (1, 5, 1), window=TILED),
     "sliding maximum": both(pool.max_pool, pool.plain_max, (1, 5, 1), window=SLIDING),
