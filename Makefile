@@ -46,6 +46,7 @@ docs: $(VENV)/.has-docs
 	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.whole
 	$(BIN)/python -m benchmarks $(ARGS)
 
 check-wheel:

@@ -1,14 +1,14 @@
-"""Time fluxlike beside PyTorch, Keras, Flax and Equinox, on the GPU if there is one."""
+"""Time steps and calls beside PyTorch, Keras, Flax and Equinox, on the GPU if there is one."""
 
 import argparse
-import importlib.metadata
 import itertools
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from benchmarks.machine import describe, gpu_name
 
 OURS, TORCH, PEERS = (f"benchmarks.with_{name}:" for name in ("fluxlike", "torch", "jax_peers"))
 STEP, FIT = {"fluxlike step": OURS + "step"}, {"fluxlike fit": OURS + "fit"}
@@ -83,24 +83,6 @@ GROUPS = {
 }
 
 
-def gpu_name():
-    try:
-        found = subprocess.run(
-            ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"],
-            capture_output=True,
-            text=True,
-        )
-    except FileNotFoundError:
-        return None
-    return found.stdout.splitlines()[0] if found.returncode == 0 else None
-
-
-def versions():
-    wanted = ("jax", "optax", "torch", "transformers", "keras", "flax", "equinox")
-    found = {d.name.lower(): d.version for d in importlib.metadata.distributions()}
-    return ", ".join(f"{name} {found.get(name, 'missing')}" for name in wanted)
-
-
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     known = (f"{kind.upper()}: {' '.join(itertools.chain(*rows))}" for kind, rows in GROUPS.items())
@@ -114,15 +96,18 @@ def main():
         "--profile", action="store_true", help="show where fluxlike's time on the GPU goes"
     )
     parser.add_argument("--json", type=Path, help="also write every figure to this file")
+    parser.add_argument("--no-tf32", action="store_true", help="leave JAX's precision unset")
     options = parser.parse_args()
     gpu = None if options.cpu else gpu_name()
     platform = "gpu" if gpu else "cpu"
     if unknown := set(options.rows).difference(*GROUPS[platform]):
         parser.error(f"there is no row {sorted(unknown)} on the {platform.upper()}")
     os.environ["JAX_PLATFORMS"] = "cpu"  # this process only makes the weights
+    if gpu and not options.no_tf32:
+        os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "tensorfloat32"
     from benchmarks import measure, report
 
-    print(f"{gpu or 'No GPU'}, {os.cpu_count()} CPU cores; {versions()}\n", flush=True)
+    print(describe(gpu), end="\n\n", flush=True)
     results = []
     with tempfile.TemporaryDirectory() as folder:
         for group in GROUPS[platform]:

@@ -20,6 +20,7 @@ class Worker:
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
             "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.25",  # a row's contenders share the GPU
             # Every library compiles from nothing.
+            "FLUXLIKE_CACHE": "0",
             "TORCHINDUCTOR_CACHE_DIR": str(folder / f"inductor-{row}"),
             "TRITON_CACHE_DIR": str(folder / f"triton-{row}"),
         }

@@ -127,6 +127,14 @@ def _peak():
     return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
 
 
+def _first_of_many(trainer, batch):
+    """The loss of the first step of a long run, which gets the programs that are fastest."""
+    history = trainer.fit(
+        [batch], steps=10**9, every=1, callbacks=[lambda *_: True], progress=False
+    )
+    return history["loss"][0]
+
+
 def step(task, *, traced=False):
     trainer, count = _trainer(task, traced)
     batches = _mover(task)(task.batches(*task.data()))
@@ -141,7 +149,7 @@ def step(task, *, traced=False):
 
     return Contender(
         count,
-        lambda: float(trainer.step(*batches[0])),
+        lambda: _first_of_many(trainer, batches[0]),
         run,
         fewest=16,
         peak_bytes=_peak,
@@ -162,7 +170,7 @@ def fit(task, *, streamed=False):
     def run(steps):
         trainer.fit(loader, steps // len(loader), progress=False)
 
-    return Contender(count, lambda: float(trainer.step(*first)), run, granule=len(loader))
+    return Contender(count, lambda: _first_of_many(trainer, first), run, granule=len(loader))
 
 
 def fit_from_the_host(task):
