@@ -4,6 +4,7 @@ import typing as _typing
 
 from fluxlike import models as models
 from fluxlike.checkpoint import load, save
+from fluxlike.compiling.loops import scan
 from fluxlike.core.errors import CheckpointError, DeviceError, ShapeError, TrainingError
 from fluxlike.core.layer import Layer
 from fluxlike.data.loader import DataLoader, splitobs
@@ -151,6 +152,7 @@ from fluxlike.losses import (
     logitbinarycrossentropy,
     logitcrossentropy,
     mae,
+    masked_mean,
     mse,
     msle,
     poisson_loss,
@@ -164,7 +166,7 @@ from fluxlike.models.lora import lora, merge_lora
 from fluxlike.onehot import OneHotArray, onecold, onehotbatch
 from fluxlike.passes.gradient import gradient, withgradient
 from fluxlike.passes.in_training import in_training, record, recorded
-from fluxlike.passes.transforms import scan, vmap
+from fluxlike.passes.transforms import vmap
 from fluxlike.runtime.seeding import seed
 from fluxlike.training.callbacks import Checkpoint, EarlyStopping, SaveBest
 from fluxlike.training.history import History
@@ -209,9 +211,10 @@ __all__ = [
     "identity", "identity_init", "in_training", "initialstates", "kaiming_normal",
     "kaiming_uniform", "kldivergence", "label_smoothing", "leakyrelu", "lecun_normal", "lisht",
     "load", "load_flux", "load_torch", "logcosh", "logitbinarycrossentropy", "logitcrossentropy",
-    "logsigmoid", "logsoftmax", "logsumexp", "lora", "mae", "map_layers", "memory", "merge_lora",
-    "mish", "mse", "msle", "normalise", "onecold", "onehot", "onehotbatch", "ones", "orthogonal",
-    "outputsize", "param", "params", "poisson_loss", "predict", "read", "read_async", "ready",
+    "logsigmoid", "logsoftmax", "logsumexp", "lora", "mae", "map_layers", "masked_mean", "memory",
+    "merge_lora", "mish", "mse", "msle", "normalise", "onecold", "onehot", "onehotbatch", "ones",
+    "orthogonal", "outputsize", "param", "params", "poisson_loss", "predict", "read", "read_async",
+    "ready",
     "record", "recorded", "relu", "relu6", "replace", "restructure", "save", "scan", "seed", "selu",
     "setup", "shard", "siamese_contrastive_loss", "sigmoid", "softmax", "softplus", "softshrink",
     "softsign", "sparse_init", "splitobs", "squared_hinge_loss", "state", "summary", "swish",

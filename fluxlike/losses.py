@@ -27,8 +27,8 @@ from fluxlike.onehot import OneHotArray
 __all__ = [
     "accuracy", "binary_focal_loss", "binarycrossentropy", "crossentropy", "dice_coeff_loss",
     "focal_loss", "hinge_loss", "huber_loss", "kldivergence", "label_smoothing",
-    "logitbinarycrossentropy", "logitcrossentropy", "mae", "mse", "msle", "poisson_loss",
-    "siamese_contrastive_loss", "squared_hinge_loss", "tversky_loss",
+    "logitbinarycrossentropy", "logitcrossentropy", "mae", "masked_mean", "mse", "msle",
+    "poisson_loss", "siamese_contrastive_loss", "squared_hinge_loss", "tversky_loss",
 ]  # fmt: skip
 
 
@@ -41,6 +41,28 @@ def focus(miss: jax.Array, gamma: float) -> jax.Array:
     """`miss ** gamma`, with its limit at zero, which `eps` can overshoot."""
     gamma = checks.real("gamma", gamma)
     return jnp.where(miss <= 0, float(gamma == 0), jnp.where(miss <= 0, 1, miss) ** gamma)
+
+
+@compiled_loss
+def masked_mean(values: Any, mask: Any) -> jax.Array:
+    """The mean of the values that a mask keeps, as a built-in loss takes it.
+
+    Unlike `(values * mask).sum() / mask.sum()`, it tells `evaluate`, the history and `accumulate`
+    how many items it counted, so their results do not depend on how the data is split.
+
+    Args:
+        values: Your own loss or metric for each item, in any shape. Masked ones may be NaN.
+        mask: Booleans over their leading axes, True where an item counts. None keeps all.
+
+    Returns:
+        A scalar, in at least float32. It is zero if no item counts.
+
+    Examples:
+        >>> float(fl.masked_mean([1.0, 3.0, 50.0], [True, True, False]))
+        2.0
+    """
+    array = at_least_f32(as_float(values, mask=mask))
+    return Items(array, array, masks.leading(mask, array.shape)).total(array, jnp.mean)
 
 
 @compiled_loss

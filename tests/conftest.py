@@ -13,6 +13,7 @@ pytest.register_assert_rewrite("tests.derivatives", "tests.helpers", "tests.samp
 
 # Parallel workers and child processes share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["FLUXLIKE_CACHE"] = "0"  # the user's own cache is left alone, by child processes too
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

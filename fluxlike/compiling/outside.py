@@ -1,10 +1,11 @@
 """A cheap check on the outside values that compiled code has read.
 
 It follows what the user's functions name: variables, and the attributes and keys of those. That
-cannot be complete, so `fit` and `evaluate` also trace afresh.
+cannot be complete, so nothing rests on it: it only says that the code should be traced again now.
 """
 
 import functools
+import operator
 import os
 import sysconfig
 from collections.abc import Callable
@@ -15,6 +16,7 @@ import numpy as np
 
 import fluxlike.core
 from fluxlike.core.closures import contents, global_names
+from fluxlike.core.layer import Layer
 from fluxlike.core.tree import is_layer, statics
 from fluxlike.core.walk import layers_in
 
@@ -22,7 +24,7 @@ _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     os.path.dirname(os.path.dirname(fluxlike.core.__file__)) + os.sep,
 )
-_DEPTH, _FEW_ITEMS, _FEW_VALUES = 8, 16, 1024
+_DEPTH, _FEW_ITEMS, _FEW_VALUES = 8, 256, 1 << 14
 _PLAIN = (int, float, complex, str, bytes, np.generic)
 
 
@@ -36,35 +38,42 @@ def _names(code: CodeType) -> set[str]:
     return {*code.co_names, *(x for x in code.co_consts if isinstance(x, str))}.union(*inner)
 
 
-def _methods(cls: type) -> list[FunctionType]:
+def _methods(cls: type) -> dict[str, FunctionType]:
     """The user's methods of a class, but not the constructor, which has already run."""
-    found = [x for base in cls.__mro__ for name, x in vars(base).items() if name != "__init__"]
-    found = [getattr(x, "__wrapped__", getattr(x, "fget", x)) for x in found]
-    return [x for x in found if isinstance(x, FunctionType) and _is_users(x)]
+    found = {name: x for base in reversed(cls.__mro__) for name, x in vars(base).items()}
+    found = {name: getattr(x, "__wrapped__", getattr(x, "fget", x)) for name, x in found.items()}
+    found.pop("__init__")
+    return {name: x for name, x in found.items() if isinstance(x, FunctionType) and _is_users(x)}
 
 
-def _item(items: list, index: int) -> Any:
-    return items[index] if index < len(items) else None
+def _is_same(old: Any, new: Any) -> bool:
+    return type(new) is type(old) and isinstance(old, _PLAIN) and new == old
 
 
 class OutsideValues:
-    """The values that some functions and models read, as they were when this was made."""
+    """The values that some functions and models read, as they were when this was made.
+
+    Attributes:
+        has_code: Whether any of them is the user's code, and not a library's.
+    """
 
     def __init__(self, *roots: Any) -> None:
         self._watched: list[tuple[str, Callable[[], Any], Any]] = []
+        self._series: list[tuple[str, Any, list]] = []
         self._visited: dict[tuple, Any] = {}
+        self.has_code = False
         for root in roots:
             self._visit(root, "the code", frozenset(), 0)
         self._visited.clear()
 
-    def changed(self) -> tuple[str, Any] | None:
-        """The name and the old value of one that has changed since."""
+    def changed(self) -> str | None:
+        """The name of one that has changed since."""
         for name, get, old in self._watched:
-            new = get()
-            if new is not old and not (
-                type(new) is type(old) and isinstance(old, _PLAIN) and new == old
-            ):
-                return name, old
+            if (new := get()) is not old and not _is_same(old, new):
+                return name
+        for name, items, old in self._series:
+            if len(items) != len(old) or not all(map(operator.is_, items, old)):
+                return name
         return None
 
     def _watch(self, name: str, get: Callable[[], Any], names: frozenset, depth: int) -> None:
@@ -88,13 +97,13 @@ class OutsideValues:
                 self._visit(item, name, names, depth + 1)
         elif isinstance(value, np.ndarray) and value.size <= _FEW_VALUES:
             self._watched.append((name, value.tobytes, value.tobytes()))
-        elif isinstance(value, list):
-            for index in range(min(len(value), _FEW_ITEMS)):
-                self._watch(
-                    f"{name}[{index}]", functools.partial(_item, value, index), names, depth
-                )
+        elif isinstance(value, list | dict) and len(value) <= _FEW_ITEMS:
+            items = value.values() if isinstance(value, dict) else value
+            self._series.append((name, items, list(items)))
+            for item in items:
+                self._visit(item, name, names, depth + 1)
         elif isinstance(value, dict):
-            for item in list(value) if len(value) <= _FEW_ITEMS else names & value.keys():
+            for item in names & value.keys():
                 self._watch(f"{name}[{item!r}]", functools.partial(value.get, item), names, depth)
         elif not _is_library_module(value):
             names |= self._class(value if isinstance(value, type) else type(value), depth)
@@ -103,20 +112,29 @@ class OutsideValues:
                 self._watch(f"{name}.{item}", functools.partial(attributes.get, item), names, depth)
 
     def _class(self, cls: type, depth: int) -> frozenset:
+        if (known := self._visited.get((cls,))) is not None:
+            return known
         methods = _methods(cls)
-        for method in methods:
+        names = frozenset().union(*(_names(method.__code__) for method in methods.values()))
+        self._visited[cls,] = names
+        for name in {*methods, "__call__"} if issubclass(cls, Layer) else methods:
+            get = functools.partial(getattr, cls, name, None)
+            if isinstance(get(), FunctionType):  # and not a class method, which is new each time
+                self._watched.append((f"{cls.__name__}.{name}", get, get()))
+        for method in methods.values():
             self._visit(method, cls.__name__, frozenset(), depth + 1)
-        return frozenset().union(*(_names(method.__code__) for method in methods))
+        return names
 
     def _function(self, function: FunctionType, depth: int) -> None:
         code, scope = function.__code__, function.__globals__
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         if not _is_users(function):  # a library's wrapper may hold the user's function
             for cell in cells.values():
-                if isinstance(held := contents(cell), FunctionType | functools.partial | tuple):
+                if callable(held := contents(cell)) or isinstance(held, tuple | list | dict):
                     self._visit(held, code.co_name, frozenset(), depth)
             return
-        names = frozenset(_names(code))
+        self.has_code, names = True, frozenset(_names(code))
+        self._watched.append((code.co_name, lambda: function.__code__, code))
         for name in global_names(code):
             self._watch(name, functools.partial(scope.get, name), names, depth)
         for name, cell in cells.items():

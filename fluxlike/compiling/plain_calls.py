@@ -3,6 +3,9 @@
 Built-in code reads nothing but its arguments, so one trace serves every call with an equal
 `Signature`. A program only ever gives a result. Wherever there is something to raise or to warn
 of, the call runs as Python instead, and the parts inside it get their own turn.
+
+Inside one of our own programs, a layer's call is an inner program in the same way. So equal blocks
+are traced once, and tracing a loss again costs little more than the user's own code.
 """
 
 import contextvars
@@ -15,7 +18,11 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
+from fluxlike.compiling import programs
+from fluxlike.compiling.functions import Compiled
+from fluxlike.compiling.identity import BUILT_IN
 from fluxlike.compiling.signature import Signature
+from fluxlike.compiling.trace import Trace
 from fluxlike.core.arrays import device_clash, is_traced
 from fluxlike.core.blueprint import Blueprint, rescoped
 from fluxlike.core.error_paths import place_of, set_place
@@ -23,16 +30,15 @@ from fluxlike.core.errors import WARNINGS_RAISE, FluxlikeError
 from fluxlike.core.pass_state import Address, Log, Pass, open_passes, under_transform
 from fluxlike.core.tree import fill, is_layer, split
 from fluxlike.inputs import value_checks
-from fluxlike.metrics import counts, probabilities
+from fluxlike.metrics import probabilities
 from fluxlike.passes import mode_warning
 from fluxlike.passes.run import run_pass
-from fluxlike.runtime import transfer
+from fluxlike.runtime import target, transfer, tuning
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MOST_STRUCTURES = 1024
 _MOST_VARIANTS = 8  # a number that takes more values than this, as on a schedule, is no constant
 _DECLINED = object()
-_config: Any = jax.config
 
 
 class _Unsuitable(Exception):
@@ -43,7 +49,7 @@ class _Unsuitable(Exception):
 class _Effects:
     """What a call does besides computing, as its trace showed."""
 
-    skeleton: Any  # of the output, the new buffers and the losses' means
+    skeleton: Any  # of the output and the new buffers
     sources: tuple[int, ...]  # for each array there, which of the program's results it is
     origins: tuple[tuple[int, str], ...]  # the results that are a softmax's or a sigmoid's
     written: tuple[int, ...]  # the buffers, among the layer's arrays
@@ -67,18 +73,35 @@ class _CompiledCall:
         bare = rescoped(layer, lambda *_: None)  # a copy outside any pass
         self._blueprints = [] if bare is None else _blueprints(bare)
         self._treedef: Any = jax.tree.structure(bare)
-        self._arguments = split(arguments, frozen=True)[0]
-        self.run = jax.jit(self._traced)
+        self._arguments, parts = split(arguments, frozen=True)
+        given = [id(part) for _, part in parts]
+        self._firsts = [*map(given.index, given)]  # an array that is given twice stays one
+        self.is_inner = target.platform() is not None and under_transform()
+        self.run: Callable[..., tuple]
         self.effects: _Effects
 
-    def _traced(self, arrays: list, key: Any, first_draw: Any) -> tuple:
-        # An empty context hides the caller's passes and gradient, which a later call may not have.
-        return contextvars.Context().run(self._call, arrays, key, first_draw)
+    def prepare(self, *args: Any) -> None:
+        """Trace it on the arguments that `run` will take."""
+
+        def traced(*args: Any) -> tuple:
+            # An empty context hides the caller's passes and gradient, which a later call may lack.
+            return contextvars.Context().run(self._call, *args)
+
+        traced.__name__ = BUILT_IN
+        self.run = jitted = jax.jit(traced)
+        if under_transform():
+            jitted.eval_shape(*args)
+            return
+        device = programs.devices_of(jax.tree.leaves(args))[0]
+        self.run = Compiled(
+            Trace(jitted, *args, device=device), *args, options=tuning.quick(device)
+        )
 
     def _call(self, arrays: list, key: Any, first_draw: Any) -> tuple:
-        """The distinct arrays that the call makes, and whether all its checks were quiet."""
+        """The distinct arrays that the call makes, and what its checks found."""
         WARNINGS_RAISE.set(True)
         own, inputs = arrays[: self._treedef.num_leaves], arrays[self._treedef.num_leaves :]
+        inputs = [inputs[first] for first in self._firsts]
         for array, origin in zip(inputs, self._origins, strict=True):
             probabilities.note_origin(origin, array)
         layer, (args, kwargs) = self._treedef.unflatten(own), fill(self._arguments, iter(inputs))
@@ -93,13 +116,12 @@ class _CompiledCall:
             body, layer if in_pass else None, key, training=bool(self._training)
         )
         new = {i: x for i, x in enumerate(jax.tree.leaves(after)) if x is not own[i]}
-        noted = [counts.Mean(value[0], topic.detail, value[1]) for topic, value in _of(log, "mean")]
-        skeleton, parts = split((output, list(new.values()), noted))
+        skeleton, parts = split((output, list(new.values())))
         results = {id(part): part for _, part in parts}
         # An input that is handed through must stay the same object, as it does in Python.
         if not all(map(is_traced, results.values())) or results.keys() & map(id, arrays):
             raise _Unsuitable
-        if any(topic.kind not in ("check", "warning", "mean", "test mode") for topic, _ in log):
+        if any(topic.kind not in ("check", "warning", "test mode") for topic, _ in log):
             raise _Unsuitable
         places = {identity: index for index, identity in enumerate(results)}
         layers = {id(blueprint): index for index, blueprint in enumerate(self._blueprints)}
@@ -112,7 +134,9 @@ class _CompiledCall:
             next(counter),
             tuple(layers[id(topic.detail)] for topic, _ in _of(log, "test mode")),
         )
-        return list(results.values()), value_checks.results(log).all_quiet()
+        found = value_checks.results(log)
+        answers = (found.all_good(), found.warnings) if self.is_inner else found.all_quiet()
+        return list(results.values()), answers
 
 
 def _of(log: Log, kind: str) -> Log:
@@ -130,11 +154,14 @@ def _program(
 ) -> _CompiledCall | None:
     origins = tuple(map(probabilities.origin_of, call.arrays[len(call.homes) :]))
     mode, key = (pass_.training, pass_.key) if pass_ else (None, None)
-    variants = _variants((f, mode, key is None, _config.jax_enable_x64, origins, *call.structure))
-    if (numbers := tuple(call.numbers)) not in variants and len(variants) < _MOST_VARIANTS:
+    caller = target.platform(), under_transform(), programs.settings()
+    keyed = None if key is None else (key.dtype, programs.place_of(key))
+    variants = _variants((f, mode, keyed, caller, origins, *call.structure))
+    has_room = len(variants) < _MOST_VARIANTS or target.platform()
+    if (numbers := tuple(call.numbers)) not in variants and has_room:
         program: Any = _CompiledCall(f, layer, arguments, origins, mode)
         try:
-            program.run.eval_shape(call.arrays, key, None if key is None else np.uint32(0))
+            program.prepare(call.arrays, key, None if key is None else np.uint32(0))
         except Exception:
             program = None
         variants[numbers] = program
@@ -157,6 +184,14 @@ def _addresses(call: Signature, written: tuple[int, ...], pass_: Pass) -> list[A
     return addresses
 
 
+def _hand_on(good: jax.Array | None, warnings: dict[str, jax.Array]) -> None:
+    """Tell the outer program what the checks found. It runs as Python to name a bad value."""
+    if good is not None:
+        value_checks.require(lambda x: x, good, lambda *_: "a check on values failed")
+    for message, found in warnings.items():
+        value_checks.warn_if(found, message)
+
+
 def _run(program: _CompiledCall, call: Signature, pass_: Pass | None) -> Any:
     """The call's output, with its effects. If it is declined, nothing has changed."""
     effects, key = program.effects, pass_ and pass_.key
@@ -166,22 +201,22 @@ def _run(program: _CompiledCall, call: Signature, pass_: Pass | None) -> Any:
     draws = list(itertools.islice(pass_.draws, effects.draws)) if pass_ else []
     try:
         first_draw = None if key is None else np.uint32(draws[0] if draws else 0)
-        results, quiet = program.run(call.arrays, key, first_draw)
-        is_good = quiet is None or transfer.fetch_flag(quiet)
+        results, answers = program.run(call.arrays, key, first_draw)
+        is_good = program.is_inner or answers is None or transfer.fetch_flag(answers)
     except Exception:  # such as arrays on two devices, which Python will find and name
         is_good = False
     if not is_good:
         if pass_ and draws:
             pass_.draws = itertools.chain(draws, pass_.draws)
         return _DECLINED
-    output, buffers, noted = fill(effects.skeleton, map(results.__getitem__, effects.sources))
+    if program.is_inner:
+        _hand_on(*answers)
+    output, buffers = fill(effects.skeleton, map(results.__getitem__, effects.sources))
     for index, origin in effects.origins:
         probabilities.note_origin(origin, results[index])
     if pass_:
         for address, buffer in zip(addresses, buffers, strict=True):
             pass_.cells.write(address, buffer)
-    for mean in noted:
-        counts.note(mean)
     if effects.in_test_mode and mode_warning.may_warn():
         for index in effects.in_test_mode:
             mode_warning.training_or_warn(call.layers[index])
@@ -189,16 +224,18 @@ def _run(program: _CompiledCall, call: Signature, pass_: Pass | None) -> Any:
 
 
 def _attempt(f: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if under_transform() and not mode_warning.only_under_gradient():
-        return _DECLINED
-    if _config.jax_disable_jit or _config.jax_debug_nans or _config.jax_debug_infs:
+    if target.platform():  # only the outermost layer becomes an inner program
+        is_worth_it = layer is not None and not WARNINGS_RAISE.get()
+    else:
+        is_worth_it = not under_transform() or mode_warning.only_under_gradient()
+    if not is_worth_it or programs.is_debugging():
         return _DECLINED
     call = Signature() if layer is None else Signature.of_layer(layer)
-    if call is None:
+    if call is None or call.long_series:
         return _DECLINED
     if not (all(map(call.add_argument, args)) and (not kwargs or call.add_argument(kwargs))):
         return _DECLINED
-    call.structure.append(len(args))
+    call.structure += len(args), *map(call.given.index, call.given)
     pass_, *others = call.passes or [None]
     if others or (pass_ and (pass_.watcher or not pass_.in_reach())):
         return _DECLINED

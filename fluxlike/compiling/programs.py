@@ -1,194 +1,187 @@
-"""Traced programs, told apart by what they compute and not by the Python that made them."""
+"""The one way from a trace to an executable: from memory, from the disk, or by compiling it."""
 
-import collections
+import concurrent.futures
 import hashlib
-import re
-import weakref
-from collections.abc import Callable, Iterator
+import os
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 
-from fluxlike.compiling.outside import OutsideValues
-from fluxlike.core.arrays import is_key, is_traced
-from fluxlike.core.blueprint import flatten_layer, unflatten_layer
-from fluxlike.core.errors import warn
-from fluxlike.core.layer import Layer
-from fluxlike.passes.run import SECOND_TRACE
-from fluxlike.runtime.tuning import Options, known_options
+from fluxlike.compiling import disk
+from fluxlike.compiling.identity import Identity
+from fluxlike.compiling.recent import Recent
+from fluxlike.core.arrays import is_traced
+from fluxlike.runtime import target, tuning
+from fluxlike.runtime.progress import wait_for
 
-_ADDRESS = re.compile(r"0x[0-9a-f]+")
-_SMALL_BYTES = 1 << 20
-_ALIVE: weakref.WeakValueDictionary[tuple, "Program"] = weakref.WeakValueDictionary()
-_RECENT: collections.deque["Program"] = collections.deque(maxlen=32)  # and with small constants
-_NOISY = 4  # the compilation at which shapes are taken to be changing by mistake
+_PROGRAMS: Recent[Any] = Recent(512)
+# XLA compiles without Python's lock, so one program is traced while others are compiled.
+_WORKERS = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "fluxlike-compile")
+_config: Any = jax.config
 
 
-def _bytes(value: Any) -> bytes:
-    if is_traced(value):
-        return str(id(value)).encode()
-    if hasattr(value, "dtype") and is_key(value):
-        value = jax.random.key_data(value)
-    return np.asarray(jax.device_get(value[...] if isinstance(value, jax.Ref) else value)).tobytes()
-
-
-class Trace:
-    """What `f(*args)` computes now. Two traces with one `digest` compute the same."""
-
-    def __init__(self, f: Callable[..., Any], *args: Any) -> None:
-        treedef: Any
-        leaves, treedef = jax.tree.flatten(args)
-        # A new function each time, so that JAX cannot answer from its cache.
-        flat = jax.make_jaxpr(lambda *xs: f(*treedef.unflatten(xs)), return_shape=True)
-        self.jaxpr, outputs = flat(*leaves)
-        self.outputs: Any = jax.tree.structure(outputs)
-        self.size, self.calls_back = 0, False
-        self._digests: dict[int, str] = {}  # by id, since equal layers call one inner program
-        self.digest = self._digest(self.jaxpr)
-
-    def _digest(self, program: Jaxpr | ClosedJaxpr) -> str:
-        if id(program) not in self._digests:
-            digest = hashlib.sha256()
-            for piece in self._operations(program):
-                if isinstance(piece, bytes):
-                    self.size += len(piece)
-                else:
-                    self.calls_back |= piece.endswith("callback")
-                digest.update(piece if isinstance(piece, bytes) else f"{piece};".encode())
-            self._digests[id(program)] = digest.hexdigest()
-        return self._digests[id(program)]
-
-    def _operations(self, program: Any) -> Iterator[str | bytes]:
-        """A program, piece by piece. Constants come as bytes."""
-        yield from map(_bytes, getattr(program, "consts", ()))
-        jaxpr, numbers = getattr(program, "jaxpr", program), dict[int, int]()
-
-        def name(var: Any) -> str | bytes:
-            if isinstance(var, Literal):
-                return _bytes(var.val)
-            return f"{numbers.setdefault(id(var), len(numbers))}{getattr(var.aval, 'shape', '')}"
-
-        yield from (f"{name(var)!s}{var.aval}" for var in (*jaxpr.constvars, *jaxpr.invars))
-        for equation in jaxpr.eqns:
-            if SECOND_TRACE in str(equation.source_info.name_stack):
-                continue
-            yield equation.primitive.name
-            yield from map(name, (*equation.invars, *equation.outvars))
-            yield from self._parameter(list(equation.params.values()))
-        yield from map(name, jaxpr.outvars)
-
-    def _parameter(self, value: Any) -> Iterator[str | bytes]:
-        if isinstance(value, tuple | list):
-            for item in value:
-                yield from self._parameter(item)
-        elif isinstance(value, Jaxpr | ClosedJaxpr):
-            yield self._digest(value)
-        elif isinstance(value, np.ndarray | jax.Array):
-            yield _bytes(value)
-        else:  # a function here is a rule for a derivative, or a callback
-            yield type(value).__name__ if callable(value) else _ADDRESS.sub("", repr(value))
-
-
-def repeats(trace: Trace, f: Callable[..., Any], *args: Any) -> bool:
-    """Whether a second trace equals the first. If not, there is a warning."""
-    if same := Trace(f, *args).digest == trace.digest:
-        return same
-    warn(
-        "the code gives other values each time that it runs, as np.random and random do, but it "
-        "is compiled, so one draw would be used for ever. Draw from jax.random with model.rng(), "
-        "or draw in a DataLoader's transform"
+def settings() -> tuple:
+    """Those of JAX's settings that change what a trace computes, or where."""
+    return (
+        _config.jax_enable_x64,
+        _config.jax_default_matmul_precision,
+        _config.jax_default_device,
+        _config.jax_numpy_dtype_promotion,
+        _config.jax_numpy_rank_promotion,
+        _config.jax_threefry_partitionable,
+        jax.sharding.get_abstract_mesh(),
     )
-    return same
+
+
+def is_debugging() -> bool:
+    """Whether the user has asked JAX to run operations one at a time."""
+    return _config.jax_disable_jit or _config.jax_debug_nans or _config.jax_debug_infs
+
+
+def place_of(x: Any) -> Any:
+    """The sharding that an array, or a stand-in for one, is bound to, if any."""
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x.sharding
+    return x.sharding if not is_traced(x) and getattr(x, "committed", False) else None
+
+
+def type_of(x: Any, sharding: Any = None) -> Any:
+    """A stand-in for an array, with all that a program depends on."""
+    if isinstance(x, jax.Ref):
+        return x
+    found = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
+    place = sharding or place_of(x)
+    return jax.ShapeDtypeStruct(found.shape, found.dtype, weak_type=found.weak_type, sharding=place)
+
+
+def kind_of(args: Any) -> tuple:
+    """A quick key for arguments that one trace and one program serve."""
+    leaves, treedef = jax.tree.flatten(args)
+    return treedef, settings(), *map(jax.typeof, leaves), *map(place_of, leaves)
+
+
+def devices_of(leaves: Sequence[Any]) -> list[jax.Device]:
+    """Where JAX computes with some arrays."""
+    if (place := next(filter(None, map(place_of, leaves)), None)) is not None:
+        return list(place.mesh.devices.flat if hasattr(place, "mesh") else place.device_set)
+    if not jax.sharding.get_abstract_mesh().empty:
+        return list(jax.sharding.get_mesh().devices.flat)
+    return [target.default_device()]
 
 
 class Program:
-    """A compiled trace, shared by all who make an equal one."""
+    """An executable. It is made on another thread, and its first call waits for that."""
 
-    def __init__(self, trace: Trace, options: Options) -> None:
-        self.run = jax.jit(
-            jaxpr_as_fun(trace.jaxpr), compiler_options=known_options(options) or None
-        )
+    def __init__(self, future: concurrent.futures.Future, key: Any = None) -> None:
+        self._future, self._key, self._started = future, key, time.monotonic()
+        self._run: Any = None
 
+    def ready(self) -> Callable[..., Any]:
+        if self._run is None:
+            try:
+                self._run = wait_for(self._future, "compiling", self._started)
+            except Exception:
+                _PROGRAMS.discard(self._key)  # memory may be free the next time
+                raise
+        return self._run
 
-def compiled(f: Callable[..., Any], *args: Any, options: Options = ()) -> Callable[..., Any]:
-    """`f` as it is now, for arguments like these. It is traced, but compiled only if it is new."""
-    trace = Trace(f, *args)
-    program, outputs = _ALIVE.get((trace.digest, options)), trace.outputs
-    if program is None:
-        program = Program(trace, options)
-        # A digest cannot tell callbacks apart, and a tracer must not be kept.
-        shareable = not trace.calls_back and not is_traced(*trace.jaxpr.consts)
-        if repeats(trace, f, *args) and shareable:
-            _ALIVE[trace.digest, options] = program
-            _RECENT.extend([program] if trace.size < _SMALL_BYTES else [])
-    return lambda *args: outputs.unflatten(program.run(*jax.tree.leaves(args)))
+    def direct(self) -> Callable[..., Any] | None:
+        """After a first call, the executable with no Python around it for a signal to enter."""
+        return getattr(self._run, "_call", None)
 
-
-def signature(args: Any) -> tuple:
-    """All that a trace depends on in its arguments, and in JAX's settings."""
-    leaves, treedef = jax.tree.flatten(args)
-    config: Any = jax.config
-    settings = config.jax_default_matmul_precision, config.jax_enable_x64
-    return treedef, settings, *map(jax.typeof, leaves)
+    def __call__(self, *args: Any) -> Any:
+        return (self._run or self.ready())(*args)
 
 
-class Compilations:
-    """A count of the programs for new kinds of input, which warns once if there are many."""
+def _compile(lowered: Any, options: tuning.Options) -> Any:
+    try:
+        return lowered.compile(dict(options))
+    except (RuntimeError, ValueError):
+        if (known := tuning.known_options(options)) == dict(options):
+            raise
+    return lowered.compile(known)
 
-    def __init__(self) -> None:
-        self._seen: list[str] = []
 
-    def note(self, inputs: Any) -> None:
-        types = jax.tree.map(lambda x: jax.typeof(x).str_short(), inputs)
-        if (text := f"{types!r:.200}".replace("'", "")) in self._seen:
+def _start(
+    identity: Identity | None, jitted: Any, types: tuple, options: tuning.Compiler, key: Any
+) -> Program:
+    devices = devices_of(jax.tree.leaves(types))
+
+    def entry(name: str) -> disk.Entry | None:
+        is_shared = identity is not None and not (identity.embeds or identity.callbacks)
+        folder = disk.folder() if is_shared else None
+        return None if folder is None else disk.Entry(folder, f"{name} {options}", devices)
+
+    def compiled(lowered: Any, chosen: tuning.Options, place: disk.Entry | None) -> None:
+        try:
+            start, executable = time.monotonic(), _compile(lowered, chosen)
+        except BaseException as error:
+            future.set_exception(error)
             return
-        self._seen.append(text)
-        if len(self._seen) == _NOISY:
-            warn(
-                f"this is compiled a fourth time, because the input changed from {self._seen[-2]} "
-                f"to {text}. Pad to a few shapes, as batchseq(..., lengths=) does"
-            )
+        future.set_result(executable)
+        if place and time.monotonic() - start > tuning.SECONDS_WORTH_KEEPING:
+            place.save(executable)
+
+    future: concurrent.futures.Future = concurrent.futures.Future()
+    # A whole identity decides the lowered program, so one from the disk is not even lowered.
+    place = entry(identity.digest) if identity and identity.is_whole else None
+    if not (found := place and place.load()):
+        with target.tracing_for(devices[0]):
+            traced = jitted.trace(*types)
+            lowered = traced.lower()
+        if identity and not identity.is_whole and entry(""):
+            place = entry(hashlib.sha256(lowered.as_text().encode()).hexdigest())
+            found = place and place.load()
+    if found:
+        future.set_result(found)
+    elif jax.process_count() > 1:  # all must compile in one order
+        compiled(lowered, options.chosen(traced.jaxpr), None)
+    else:
+        _WORKERS.submit(compiled, lowered, options.chosen(traced.jaxpr), place)
+    return Program(future, key)
 
 
-class _ProgramCache:
-    """The programs of one built model, and of its trained versions. They go when it does."""
+def program(
+    identity: Identity | None,
+    f: Callable[..., Any],
+    *args: Any,
+    options: tuning.Compiler = tuning.Compiler(),  # noqa: B008 (it cannot change)
+    **jit: Any,
+) -> Program:
+    """`f`, compiled for arguments like these. It is traced only if its identity is new.
 
-    def __init__(self, model: Layer) -> None:
-        self.programs: dict[tuple, Callable[..., Any]] = {}
-        self.outside, self.compilations = OutsideValues(model), Compilations()
-
-
-_CACHES: dict[int, _ProgramCache] = {}  # by the id of the model's blueprint
-
-
-def _cache_of(model: Layer) -> _ProgramCache:
-    blueprint = flatten_layer(model)[1]
-    if id(blueprint) not in _CACHES:
-        weakref.finalize(blueprint, _CACHES.pop, id(blueprint), None)
-    elif not _CACHES[id(blueprint)].outside.changed():
-        return _CACHES[id(blueprint)]
-    _CACHES[id(blueprint)] = _ProgramCache(model)
-    return _CACHES[id(blueprint)]
-
-
-def run_compiled(
-    f: Callable[..., Any], model: Layer, *args: Any, noted: Any = (), options: Options = ()
-) -> Any:
-    """`f(model, *args)`, by a program that is kept with the model. Equal `f`s share theirs.
-
-    There is a warning if the shapes of the `noted` arrays keep changing. `options` are the
-    compiler's.
+    Args:
+        identity: It must decide all that `f` does. With None, the program is shared with no other.
+        f: Takes and gives arrays, in plain lists, tuples and dicts.
+        args: Arrays, or stand-ins for them.
+        options: For the compiler.
+        jit: For `jax.jit`, such as what is donated.
     """
-    (children, blueprint), cache = flatten_layer(model), _cache_of(model)
+    types = jax.tree.map(type_of, args)
+    jitted = jax.jit(lambda *args: f(*args), **jit)
+    if is_debugging():
+        future: concurrent.futures.Future = concurrent.futures.Future()
+        future.set_result(jitted)
+        return Program(future)
+    if identity is None:
+        return _start(None, jitted, types, options, None)
+    if any(isinstance(x, jax.Ref) for x in jax.tree.leaves(types)):
+        identity = Identity.of(identity, Identity("", embeds=True))
+    places = [place_of(x) for x in jax.tree.leaves(types)]
+    known = Identity.of(identity, types, jit, settings())
+    key = known, options, *places  # a mesh prints without its devices
+    return _PROGRAMS.get(key, lambda: _start(known, jitted, types, options, key))
 
-    def call(children: tuple, *args: Any) -> Any:
-        return f(unflatten_layer(type(model), blueprint, children), *args)
 
-    if (kind := (f, signature((children, args)))) not in cache.programs:
-        cache.programs[kind] = compiled(call, children, *args, options=options)
-        cache.outside = OutsideValues(model)  # tracing may itself have counted or logged something
-        if noted:
-            cache.compilations.note(noted)
-    return cache.programs[kind](children, *args)
+def transformable(identity: Identity, f: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+    """`program`, for a call under a transform. JAX compiles each transform of one `jit` once."""
+
+    def make() -> Callable[..., Any]:
+        traced = jax.make_jaxpr(f)(*args)  # which holds none of what `f` does
+        run = jaxpr_as_fun(traced)
+        return jax.jit(lambda *args: run(*jax.tree.leaves(args)))
+
+    return _PROGRAMS.get((identity, kind_of(args)), make)

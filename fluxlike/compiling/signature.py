@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import math
 import operator
 import weakref
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fluxlike.compiling.programs import place_of
 from fluxlike.core.arrays import narrow
 from fluxlike.core.blueprint import Blueprint, flatten_layer
 from fluxlike.core.error_paths import located
@@ -53,6 +53,8 @@ class Signature:
         layers: Parents first.
         passes: The open passes that the layers are in, with None for those that are in none.
         homes: For each of the layers' arrays, the blueprint of its owner and its path there.
+        given: The ids of the arrays among the arguments.
+        long_series: The containers that are too long for a plain call to compile whole.
     """
 
     def __init__(self) -> None:
@@ -63,6 +65,8 @@ class Signature:
         self.layers: list[Any] = []
         self.passes: set[Pass | None] = set()
         self.homes: list[tuple[Blueprint, str]] = []
+        self.given: list[int] = []
+        self.long_series: list[type] = []
 
     def _copy(self, layers: list[Any]) -> "Signature":
         new = Signature()
@@ -86,33 +90,38 @@ class Signature:
             _SIGNATURES[layer] = found._copy(found.layers[1:]) if is_good else None
         return found if is_good else None
 
-    def add_layer(self, layer: Any, limit: float = math.inf) -> bool:
+    def _add_array(self, array: Any) -> None:
+        self.structure += jax.typeof(array), place_of(array)
+        self.arrays.append(array)
+
+    def add_layer(self, layer: Any) -> bool:
         cls = type(layer)
         if not _is_built_in(cls):
             return False
         children, blueprint = flatten_layer(layer)
         if (settings := _settings(blueprint.skeleton)) is None:
             return False
-        if hasattr(cls, "_is_series"):
-            limit = min(limit, len(self.matrices) + _MOST_MATRICES)
+        before = len(self.matrices)
         self.structure += cls, settings[0], blueprint.ties, blueprint.frozen, blueprint.testmode
         self.numbers.append(settings[1])
         self.layers.append(layer)
         self.passes.add(blueprint.scope.pass_ if blueprint.scope else None)
         for path, child in zip(blueprint.paths, children, strict=True):
             if isinstance(child, jax.Array):
-                self.structure += child.shape, child.dtype
-                self.arrays.append(child)
+                self._add_array(child)
                 self.matrices += [child] if child.ndim > 1 else []
                 self.homes.append((blueprint, path))
             elif type(child) is Tied:
                 self.structure.append(Tied)
-            elif not (is_layer(child) and self.add_layer(child, limit)):
+            elif not (is_layer(child) and self.add_layer(child)):
                 return False
-        return len(self.matrices) <= limit
+        if hasattr(cls, "_is_series") and len(self.matrices) - before > _MOST_MATRICES:
+            self.long_series.append(cls)
+        return True
 
     def add_argument(self, value: Any) -> bool:
         """Lists, tables and masked arrays are refused: converting them needs their values."""
+        given = id(value)
         if type(value) is np.ndarray and is_array(value):
             try:
                 narrowed = narrow(value)
@@ -122,8 +131,8 @@ class Signature:
             value = value.copy() if narrowed is value else narrowed
         elif not isinstance(value, jax.Array):
             return not isinstance(value, list) and self._add_other(value, self.add_argument)
-        self.structure += value.shape, value.dtype
-        self.arrays.append(value)
+        self._add_array(value)
+        self.given.append(given)
         return True
 
     def add_setting(self, value: Any) -> bool:

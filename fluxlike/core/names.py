@@ -25,6 +25,9 @@ KNOWN: dict[str, Any] = {
     **{f"jnp.{name}": getattr(jnp, name) for name in _JNP},
     **{f"jax.nn.{name}": getattr(jax.nn, name) for name in _NN},
 }
+# Names for parts of a traced program, which `jax.named_scope` gives.
+BATCH_STATISTICS = "fluxlike_batch_statistics"
+VALUE_CHECK = "fluxlike_value_check"
 _NAMES = {id(value): name for name, value in KNOWN.items()}
 
 

@@ -1,16 +1,20 @@
 """A user's batches as the arguments of a step, for one step or for several."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from fluxlike.compiling import programs
+from fluxlike.compiling.identity import Identity
 from fluxlike.core.errors import InputTypeError
 from fluxlike.core.tree import map_items
 from fluxlike.data.loader import parts_of
 from fluxlike.inputs.convert import host_or_jax, is_foreign, is_numbers, with_data_as_arrays
 from fluxlike.onehot import OneHotArray
+from fluxlike.runtime import tuning
 
 
 def _leaf(value: Any, copy: bool, mask: Any = None) -> Any:
@@ -48,10 +52,36 @@ class Batch(NamedTuple):
     rows: np.ndarray | None = None  # which items of the data they are
 
 
-class Span(NamedTuple):
-    """Several steps' batches, still inside data that is on the device."""
+class Resident:
+    """All of a loader's data, on the device. Batches are gathered from it there."""
 
-    data: tuple
+    def __init__(self, data: tuple, count: int) -> None:
+        self.treedef: Any
+        self.leaves, self.treedef = jax.tree.flatten(data)
+        self._count, self._pickers = count, dict[int, programs.Program]()
+
+    def types(self, size: int) -> tuple:
+        """Stand-ins for a batch."""
+        types = map(programs.type_of, self.leaves)
+        return self.treedef.unflatten(x.update(shape=(size, *x.shape[1:])) for x in types)
+
+    def picker(self, size: int) -> programs.Program:
+        """`gather` for batches of one size. Asking for it starts its compilation."""
+        if size not in self._pickers:
+            order = jax.ShapeDtypeStruct((self._count,), np.int32, sharding=self.leaves[0].sharding)
+            self._pickers[size] = programs.program(
+                Identity.of("gather", size),
+                functools.partial(gather, size=size),
+                *(self.leaves, order, np.int32(0)),
+                options=tuning.quick(*self.leaves[0].devices()),
+            )
+        return self._pickers[size]
+
+
+class Span(NamedTuple):
+    """The batches of one step or of several, still inside data that is on the device."""
+
+    data: Resident
     order: jax.Array
     start: int
     count: int  # type: ignore[assignment]
@@ -59,19 +89,14 @@ class Span(NamedTuple):
     rows: np.ndarray
 
     def batch(self, index: int) -> Batch:
-        start = index * self.size
-        picked = _gather(self.data, self.order, np.int32(self.start + start), self.size)
-        return Batch(picked, self.rows[start : start + self.size])
+        start, data = index * self.size, self.data
+        picked = data.picker(self.size)(data.leaves, self.order, np.int32(self.start + start))
+        return Batch(data.treedef.unflatten(picked), self.rows[start : start + self.size])
 
 
-def gather(data: tuple, order: jax.Array, start: Any, size: int) -> tuple:
+def gather(data: list, order: jax.Array, start: Any, size: int) -> list:
     rows = jax.lax.dynamic_slice_in_dim(order, start, size, allow_negative_indices=False)
-    return jax.tree.map(
-        lambda x: x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), data
-    )
-
-
-_gather = jax.jit(gather, static_argnums=3)
+    return [x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False) for x in data]
 
 
 def is_arrays(data: Any) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from fluxlike.core.arrays import committed_devices, is_key, narrow
 from fluxlike.core.errors import InputTypeError
 from fluxlike.core.tree import is_array
-from fluxlike.data.batches import Batch, Span, arguments, is_arrays
+from fluxlike.data.batches import Batch, Resident, Span, arguments, is_arrays
 from fluxlike.data.loader import DataLoader, Epoch, parts_of
 from fluxlike.data.prefetch import prefetched
 from fluxlike.data.reader import Reader
@@ -23,7 +23,7 @@ from fluxlike.distributed.placement import Placement
 from fluxlike.onehot import OneHotArray
 
 _UPLOAD_BYTES = 1 << 30
-_SAMPLE_ROWS = 16
+_SAMPLE_ROWS, _SUMMED_ROWS = 16, 1 << 20
 
 
 def _is_plain_loader(data: Any) -> bool:
@@ -33,6 +33,15 @@ def _is_plain_loader(data: Any) -> bool:
         and type(data).__iter__ is DataLoader.__iter__
         and type(data).__len__ is DataLoader.__len__
     )
+
+
+def _readable(parts: Iterable[Any]) -> list[Any]:
+    arrays = (x.indices if isinstance(x, OneHotArray) else x for x in parts)
+    return [
+        x
+        for x in arrays
+        if is_array(x) and x.ndim and getattr(x, "is_fully_addressable", True) and not is_key(x)
+    ]
 
 
 class Feed:
@@ -47,7 +56,7 @@ class Feed:
                 "DataLoader(data, batchsize=...), or pass [(x, y)] for one full batch"
             )
         self._data, self._placement, self.reader = data, placement, reader
-        self._uploaded: tuple | None = None
+        self._uploaded: Resident | None = None
         self.one_shot = isinstance(data, Iterator)
         self.is_read = reader is not None and not _is_plain_loader(data)
         self.length: int | None = None
@@ -81,14 +90,19 @@ class Feed:
             return jax.tree.leaves([*data[:1], *data[-1:]])
         return [data.dataset] if hasattr(data, "dataset") else []
 
+    def checksum(self) -> int | None:
+        """A sum over all rows, whatever their order and batches. Data sets have none."""
+        is_list = isinstance(self._data, list | tuple)
+        arrays = _readable(jax.tree.leaves(self._data) if is_list else self.origins)
+        if not arrays or len(arrays[0]) > _SUMMED_ROWS:
+            return None
+        lines = (x[:, x.shape[1] // 2] if x.ndim > 2 and x.size else x for x in arrays)
+        words = (np.ascontiguousarray(narrow(np.asarray(jax.device_get(x)))) for x in lines)
+        return sum(int(x.view(f"u{min(x.itemsize, 4)}").sum(dtype=np.uint64)) for x in words)
+
     def digest(self) -> int | None:
         """A checksum of a few rows, to tell other data of the same size. Data sets have none."""
-        arrays = [x.indices if isinstance(x, OneHotArray) else x for x in self.origins]
-        arrays = [
-            x
-            for x in arrays
-            if is_array(x) and x.ndim and getattr(x, "is_fully_addressable", True) and not is_key(x)
-        ]
+        arrays = _readable(self.origins)
         rows = [np.asarray(jax.device_get(x[:: len(x) // _SAMPLE_ROWS + 1])) for x in arrays]
         return zlib.crc32(b"".join(narrow(row).tobytes() for row in rows)) if rows else None
 
@@ -100,7 +114,7 @@ class Feed:
         """Forget a copy of host data, which the user's code may have changed."""
         self._uploaded = None
 
-    def _on_device(self, loader: DataLoader) -> tuple | None:
+    def _on_device(self, loader: DataLoader) -> Resident | None:
         """The whole data as a loss's arguments on the device, if it is there or small enough."""
         parts, device = parts_of(loader.data).values(), self._placement.local
         plain = all(
@@ -123,17 +137,24 @@ class Feed:
         )
         bound = any(isinstance(x, jax.Array) and x.committed for x in away)
         if sum(x.nbytes for x in away) <= room and not bound and loader._device in (None, device):
-            self._uploaded = move(arguments(loader.data, copy=False), device)
+            whole = move(arguments(loader.data, copy=False), device)
+            self._uploaded = Resident(whole, loader._count)
         return self._uploaded
 
-    def first_batch_on_device(self) -> Batch | None:
-        """A full batch, if the data is on the device and has more, so that steps can be joined."""
+    def batch_on_device(self) -> tuple | None:
+        """Stand-ins for a full batch, if the data is on the device and has more to join with it."""
         data: Any = self._data
         if not _is_plain_loader(data) or len(data) < 2 or (whole := self._on_device(data)) is None:
             return None
-        rows = np.arange(data._count, dtype=np.int32)
-        order = jax.device_put(rows, self._placement.local)
-        return Span(whole, order, 0, 1, data.batchsize, rows).batch(0)
+        return whole.types(data.batchsize)
+
+    @property
+    def short_batch(self) -> int | None:
+        """The rows of a last batch that is like the others but for those."""
+        data: Any = self._data
+        if not _is_plain_loader(data) or data._transform or not data._partial or len(data) < 2:
+            return None
+        return data._count % data.batchsize or None
 
     def epoch(
         self,
@@ -190,14 +211,14 @@ class Feed:
 
 
 def _spans(
-    data: tuple,
+    data: Resident,
     epoch: Epoch,
     order: jax.Array,
     start: int,
     stop: int,
     size: int,
     most: int,
-) -> Iterator[Batch | Span]:
+) -> Iterator[Span]:
     def piece(index: int, count: int) -> Span:
         rows = epoch.order[index * size : (index + count) * size]
         return Span(data, order, index * size, count, len(rows) // count, rows)
@@ -205,10 +226,9 @@ def _spans(
     full = len(epoch.order) // size
     # One length for all spans means one compilation; this one leaves the fewest single steps.
     count = full // math.ceil(full / most) if full else 1
+    for index in {start, stop - 1} if start < stop else ():
+        data.picker(piece(index, 1).size)
     while start < stop:
-        if count > 1 and start + count <= min(stop, full):
-            yield piece(start, count)
-            start += count
-        else:
-            yield piece(start, 1).batch(0)
-            start += 1
+        joined = count if start + count <= min(stop, full) else 1
+        yield piece(start, joined)
+        start += joined

@@ -10,17 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.compiling import programs
+from fluxlike.compiling.functions import placed
+from fluxlike.compiling.identity import Identity
+from fluxlike.compiling.traced_loss import KEY, TracedLoss
 from fluxlike.core.arrays import device_clash
 from fluxlike.core.errors import InputError, InputTypeError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten
-from fluxlike.data.batches import Batch, is_arrays
+from fluxlike.data.batches import Span, is_arrays
 from fluxlike.data.feed import Feed
 from fluxlike.distributed.placement import Placement, without_mesh
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import with_data_as_arrays
-from fluxlike.metrics.report import UNEVEN, give_warnings, measure
+from fluxlike.metrics.measure import Result, measure
+from fluxlike.metrics.report import give_warnings
 from fluxlike.metrics.tally import Tally
+from fluxlike.runtime import tuning
 from fluxlike.runtime.seeding import checked_key, raw_key
 
 
@@ -28,52 +33,80 @@ def batch_key(key_data: Any, index: Any) -> jax.Array:
     return jax.random.fold_in(checked_key(key_data), index)
 
 
+class _Kind:
+    """A function's trace and its program, for one kind of batch and carry."""
+
+    def __init__(self, run: Callable[..., Result], arrays: list, data: tuple) -> None:
+        treedef: Any
+        leaves, treedef = jax.tree.flatten(data)
+        device = programs.devices_of([*arrays, *leaves])[0]
+        types = jax.tree.map(programs.type_of, (arrays, *data))
+        self.loss = loss = TracedLoss(run, types, device, training=False)
+
+        def flat(constants: list, arrays: list, leaves: list, key_data: Any, index: Any) -> tuple:
+            key_data = jax.random.key_data(batch_key(key_data, index))
+            carry, batch = treedef.unflatten(leaves)
+            found = loss(constants, arrays, carry, batch, key_data)
+            return (found.loss, found.report, found.good), jax.tree.leaves(found.carry)
+
+        self._constants = placed(loss.trace.constants, [*arrays, *leaves])
+        self._carry: Any = jax.tree.structure(loss.trace.shapes.carry)
+        self._program = programs.program(
+            Identity.of("evaluate", loss.identity),
+            flat,
+            *(self._constants, arrays, leaves, KEY, np.int32(0)),
+            options=tuning.quick(device),
+        )
+
+    def __call__(self, arrays: list, data: tuple, key_data: Any, index: int) -> tuple:
+        args = self._constants, arrays, jax.tree.leaves(data), key_data, np.int32(index)
+        results, carry = self._program(*args)
+        return results, self._carry.unflatten(carry)
+
+
 class Evaluator:
-    """The mean of a function of a model over batches, with the programs that it has traced."""
+    """The mean of a function of a model over batches, as the function was when first needed."""
 
     def __init__(self, f: Callable[..., Any], form: Form, carry: tuple = ()) -> None:
         self._f, self._form, self._carry = f, form, carry
-        self._programs: dict[tuple, Callable[..., Any]] = {}
+        self._kinds: dict[tuple, _Kind] = {}
 
-    def _measure(
-        self, arrays: list, key_data: Any, index: Any, carry: tuple, batch: tuple
-    ) -> tuple:
-        model, key = self._form.build(arrays), batch_key(key_data, index)
-        found = measure(self._f, model, carry, batch, key, training=False)
-        return (found.loss, found.report, found.good), found.carry
+    def _run(self, arrays: list, carry: tuple, batch: tuple, key: Any) -> Result:
+        model = self._form.build(arrays)
+        return measure(self._f, model, carry, batch, checked_key(key), training=False)[0]
+
+    def _kind(self, arrays: list, data: tuple) -> _Kind:
+        if (key := programs.kind_of(data)) not in self._kinds:
+            try:
+                self._kinds[key] = _Kind(self._run, arrays, data)
+            except ValueError as error:
+                clash = device_clash(error, model=arrays, batch=data[1])
+                raise clash or error from error.__cause__
+        return self._kinds[key]
 
     def __call__(
         self, arrays: list, feed: Feed, placement: Placement, key_data: Any
     ) -> tuple[float | None, dict]:
         """The mean loss, if there is one, and the metrics."""
-        tally, waiting, warned = Tally(), collections.deque[tuple](), {UNEVEN}
-        carry, has_loss = self._carry, False
+        tally, waiting, warned = Tally(), collections.deque[tuple](), set[str]()
+        carry, key_data = self._carry, jax.device_get(key_data)
 
         def settle() -> None:
-            nonlocal has_loss
-            args, rows, results = waiting.popleft()
-            loss, report, good = jax.device_get(results)
+            index, data, rows, functions, results = waiting.popleft()
+            loss, report, good = jax.tree.map(lambda x: x[None], jax.device_get(results))
             give_warnings(report.warnings, warned)
-            if good is not None and not good:
-                self._measure(*placement.readable(args))  # names the bad value
-            has_loss = loss is not None
-            tally.add(loss, report, None if rows is None else len(rows), taken=True)
+            if good is not None and not good:  # Python names the bad value
+                self._run(*placement.readable((arrays, *data, batch_key(key_data, index))))
+            tally.add(np.zeros(1) if loss is None else loss, report, rows, functions)
 
-        with contextlib.closing(feed.epoch(0, [0])) as batches:
-            for index, data in enumerate(batches):
-                assert isinstance(data, Batch)
-                if index == 1:
-                    warned.remove(UNEVEN)  # only now has the data been split
-                batch = placement.put_batch(data.arguments) if placement.chosen else data.arguments
-                args = arrays, key_data, np.int32(index), carry, batch
-                if (kind := programs.signature(args)) not in self._programs:
-                    self._programs[kind] = programs.compiled(self._measure, *args)
-                try:
-                    results, carry = self._programs[kind](*args)
-                except ValueError as error:
-                    clash = device_clash(error, model=arrays, batch=batch)
-                    raise clash or error from error.__cause__
-                waiting.append((args, data.rows, results))
+        with contextlib.closing(feed.epoch(0, [0])) as pieces:
+            for index, piece in enumerate(pieces):
+                batch, rows = piece.batch(0) if isinstance(piece, Span) else piece
+                data = carry, placement.put_batch(batch) if placement.chosen else batch
+                kind = self._kind(arrays, data)
+                results, carry = kind(arrays, data, key_data, index)
+                count = kind.loss.rows if rows is None else len(rows)
+                waiting.append((index, data, count, kind.loss.functions, results))
                 if len(waiting) > 2:
                     settle()
         if not waiting:
@@ -83,7 +116,7 @@ class Evaluator:
         while waiting:
             settle()
         metrics = tally.results()
-        return metrics.pop("loss") if has_loss else None, metrics
+        return None if kind.loss.trace.shapes.loss is None else metrics.pop("loss"), metrics
 
 
 def carried(state: Any) -> tuple:
@@ -105,9 +138,9 @@ def evaluate(
     """The mean of `f(model, *batch)` in test mode, as if all the data were one batch.
 
     Args:
-        f: Returns a number, `(number, {name: metric})` or `{name: metric}`. A built-in loss is
-            weighed by the items that it counted, and another number by the batch's. A metric may
-            also be `(total, count)`, or a `Collect`.
+        f: Returns a number, `(number, {name: metric})` or `{name: metric}`. Each built-in mean in
+            a number is weighed by the items that it counted, built-in sums add up, and the rest is
+            weighed by the batch's rows. A metric may also be `(total, count)`, or a `Collect`.
         model: A layer, or any structure of layers and arrays.
         data: A `DataLoader`, any iterable of batches, or a tuple of arrays for one batch. A batch
             that is a tuple or list is several arguments.

@@ -13,20 +13,23 @@ from fluxlike.editing.rewrite import rewrite
 from fluxlike.layers import BatchNorm, Chain, Conv, CrossCor, Dense, DepthwiseConv, identity
 
 _LINEAR = (Dense, Conv, CrossCor, DepthwiseConv)  # the last axis of their weight is the output's
+# Folded, the mean is taken off after the product is rounded, which loses a larger one's digits.
+_LARGEST_SHIFT = 64
 
 
 def folded(model: Any) -> Any:
     """A model with the same output when there is no mask.
 
-    A user's layer may run part of a chain, and a layer with arrays of its own may compute its
-    child's weight from them, so what is inside those stays as it is.
+    A user's layer or function may run part of a chain, and a layer with arrays of its own may
+    compute its child's weight from them, so what is inside those stays as it is.
     """
     return rewrite(model, _folded_chain, whole=_is_closed)
 
 
 def _is_closed(_: str, part: Any) -> bool:
-    is_layer = isinstance(part, Layer)
-    return is_layer and (not name_of(type(part)) or any(map(is_array, part._children)))
+    if not isinstance(part, Layer):
+        return not isinstance(part, tuple | list | dict)  # such as a partial, or a method
+    return not name_of(type(part)) or any(map(is_array, part._children))
 
 
 def _folded_chain(path: str, part: Any) -> Any:
@@ -50,15 +53,20 @@ def _folds(linear: Any, norm: Any) -> bool:
         and norm.running_mean is not None
         and norm.running_mean.shape == linear.weight.shape[-1:]  # which a stacked norm's is not
         and linear.weight.dtype == norm.running_mean.dtype == np.float32
+        and (abs(_wide(norm.running_mean) * _gain(norm)) < _LARGEST_SHIFT).all()
     )
 
 
-def _joined(linear: Any, norm: Any) -> Layer:
-    def wide(array: Any, default: float = 0) -> Any:
-        return default if array is None else np.asarray(jax.device_get(array), np.float64)
+def _wide(array: Any, default: float = 0) -> Any:
+    return default if array is None else np.asarray(jax.device_get(array), np.float64)
 
-    gain = wide(norm.weight, 1) / np.sqrt(wide(norm.running_var) + norm.eps)
-    weight = wide(linear.weight) * gain
-    bias = (wide(linear.bias) - wide(norm.running_mean)) * gain + wide(norm.bias)
+
+def _gain(norm: Any) -> np.ndarray:
+    return _wide(norm.weight, 1) / np.sqrt(_wide(norm.running_var) + norm.eps)
+
+
+def _joined(linear: Any, norm: Any) -> Layer:
+    weight = _wide(linear.weight) * _gain(norm)
+    bias = (_wide(linear.bias) - _wide(norm.running_mean)) * _gain(norm) + _wide(norm.bias)
     changes = {"weight": weight.astype(np.float32), "bias": bias.astype(np.float32)}
     return remake(linear, fields(linear) | changes | {"activation": norm.activation})

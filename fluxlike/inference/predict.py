@@ -9,14 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.compiling.programs import run_compiled
+from fluxlike.compiling import programs
+from fluxlike.compiling.functions import Shapes, for_model
+from fluxlike.compiling.signature import Signature
 from fluxlike.core.arrays import device_clash, is_inexact, is_traced
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
 from fluxlike.core.hidden import captured_layer
 from fluxlike.core.layer import Layer, scope_of
 from fluxlike.core.pass_state import under_transform
 from fluxlike.core.paths import Form, flatten
-from fluxlike.core.tree import split
+from fluxlike.core.tree import is_array, split
 from fluxlike.data.batches import arguments
 from fluxlike.data.loader import DataLoader
 from fluxlike.distributed.placement import Placement, without_mesh
@@ -24,7 +26,8 @@ from fluxlike.inference.evaluate import batch_key
 from fluxlike.inputs import checks, value_checks
 from fluxlike.inputs.convert import with_data_as_arrays
 from fluxlike.layers import Chain
-from fluxlike.metrics.report import batch_size, data_of, give_warnings
+from fluxlike.metrics.measure import batch_size, data_of
+from fluxlike.metrics.report import give_warnings
 from fluxlike.passes.run import checked_pass
 from fluxlike.runtime.seeding import raw_key
 
@@ -34,6 +37,7 @@ class _Forward:
     """A model's output in test mode, and the answers of its checks."""
 
     keywords: Form
+    is_built_in: bool  # whether the inputs too hold none of the user's code or objects
 
     def __call__(
         self, model: Layer, key_data: Any, index: Any, batch: tuple, options: list
@@ -47,14 +51,26 @@ class _Forward:
         return result, answers.all_good(), answers.warnings
 
 
-def _predict(model: Layer, key_data: Any, index: int, batch: tuple, keywords: dict) -> Any:
+def _is_plain(inputs: tuple) -> bool:
+    """Whether inputs hold only arrays and built-in settings."""
+    return Signature().add_setting(jax.tree.map(lambda x: None if is_array(x) else x, inputs))
+
+
+def _predict(
+    known: dict, model: Layer, key_data: Any, index: int, batch: tuple, keywords: dict
+) -> Any:
+    """One batch's output. `known` keeps the programs from batch to batch."""
     options, form = flatten(keywords, tie=False)
-    forward, args = _Forward(form), (model, key_data, np.int32(index), batch, options)
+    forward = _Forward(form, _is_plain((batch, keywords)))
+    args = model, key_data, np.int32(index), batch, options
     if under_transform() or scope_of(model):
         output, good, _ = forward(*args)
         return output if good is None else jax.tree.map(lambda y: _spoilt(y, good), output)
     try:
-        output, good, warnings = run_compiled(forward, *args, noted=(*batch, *options))
+        if (kind := programs.kind_of((batch, options))) not in known:
+            Shapes.of(model).note((batch, options))
+            known[kind] = for_model(forward, *args)
+        output, good, warnings = known[kind](*args)
     except ValueError as error:
         raise device_clash(error, model=model, input=batch) or error from error.__cause__
     give_warnings(jax.device_get(warnings) if warnings else {}, set())
@@ -126,11 +142,11 @@ def predict(
     place = placement_of(layer)
     with without_mesh():
         key_data, keywords = raw_key(key), with_data_as_arrays(keywords)
-        layer = place.inward(layer) if place else layer
+        layer, known = place.inward(layer) if place else layer, dict[tuple, Any]()
 
         def run(index: int, batch: tuple, keywords: dict) -> Any:
             batch = place.put_batch(batch) if place and place.mesh else batch
-            return _predict(layer, key_data, index, batch, keywords)
+            return _predict(known, layer, key_data, index, batch, keywords)
 
         inputs = x if isinstance(x, tuple) else (x,)
         if batchsize is None and not isinstance(x, DataLoader):

@@ -11,8 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlike.compiling import programs
+from fluxlike.compiling.functions import placed, repeatable
+from fluxlike.compiling.identity import Identity
+from fluxlike.compiling.trace import Trace
 from fluxlike.core.arrays import committed_devices, is_key, narrow
-from fluxlike.core.errors import InputTypeError, public
+from fluxlike.core.errors import InputError, InputTypeError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.names import name_of
 from fluxlike.core.pass_state import open_passes
@@ -23,9 +27,8 @@ from fluxlike.inference.fold_norms import folded
 from fluxlike.inference.predict import as_layer, predict
 from fluxlike.inputs.convert import with_data_as_arrays
 from fluxlike.passes.run import checked_pass
-from fluxlike.runtime import transfer
+from fluxlike.runtime import transfer, tuning
 from fluxlike.runtime.seeding import checked_key, raw_key
-from fluxlike.runtime.tuning import serving_options
 
 _CONSTANT_BYTES = 128 << 20  # every program holds its own copy of constants, and compiles them
 _MOST_PROGRAMS = 32
@@ -49,33 +52,51 @@ class _CompiledRequest:
 
     def __init__(self, model: Layer, device: jax.Device, request: Form, inputs: list) -> None:
         _refuse_changeable(request.build(inputs))
-        self._model, self._request = model, request
-        arrays, form = flatten(model)
-        self._is_constant = sum(array.nbytes for array in arrays) <= _CONSTANT_BYTES
-        if self._is_constant and request.build(inputs)[1].get("mask") is None:
-            jax.eval_shape(self._forward, model, _UNUSED_KEY, inputs)  # for the norms' errors
-            arrays, form = flatten(folded(model))
-        self._weights = [] if self._is_constant else arrays
-        constants = [x if is_key(x) else jax.device_get(x) for x in arrays if self._is_constant]
+        self._model, self._request, self._device = model, request, device
+        place = jax.sharding.make_single_device_sharding(device)
+        self._types = [programs.type_of(x, place) for x in inputs]
+        self._trace = trace = repeatable(lambda: self._traced(model))
+        arrays = jax.tree.leaves(model)
+        is_constant = sum(x.nbytes for x in arrays) <= _CONSTANT_BYTES
+        if is_constant and request.build(inputs)[1].get("mask") is None:
+            arrays = jax.tree.leaves(simpler := folded(model))
+            trace = trace if len(arrays) == len(jax.tree.leaves(model)) else self._traced(simpler)
+        constants = [x if is_key(x) else jax.device_get(x) for x in arrays if is_constant]
+        self._weights = (
+            placed(trace.constants, arrays or self._types),
+            [] if is_constant else arrays,
+        )
 
-        def forward(weights: list, key_data: Any, inputs: list) -> tuple:
-            model = form.build(weights or map(jnp.asarray, constants))
-            return self._forward(model, key_data, inputs)
+        def forward(weights: tuple, key_data: Any, inputs: list) -> tuple:
+            own = weights[1] or [*map(jnp.asarray, constants)]
+            return trace.evaluate(weights[0], own, key_data, inputs)
 
         def compiled(**options: Any) -> Callable[..., tuple]:
-            run = jax.jit(forward, **options)
+            identity = None if is_constant else Identity.of("serve", trace.identity, trace.outputs)
+            args = self._weights, _UNUSED_KEY, self._types
+            run = programs.program(identity, forward, *args, **options).ready()
             jax.block_until_ready(run(self._weights, _UNUSED_KEY, inputs))
             return run
 
-        jaxpr = jax.jit(forward).trace(self._weights, _UNUSED_KEY, inputs).jaxpr
-        options = serving_options(device, jaxpr, sum(array.size for array in arrays))
+        options = tuning.serving(device, trace.jaxpr, sum(x.size for x in arrays))
         try:
-            place = transfer.result_place(device)
-            self._run = compiled(out_shardings=place, compiler_options=options or None)
+            self._run = compiled(out_shardings=transfer.result_place(device), options=options)
         except jax.errors.JaxRuntimeError:
-            # XLA refuses those settings for this program. Or it came from the compilation cache,
-            # with a kernel of cuDNN's whose very first run cannot be inside a CUDA graph.
-            self._run = compiled(out_shardings=jax.sharding.make_single_device_sharding(device))
+            # XLA refuses those settings for this program. Or it came from a cache, with a kernel of
+            # cuDNN's whose very first run cannot be inside a CUDA graph.
+            self._run = compiled(out_shardings=place)
+
+    def _traced(self, model: Layer) -> Trace:
+        return Trace(self._forward, model, _UNUSED_KEY, self._types, device=self._device)
+
+    def check_current(self) -> None:
+        """Refuse to go on if the Python would now give this request another answer."""
+        if not self._traced(self._model).equals(self._trace):
+            raise InputError(
+                "the model's code, or a value that it reads from outside, has changed since this "
+                "Predictor first ran, and it would answer a new shape otherwise than the earlier "
+                "ones. Make a new Predictor"
+            )
 
     def _forward(self, model: Layer, key_data: Any, inputs: list) -> tuple:
         args, keywords = self._request.build(inputs)
@@ -106,7 +127,8 @@ class Predictor:
     The first call with each shape compiles, and the latest 32 programs are kept. Weights of up to
     128 MiB in all become constants, and a float32 `BatchNorm` that follows a `Dense` or a
     convolution in a `Chain` of built-in layers is folded into it. So results equal the model's up
-    to rounding. Your own layers run only while they are compiled. Checks on values still raise,
+    to rounding. Your own layers run only while they are compiled: if their code or what it reads
+    changes, earlier shapes keep their answers and a new one raises. Checks on values still raise,
     and several threads may call it at once.
 
     Args:
@@ -164,6 +186,8 @@ class Predictor:
     def _compile(self, kind: tuple, inputs: list) -> _CompiledRequest:
         with self._lock:
             if kind not in self._programs:
+                for earlier in list(self._programs.values())[-1:]:
+                    earlier.check_current()
                 self._programs[kind] = _CompiledRequest(self._model, self._device, kind[0], inputs)
             if len(self._programs) > _MOST_PROGRAMS:
                 del self._programs[next(iter(self._programs))]

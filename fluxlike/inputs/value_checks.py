@@ -12,6 +12,7 @@ from jax.experimental import checkify
 
 from fluxlike.core.arrays import is_traced
 from fluxlike.core.errors import BadValue, InputTypeError, warn
+from fluxlike.core.names import VALUE_CHECK
 from fluxlike.core.pass_state import Log, Pass, Topic, open_passes
 
 # In a pass's log: a check ran under a JAX transform that no `Crossing` carries values out of.
@@ -123,4 +124,8 @@ def in_range(indices: Any, count: int, what: str, mask: Any = None) -> jax.Array
 
 def nan_unless(result: jax.Array, good: jax.Array | None) -> jax.Array:
     """Turn a result and its gradient to NaN if a traced check failed."""
-    return result if good is None else result * jnp.where(good, 1, jnp.nan).astype(result.dtype)
+    if good is None:
+        return result
+    with jax.named_scope(VALUE_CHECK):
+        factor = jnp.where(good, 1, jnp.nan).astype(result.dtype)
+    return result * factor

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.compiling.plain_calls import compiled
-from fluxlike.core.arrays import is_fixed, is_traced
+from fluxlike.core.arrays import is_fixed
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.names import named
@@ -264,10 +264,10 @@ class MultiHeadAttention(Layer):
         (q, k, v), _ = self._heads(x, x, x, None)
         if q.shape[0] != batch:
             raise ShapeError(f"the cache is for a batch of {batch}, got {q.shape[0]}")
-        if count > room or (not is_traced(end) and jax.device_get(end) > room):
-            raise InputError(
-                f"the cache is full: it has room for {room} positions; make a longer one"
-            )
+        full = f"the cache is full: it has room for {room} positions; make a longer one"
+        if count > room:
+            raise InputError(full)
+        fits = value_checks.require(lambda x: x <= room, end, lambda *_: full)
         everywhere = checked_positions(positions, batch, room)
         here = slots[None] if positions is None else jnp.take(everywhere, slots, 1, mode="clip")
         k = jax.lax.dynamic_update_slice_in_dim(cache.keys, self._rotated(k, here), cache.length, 1)
@@ -278,7 +278,7 @@ class MultiHeadAttention(Layer):
         if self._window is not None:
             seen &= within(self._window, here, everywhere)
         y = self._attend(self._rotated(q, here), k, v, seen, False, bias)
-        return value_checks.nan_unless(y, end <= room), KVCache(k, v, end)
+        return value_checks.nan_unless(y, fits), KVCache(k, v, end)
 
     def _input_type(self) -> Any:
         return next(x for x in jax.tree.leaves(self.q_proj) if x.ndim == 2).dtype

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlike.compiling.loops import Loop
 from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.display import header
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public
@@ -25,7 +26,6 @@ from fluxlike.layers.routing import Caller, takes
 from fluxlike.layers.weight_norms import SpectralNorm, WeightNorm
 from fluxlike.onehot import OneHotArray
 from fluxlike.passes.crossing import Crossing
-from fluxlike.passes.transforms import Loop
 
 
 def _sequence(x: Any, mask: Any) -> tuple[Any, Any, int]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlike.compiling.loops import Loop, is_compiling
 from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.arrays import is_fixed, is_inexact, is_traced
 from fluxlike.core.display import header
@@ -20,7 +21,7 @@ from fluxlike.inputs.convert import with_data_as_arrays
 from fluxlike.inputs.origins import MEMBERS, Origins, note_origin
 from fluxlike.layers.routing import Caller
 from fluxlike.passes.stacked_rows import member
-from fluxlike.passes.transforms import Loop, checkpointed, is_compiling, vmap
+from fluxlike.passes.transforms import checkpointed, vmap
 
 
 def _stacked(members: tuple) -> Any:

@@ -8,44 +8,63 @@ import jax
 import numpy as np
 
 from fluxlike.core.arrays import is_half
-from fluxlike.metrics.report import Report
+from fluxlike.metrics.report import Report, Term
+
+Functions = Mapping[str, Callable[..., Any]]
+
+
+def _columns(terms: list[Term], losses: np.ndarray, rows: int) -> np.ndarray:
+    """A line for each batch: its rows, its sums, and then a total and a count for each mean."""
+    sums, means = np.zeros(len(losses)), []
+    for term in terms:
+        values = np.asarray(losses if term.value is None else term.value, np.float64)
+        if term.kind == "sum":
+            sums += values.reshape(len(losses), -1).sum(1)
+            continue
+        counts = np.broadcast_to(term.items(rows), values.shape).astype(np.float64)
+        totals = values if term.kind == "ratio" else values * counts
+        means.append(np.stack([totals, counts], -1).reshape(len(losses), -1))
+    return np.column_stack([np.full(len(losses), rows), sums, *means])
+
+
+def _value(lines: list[list[float]]) -> float:
+    """A number from its lines of totals. It has several if its terms differed between batches."""
+    rows = sum(line[0] for line in lines)
+    if not rows or all(line[3::2] and not any(line[3::2]) for line in lines):
+        return math.nan  # nothing was counted
+    return sum(
+        sums + own / rows * sum(a / b for a, b in zip(pairs[::2], pairs[1::2], strict=True) if b)
+        for own, sums, *pairs in lines
+    )
 
 
 class Tally:
-    """Totals and counts of the loss and metrics, in float64, and collected rows, on the host."""
+    """The totals and counts of the loss and metrics, in float64, and the collected rows."""
 
     def __init__(self, sums: Mapping[str, list] | None = None, rows: Any = None) -> None:
-        self.sums = {name: list(pair) for name, pair in (sums or {}).items()}
+        self.sums: dict[str, list[list[float]]] = {k: list(x) for k, x in (sums or {}).items()}
         self.rows: dict[str, list] = {name: list(parts) for name, parts in (rows or {}).items()}
         self._functions: dict[str, Callable[..., Any]] = {}
 
-    def add(self, losses: Any, report: Report, items: int | None, *, taken: Any = None) -> None:
-        """Count one batch, or a stack of them, of `items` each if the loader says so.
-
-        By default a NaN loss says that its step was not `taken`.
-        """
-        taken = ~np.isnan(losses) if taken is None else np.array(taken)
-        pairs: dict[str, Any] = report.metrics
-        if losses is not None:
-            count = np.broadcast_to(report.weight(), np.shape(losses)).astype(np.float64)
-            pairs = {"loss": np.stack([losses * abs(count), count], -1), **pairs}
-        for name, pair in pairs.items():
-            rows = np.asarray(pair, np.float64)[taken]
-            by_row = rows[:, 1] < 0
-            rows[by_row] *= items / -rows[by_row, 1:] if items else 1
-            rows[by_row, 1] *= -1
-            # Rows are added in order, so that grouping never changes a sum.
-            self.sums[name] = np.vstack([self.sums.get(name, [0, 0]), rows]).cumsum(0)[-1].tolist()
-        for name, collect in report.collected.items():
-            arrays = [x.astype(np.float32) if is_half(x) else x for x in collect.arrays]
-            batches = zip(*(np.asarray(x)[taken] for x in arrays), strict=True)
-            self.rows.setdefault(name, []).extend(batches)
-            self._functions[name] = collect.f
+    def add(
+        self, losses: np.ndarray, report: Report, rows: int, functions: Functions, taken: Any = ...
+    ) -> None:
+        """Count those of a stack of batches, of that many rows each, that were `taken`."""
+        for name in sorted(report.terms, key=lambda name: name != "loss"):
+            with np.errstate(invalid="ignore"):
+                new = _columns(report.terms[name], losses, rows)[taken]
+                lines = {len(line): line for line in self.sums.get(name, [])}
+                old = lines.get(new.shape[1], np.zeros(new.shape[1]))
+                # Batches are added in order, so that grouping never changes a sum.
+                lines[new.shape[1]] = np.vstack([old, new]).cumsum(0)[-1].tolist()
+            self.sums[name] = list(lines.values())
+        for name, collected in report.collected.items():
+            arrays = [x.astype(np.float32) if is_half(x) else x for x in collected]
+            self.rows.setdefault(name, []).extend(zip(*(x[taken] for x in arrays), strict=True))
+        self._functions |= functions
 
     def means(self) -> dict[str, float]:
-        return {
-            name: total / count if count else math.nan for name, (total, count) in self.sums.items()
-        }
+        return {name: _value(lines) for name, lines in self.sums.items()}
 
     def results(self) -> dict[str, float]:
         """The means, and the metrics over all the collected rows."""

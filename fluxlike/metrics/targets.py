@@ -29,7 +29,7 @@ class Items(NamedTuple):
     good: jax.Array | None = None  # whether a traced target passed its checks
 
     def total(self, losses: jax.Array, agg: Agg) -> jax.Array:
-        """The losses joined by `agg`. The pass is told how many items a mean was over."""
+        """The losses joined by `agg`. A mean or a sum is marked as one in a trace."""
         losses = value_checks.nan_unless(losses, self.good)
         if agg is None:
             return masks.zeroed(losses, self.mask)
@@ -37,11 +37,8 @@ class Items(NamedTuple):
         if not losses.size and agg is jnp.mean:
             raise ShapeError(f"there are no items to take the mean of: shape {losses.shape}")
         result = agg(losses) if self.mask is None else masked(agg, losses, self.mask)
-        if agg in (jnp.mean, np.mean):
-            kept = None if self.mask is None else jnp.broadcast_to(self.mask, losses.shape).sum()
-            counts.note(counts.Mean(result, losses.size, kept))
-        elif agg in (jnp.sum, np.sum):
-            counts.note(counts.Mean(result, None, None))
+        if agg in (jnp.mean, np.mean, jnp.sum, np.sum):
+            return counts.marked(result, losses, self.mask, is_sum=agg in (jnp.sum, np.sum))
         return result
 
     def eps(self, eps: float | None) -> float:

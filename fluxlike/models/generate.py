@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.compiling.programs import run_compiled
+from fluxlike.compiling.functions import for_model
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.pass_state import under_transform
@@ -276,7 +276,8 @@ def generate(
     loop = _Loop(start, samples, top_k if samples else None, samples and share < 1, decoding)
     with without_mesh():
         model = place.inward(model) if place else model
-        result = jax.device_get(run_compiled(loop, model, job, options=decoding.options))
+        run = for_model(loop, model, job, options=tuning.Compiler(decoding.options))
+        result = jax.device_get(run(model, job))
         if (result[:, 0] < 0).any():
             for row in rows:
                 model.decode(row[None], model.cache(1, len(row)))  # names a token out of range

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.compiling.plain_calls import compiled
+from fluxlike.compiling.plain_calls import call_function, compiled
 from fluxlike.core.errors import InputTypeError, ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.core.walk import layers_in
@@ -160,13 +160,17 @@ class LanguageModel(Layer):
         return self._logits(x[:, -1:] if checks.flag("last", last) else x), longer
 
     def _logits(self, x: jax.Array) -> jax.Array:
-        x, table = self.norm(x), self.tokens.weight
+        x = self.norm(x)
         if self.output is not None:
             return self.output(x)
-        if x.shape[1] == 1:  # padding the table would take longer than the product
-            return matmul(x, table.T)
-        # Matrix units are fastest on widths that 128 divides, and 50,257 is odd.
-        return matmul(x, jnp.pad(table, ((0, -len(table) % 128), (0, 0))).T)[..., : len(table)]
+        return call_function(_tied_logits, x, self.tokens.weight)
+
+
+def _tied_logits(x: jax.Array, table: jax.Array) -> jax.Array:
+    if x.shape[1] == 1:  # padding the table would take longer than the product
+        return matmul(x, table.T)
+    # Matrix units are fastest on widths that 128 divides, and 50,257 is odd.
+    return matmul(x, jnp.pad(table, ((0, -len(table) % 128), (0, 0))).T)[..., : len(table)]
 
 
 def unwrapped(model: Any) -> Any:

@@ -64,6 +64,17 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         publish(folder / "draft", target)
 
 
+def append(path: Path, content: bytes) -> None:
+    """Add all of this to a file's end, or nothing."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as file:
+            file.write(content)
+    except OSError:
+        os.truncate(path, size)
+        raise
+
+
 def write_tensors(draft: Path, tensors: dict[str, Any], metadata: dict[str, str]) -> None:
     """Write a safetensors file among the drafts."""
     try:

@@ -15,43 +15,73 @@ from fluxlike.core.arrays import is_key
 Options = tuple[tuple[str, Any], ...]
 
 
+SECONDS_WORTH_KEEPING = 0.02  # a program that compiles sooner is not written to the disk
+
+
+class Compiler(NamedTuple):
+    """The options for compiling one program."""
+
+    options: Options = ()
+    block_bytes: int = 0  # the least size of the blocks of its scratch memory, if it has blocks
+
+    def chosen(self, jaxpr: Any) -> Options:
+        """XLA complains of each array that exceeds a block, so the blocks fit the program."""
+        needed = self.block_bytes and largest_bytes(jaxpr)
+        size = self.block_bytes if needed <= self.block_bytes else 2 * needed
+        blocks = (("xla_multiheap_size_constraint_per_heap", size),)
+        return self.options + blocks * (0 < size < 1 << 31)
+
+
 class Tuning(NamedTuple):
     """A platform's choices for a trainer's programs."""
 
+    compiler: Compiler = Compiler()
     packed_size: int = 0  # arrays up to this many values share one buffer of their type
     steps_a_dispatch: int = 1
     unroll: int = 1
-    steps_to_repay: int = 0  # a shorter run would not repay the compilation of a loop
-    options: Options = ()  # for the compiler
     loop_options: Options = ()  # in addition, for many steps a dispatch
-    block_bytes: int = 0  # of scratch memory; XLA complains of each array that exceeds it
-
-    def compiler_options(self, *, loop: bool = False) -> dict[str, Any]:
-        blocks = (("xla_multiheap_size_constraint_per_heap", self.block_bytes),)
-        limited = 0 < self.block_bytes < 1 << 31
-        return known_options(self.options + blocks * limited + self.loop_options * loop)
 
 
+# These leave matrix products to cuBLAS, and time only cuDNN's choices. Timing none at all makes
+# some convolutions twenty times slower.
+_QUICK = Compiler(
+    (
+        ("xla_gpu_enable_triton_gemm", False),
+        ("xla_gpu_experimental_enable_fusion_autotuner", False),
+        ("xla_gpu_autotune_level", 1),
+    )
+)
 # On a GPU each buffer of a call costs microseconds, and so does each call. On the CPU packing is
 # slower, a convolution's gradient inside a loop is many times slower, and one program for every
 # step is what makes a resumed run equal bit for bit.
 _CONCURRENT = (("xla_gpu_command_buffer_scheduling_mode", "CONCURRENT"),)
-GPU = Tuning(1 << 18, 256, 4, 1000, (), _CONCURRENT)
+LONG = Tuning(Compiler(), 1 << 18, 256, 4, _CONCURRENT)
 # XLA's own matrix kernels are twice as fast as cuBLAS on small float32 products, and slower on
 # the large half-precision ones.
-_HALF_OPTIONS = (("xla_gpu_enable_triton_gemm", False),)
+_HALF = Compiler((("xla_gpu_enable_triton_gemm", False),))
 # One large block of scratch memory would be mapped afresh, page by page, in every step. The C
 # allocator keeps and reuses smaller ones.
-CPU = Tuning(block_bytes=16 << 20)
-_LIGHT_VALUES = 500_000_000
-_LIGHT_OPERATIONS = 4000
+_CPU = Tuning(Compiler(block_bytes=16 << 20))
+
+# What `LONG` takes to compile, and what it saves: on each step, on each operation of the loss that
+# runs, and on each value that those make.
+SECONDS_TO_REPAY, _SAVED_A_STEP, _SAVED_AN_OPERATION, _SAVED_A_VALUE = 10, 1e-4, 4e-7, 1e-13
+_LIGHT_VALUES, _LIGHT_OPERATIONS = 100_000_000, 1000  # of a loss
 
 
-def tuning_for(devices: Sequence[jax.Device], half: bool) -> Tuning:
+def quick(device: jax.Device) -> Compiler:
+    """For a program that may run only a few times."""
+    return _QUICK if device.platform == "gpu" else Compiler()
+
+
+def tuning_for(devices: Sequence[jax.Device], *, half: bool, long: bool) -> Tuning:
+    """For a short run, or for a `long` one, which repays a slower compilation."""
     if devices[0].platform != "gpu":
-        return CPU
-    tuning = GPU._replace(options=GPU.options + _HALF_OPTIONS) if half else GPU
-    return tuning if len(devices) == 1 else Tuning(options=tuning.options)
+        return _CPU if devices[0].platform == "cpu" else Tuning()
+    if not long:
+        return Tuning(_QUICK)
+    compiler = _HALF if half else LONG.compiler
+    return LONG._replace(compiler=compiler) if len(devices) == 1 else Tuning(compiler)
 
 
 class Decoding(NamedTuple):
@@ -83,12 +113,12 @@ _ONE_CORE = (("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),)
 _FEW_VALUES = 500_000
 
 
-def serving_options(device: jax.Device, jaxpr: Any, weights: int) -> dict[str, Any]:
+def serving(device: jax.Device, jaxpr: Any, weights: int) -> Compiler:
     """The compiler's options for a `Predictor` that has that many weights."""
     if device.platform == "gpu":
-        return known_options(_ONE_GRAPH)
-    is_small = device.platform == "cpu" and weights + _work(jaxpr)[0] < _FEW_VALUES
-    return known_options(_ONE_CORE) if is_small else {}
+        return Compiler(_ONE_GRAPH)
+    is_small = device.platform == "cpu" and weights + work(jaxpr).values < _FEW_VALUES
+    return Compiler(_ONE_CORE if is_small else ())
 
 
 @functools.cache
@@ -105,16 +135,34 @@ def known_options(options: Options) -> dict[str, Any]:
     return {name: value for name, value in options if accepted(name, value)}
 
 
-def _work(jaxpr: Any) -> tuple[int, int]:
-    """The number of values that a program makes, and of operations that it compiles."""
-    values = operations = 0
+class Work(NamedTuple):
+    """The size of a program: the values that it makes, and the operations it runs and holds."""
+
+    values: int = 0
+    runs: int = 0
+    operations: int = 0
+
+    @property
+    def is_light(self) -> bool:
+        """Whether a step with this loss is so quick that dispatching it is a part of its time."""
+        return self.values < _LIGHT_VALUES and self.operations < _LIGHT_OPERATIONS
+
+    @property
+    def steps_to_repay(self) -> int:
+        """From how many steps with this loss a run is long."""
+        saved = _SAVED_A_STEP + _SAVED_AN_OPERATION * self.runs + _SAVED_A_VALUE * self.values
+        return math.ceil(SECONDS_TO_REPAY / saved)
+
+
+def work(jaxpr: Any) -> Work:
+    values = runs = operations = 0
     for equation in jaxpr.eqns:
-        inner = [_work(sub) for sub in jaxprs_in_params(equation.params)]
-        own = sum(math.prod(getattr(var.aval, "shape", ())) for var in equation.outvars), 1
-        made, count = max(inner, default=own)
-        values += made * equation.params.get("length", 1)
-        operations += count
-    return values, operations
+        own = Work(sum(math.prod(getattr(x.aval, "shape", ())) for x in equation.outvars), 1, 1)
+        inner = max(map(work, jaxprs_in_params(equation.params)), default=own)
+        turns = equation.params.get("length", 1)
+        values, runs = values + inner.values * turns, runs + inner.runs * turns
+        operations += inner.operations
+    return Work(values, runs, operations)
 
 
 def largest_bytes(jaxpr: Any) -> int:
@@ -127,44 +175,38 @@ def largest_bytes(jaxpr: Any) -> int:
     return max(sizes)
 
 
-def is_light(jaxpr: Any) -> bool:
-    """Whether a step is so quick that dispatching it is a real part of its time."""
-    values, operations = _work(jaxpr)
-    return values < _LIGHT_VALUES and operations < _LIGHT_OPERATIONS
-
-
 class Packing:
     """A layout of a pytree in few buffers."""
 
     def __init__(self, tree: Any, packed_size: int) -> None:
-        self._treedef: Any
-        leaves, self._treedef = jax.tree.flatten(tree)
+        self.treedef: Any
+        leaves, self.treedef = jax.tree.flatten(tree)
         self._shapes = [leaf.shape for leaf in leaves]
         groups: dict[Any, list[int]] = {}
         for index, leaf in enumerate(leaves):
             small = 0 < leaf.size <= packed_size and not is_key(leaf)
             groups.setdefault(str(leaf.dtype) if small else index, []).append(index)
         # Sizes with the most factors of two come first, which keeps every start aligned.
-        self._groups = [
+        self.groups = [  # for each buffer, the leaves that it holds
             sorted(group, key=lambda i: -math.gcd(leaves[i].size, 1 << 62))
             for group in groups.values()
         ]
 
     def pack(self, tree: Any) -> list[jax.Array]:
-        leaves = self._treedef.flatten_up_to(tree)
+        leaves = self.treedef.flatten_up_to(tree)
         return [
             jnp.concatenate([leaves[i].ravel() for i in group])
             if len(group) > 1
             else leaves[group[0]]
-            for group in self._groups
+            for group in self.groups
         ]
 
     def unpack(self, buffers: Sequence[jax.Array]) -> Any:
         leaves = {}
-        for group, buffer in zip(self._groups, buffers, strict=True):
+        for group, buffer in zip(self.groups, buffers, strict=True):
             ends = list(itertools.accumulate(math.prod(self._shapes[i]) for i in group))
             for index, start, end in zip(group, [0, *ends], ends, strict=False):
                 leaves[index] = (
                     buffer[start:end].reshape(self._shapes[index]) if len(group) > 1 else buffer
                 )
-        return self._treedef.unflatten(leaves[index] for index in range(len(leaves)))
+        return self.treedef.unflatten(leaves[index] for index in range(len(leaves)))

@@ -60,7 +60,7 @@ class _Monitor:
 class EarlyStopping(_Monitor):
     """A callback that stops `fit` when a metric no longer improves.
 
-    It starts afresh with another loss, data of another size, or a model assigned between fits.
+    It starts afresh with another loss, other data, or a model assigned between fits.
 
     Args:
         patience: It stops after this many entries in a row with no improvement. There is an entry
@@ -96,7 +96,14 @@ class EarlyStopping(_Monitor):
         Returns:
             Whether to stop.
         """
-        name = self._name(history)
+        return self._is_over(trainer, self._name(history))
+
+    def _had_stopped(self, trainer: Trainer) -> bool:
+        with contextlib.suppress(InputError):  # it has nothing to judge yet
+            return self._is_over(trainer, self._name(trainer.history))
+        return False
+
+    def _is_over(self, trainer: Trainer, name: str) -> bool:
         values = trainer.history[name]
         best, after = self._best(values, trainer.since(name, this_model=True), len(values) - 1)
         improved = self._sign * values[-1] < best - self._min_delta
@@ -121,10 +128,12 @@ class SaveBest(_Monitor):
         self, path: str | os.PathLike[str], *, monitor: str | None = None, mode: Mode = None
     ) -> None:
         super().__init__(monitor, mode)
-        self._path = os.fspath(path)
+        self._path, self._has_failed = os.fspath(path), False
 
     def __call__(self, trainer: Trainer, history: History) -> bool:
         """Save if the newest entry is the best, or if there is no file yet. `fit` calls this.
+
+        A failure to write is only a warning, and the next entry that beats the file is saved.
 
         Args:
             trainer: The trainer that is running.
@@ -150,16 +159,18 @@ class SaveBest(_Monitor):
         name = self._name(history)
         values, start = trainer.history.get(name, []), trainer.since(name)
         earlier = len(values) - 1 if in_history else len(values)
-        best, _ = self._best(values, start, earlier)
+        best = math.inf if self._has_failed else self._best(values, start, earlier)[0]
         note = f"best {name} in {self._path}"
         noted_start, noted = trainer.notes.get(note, (None, math.inf))
         cost = self._sign * float(history[name][-1])
         is_best = cost < min(best, noted if noted_start == start else math.inf)
         # A run that gains this callback late has no file yet, whatever its earlier epochs reached.
         if is_best or not trainer.once(lambda: os.path.exists(self._path)):
-            trainer.save(self._path, model_only=True)
-        if is_best:
-            trainer.notes[note] = start, cost
+            failed_before, self._has_failed = self._has_failed, True
+            with survivable(self._path):
+                trainer.save(self._path, model_only=True)
+                self._has_failed = failed_before
+                trainer.notes.update({note: (start, cost)} if is_best else {})
 
 
 @contextlib.contextmanager

@@ -28,9 +28,12 @@ class Cursor:
 
     def compare_anew(self, feed: Feed, history: History, *, validation: bool) -> None:
         """Note it if values from now on are measured on other data than the earlier ones."""
-        side, items = "validation" if validation else "training", feed.items
-        if self.items.setdefault(side, items) != items:
-            self.items[side] = items
+        side = "validation" if validation else "training"
+        now = {side: feed.items}
+        if validation and (checksum := feed.checksum()) is not None:
+            now["checksum"] = checksum
+        before, self.items = self.items, self.items | now
+        if any(before.get(name, value) != value for name, value in now.items()):
             for name, values in history.items():
                 if name.startswith("val_") == validation:
                     self.since_data[name] = len(values)
@@ -59,3 +62,6 @@ class FitState:
     stop_asked: bool = False
     stopped: bool = False
     carry_assigned: bool = False
+    restored: bool = False  # and no `fit` has run since
+    lengths: dict[str, int] = dataclasses.field(default_factory=dict)  # before the newest entry
+    counts_steps: bool = False  # whether that entry's "step" is the number of steps

@@ -13,7 +13,7 @@ from fluxlike.core.arrays import is_inexact, is_traced
 from fluxlike.core.display import header
 from fluxlike.core.errors import BadValue, TrainingError
 from fluxlike.core.pass_state import Scope
-from fluxlike.core.paths import arrays_by_path
+from fluxlike.core.paths import arrays_by_path, substitute
 from fluxlike.core.tree import join
 from fluxlike.passes.run import watching
 from fluxlike.training.objective import Objective, part_of
@@ -38,11 +38,10 @@ def _flaws(tree: Any) -> Iterator[tuple[str, float, tuple[int, ...]]]:
             yield path, values[where].item(), where
 
 
-def _replay(
-    objective: Objective, arrays: Sequence[Any], batch: tuple, key: jax.Array
-) -> str | None:
-    """The cause, if it lies in these rows. A wrong value in them raises `BadValue`."""
+def _replay(objective: Objective, arrays: Sequence[Any], data: tuple, key: jax.Array) -> str | None:
+    """The cause, if it lies in this carry and batch. A wrong value in them raises `BadValue`."""
     broken: list[str] = []
+    inputs: tuple = (*data, key)
 
     def watch(scope: Scope, member: str, layer: Any, output: Any) -> None:
         path = join(scope.path, member)
@@ -54,16 +53,17 @@ def _replay(
         with watching(model, watch):
             return objective.loss(model, *batch)
 
-    loss, _, buffers, carry, _ = dataclasses.replace(objective, loss=watched).run(
-        arrays, batch, key
-    )
+    def at(params: list) -> Any:
+        return objective.run(substitute(arrays, objective.view.indices, params), *inputs).loss
+
+    result = dataclasses.replace(objective, loss=watched).run(arrays, *inputs)
     paths = objective.form.paths
-    if np.isfinite(loss := jax.device_get(loss)):
-        for index, value, _ in _flaws(buffers):
+    if np.isfinite(loss := jax.device_get(result.loss)):
+        for index, value, _ in _flaws(result.buffers):
             return f"the buffer {paths[objective.buffers[int(index)]]} would become {value}"
-        for _, value, _ in _flaws(carry):
+        for _, value, _ in _flaws(result.carry):
             return f"the carry would hold {value}"
-        grads = objective.whole(arrays, batch, key).grads
+        grads = jax.grad(at)(objective.view.pick(arrays))
         bad = [paths[objective.view.indices[int(index)]] for index, _, _ in _flaws(grads)]
         if not bad:
             sizes = jax.device_get([jnp.abs(g).max(initial=0) for g in grads])
@@ -86,7 +86,7 @@ def _replay(
         advice = "Lower the learning rate, or look for a bad log: logits need logitcrossentropy"
     if objective.compute_dtype == jnp.float16:
         advice += ". And float16 ends at 65,504: scale the data and its padding, or use bfloat16"
-    for path, value, where in _flaws(batch[objective.carries :]):
+    for path, value, where in _flaws(data[1]):
         raise BadValue(
             f"input {path} of the batch holds {value} at position {where}. Clean or mask the data"
         ).at(where)
@@ -98,21 +98,22 @@ def _replay(
 def diagnose(
     objective: Objective,
     arrays: Sequence[Any],
+    carry: tuple,
     batch: tuple,
     key: jax.Array,
     step: int,
     rows: np.ndarray | None,
 ) -> TrainingError:
     """The error for a failed step. `rows` says which items of the data the batch holds."""
-    kind, cause, start = TrainingError, None, 0
+    kind, cause, start, data = TrainingError, None, 0, (carry, batch)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # they were given when the step was compiled
-            if objective.accumulate == 1:
-                cause = _replay(objective, arrays, batch, key)
-            for starts, size in objective.parts(batch) if objective.accumulate > 1 else []:
+            parts = objective.parts(*data)
+            cause = None if parts else _replay(objective, arrays, data, key)
+            for starts, size in parts:
                 for start in starts.tolist():
-                    cause = cause or _replay(objective, arrays, *part_of(batch, key, start, size))
+                    cause = cause or _replay(objective, arrays, *part_of(data, key, start, size))
     except BadValue as error:
         kind, cause = BadBatch, str(error)
         if start:

@@ -4,9 +4,22 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from fluxlike.core.errors import InputError
 from fluxlike.core.names import named
 from fluxlike.runtime.environment import optional
+
+STEP_METRIC = "step (metric)"  # what a metric called "step" becomes beside the number of steps
+
+
+def plain(value: Any) -> Any:
+    """A value that a callback gave, as a number, text or a list, which any file can hold."""
+    if hasattr(value, "tolist"):
+        value = jax.device_get(value).tolist()
+    if isinstance(value, list | tuple):
+        return [*map(plain, value)]
+    return value if value is None or type(value) in (bool, int, float, str) else str(value)
 
 
 @named
@@ -22,6 +35,14 @@ class History(dict[str, list[float]]):
     def _record(self, values: Mapping[str, float]) -> None:
         for name, value in values.items():
             self.setdefault(name, []).append(value)
+
+    def _lengths(self) -> dict[str, int]:
+        return {name: len(column) for name, column in self.items() if isinstance(column, list)}
+
+    def _added(self, lengths: Mapping[str, int]) -> dict[str, Any]:
+        """The newest value of each name that has grown since it had those lengths."""
+        grown = (name for name, now in self._lengths().items() if now > lengths.get(name, 0))
+        return {str(name): plain(self[name][-1]) for name in grown}
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """Draw a panel for each metric, with its training and validation curves.

@@ -4,6 +4,9 @@ Both first drop what a lost run logged after the entry before, so a resumed log 
 """
 
 import csv
+import functools
+import io
+import itertools
 import os
 import shutil
 import time
@@ -13,7 +16,7 @@ from typing import Any
 from fluxlike.runtime import files
 from fluxlike.runtime.environment import optional
 from fluxlike.training.callbacks import survivable
-from fluxlike.training.history import History
+from fluxlike.training.history import STEP_METRIC, History
 from fluxlike.training.trainer import Trainer
 
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "'")  # how a cell starts that a spreadsheet would run
@@ -25,35 +28,64 @@ class _Logger:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(path)
         self._written: int | None = None  # the step of the last entry that this wrote
+        self._newest: tuple[int, dict] = 0, {}  # the last entry that this saw, with its step
+        self._waiting: list[tuple[int, int, dict]] = []  # entries, after the step before and theirs
 
     def __call__(self, trainer: Trainer, history: History) -> None:
-        """Write the newest entry. A failure to write is only a warning. `fit` calls this.
+        """Write the newest entry. `fit` calls this.
+
+        A failure to write is only a warning, and the entry is written with the next one.
 
         Args:
             trainer: The trainer that is running.
             history: The entries of this `fit` so far.
         """
         *_, before, step = 0, *trainer.history_steps[-2:]  # before the first entry is step 0
-        entry = {name: column[-1] for name, column in history.items() if column and name != "step"}
+        self._newest = step, _newest(trainer, history)
+        self._waiting.append((before, *self._newest))
+        self._flush(trainer)
+
+    def _amend(self, trainer: Trainer, history: History) -> None:
+        """Add to the newest entry what later callbacks have logged."""
+        step, seen = self._newest
+        if late := {k: x for k, x in _newest(trainer, history).items() if k not in seen}:
+            self._waiting.append((step, step, late))
+            self._flush(trainer)
+
+    def _flush(self, trainer: Trainer) -> None:
         with survivable(str(self._path)):
-            trainer.once(
-                lambda: self._write(step, entry, None if before == self._written else before)
-            )
-            self._written = step
+            while self._waiting:
+                before, step, entry = self._waiting[0]
+                keep_to = None if before == self._written else before
+                trainer.once(functools.partial(self._write, step, entry, keep_to))
+                self._written, self._waiting = step, self._waiting[1:]
 
     def _write(self, step: int, entry: dict[str, Any], keep_to: int | None) -> None:
-        """Add an entry, after dropping all that is later than the step `keep_to`, if given."""
+        """Add values at a step, after dropping all that is later than `keep_to`, if given."""
         raise NotImplementedError
+
+
+def _newest(trainer: Trainer, history: History) -> dict[str, Any]:
+    """The values that were logged at the newest entry."""
+    entry = history._added(trainer._fit_state.lengths)
+    if trainer._fit_state.counts_steps:
+        entry.pop("step", None)
+    return {STEP_METRIC if name == "step" else name: x for name, x in entry.items()}
+
+
+def _cell(value: Any) -> Any:
+    return "'" + value if isinstance(value, str) and value.startswith(_FORMULA) else value
 
 
 class CSVLogger(_Logger):
     """A callback that writes a row for each entry: `step`, then the loss and the metrics.
 
-    A name that a spreadsheet would take for a formula gets a leading `'`.
+    A value that was not logged at an entry is blank. Text that a spreadsheet would take for a
+    formula gets a leading `'`.
 
     Args:
         path: The file to write. A resumed run goes on in it. If a new run finds a file there, it
-            keeps a copy with `.old` added to the name.
+            keeps a copy with `.old` added to the name, or `.old.2` and so on if that is taken.
 
     Examples:
         >>> model = fl.Dense(1, 1, init=fl.ones)
@@ -66,43 +98,48 @@ class CSVLogger(_Logger):
     _columns: list[str]
 
     def _write(self, step: int, entry: dict[str, Any], keep_to: int | None) -> None:
-        row = {"step": step} | {
-            "'" * name.startswith(_FORMULA) + name: x for name, x in entry.items()
-        }
-        if keep_to is None and row.keys() <= {*self._columns} and self._path.exists():
-            with self._path.open("a", newline="", encoding="utf-8") as file:
-                csv.DictWriter(file, self._columns).writerow(row)
+        row = {"step": step} | {_cell(name): _cell(x) for name, x in entry.items()}
+        is_next = keep_to is None and step != self._written and self._path.exists()
+        if is_next and row.keys() <= {*self._columns}:
+            files.append(self._path, self._encoded([row]))
             return
         columns, rows = self._read()
         if keep_to == 0 and (rows or columns):
-            shutil.copy(self._path, f"{self._path}.old")
+            self._keep_old()
             columns = []
-        last = step - 1 if keep_to is None else keep_to
-        kept = [
-            old for old in rows if (old.get("step") or "").isdecimal() and int(old["step"]) <= last
-        ]
+        rows = [old for old in rows if (old.get("step") or "").isdecimal()]
+        kept = [old for old in rows if int(old["step"]) <= (step if keep_to is None else keep_to)]
+        row = kept.pop() | row if kept and int(kept[-1]["step"]) == step else row
         self._columns = list(dict.fromkeys([*columns, *row]))
-        with (
-            files.replacing(self._path) as draft,
-            draft.open("w", newline="", encoding="utf-8") as file,
-        ):
-            writer = csv.DictWriter(file, self._columns, extrasaction="ignore")
-            writer.writeheader()
-            writer.writerows([*kept, row])
+        with files.replacing(self._path) as draft:
+            draft.write_bytes(self._encoded([{name: name for name in self._columns}, *kept, row]))
+
+    def _encoded(self, rows: list[dict]) -> bytes:
+        csv.DictWriter(text := io.StringIO(), self._columns, extrasaction="ignore").writerows(rows)
+        return text.getvalue().encode(errors="backslashreplace")
+
+    def _keep_old(self) -> None:
+        names = (f"{self._path}.old" + f".{n}" * (n > 1) for n in itertools.count(1))
+        with files.replacing(next(itertools.filterfalse(os.path.exists, names))) as draft:
+            shutil.copyfile(self._path, draft)
 
     def _read(self) -> tuple[list[str], list[dict]]:
         if not self._path.exists():
             return [], []
-        with self._path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-            reader = csv.DictReader(file)
-            columns, rows = list(reader.fieldnames or ()), list(reader)
+        limit = csv.field_size_limit(2**31 - 1)
+        try:
+            with self._path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+                reader = csv.DictReader(file)
+                columns, rows = list(reader.fieldnames or ()), list(reader)
+        finally:
+            csv.field_size_limit(limit)
         if columns and "step" not in columns:
             raise OSError("it holds another table, with no step column, and is left as it is")
         return columns, rows
 
 
 class TensorBoard(_Logger):
-    """A callback that writes each entry as scalars, by step.
+    """A callback that writes each entry's numbers as scalars, by step.
 
     It needs the `tensorboard` extra.
 
@@ -132,9 +169,9 @@ class TensorBoard(_Logger):
             start = Event(step=keep_to + 1, session_log=SessionLog(status=SessionLog.START))
             events += [Event(file_version="brain.Event:2"), start]
         scalars = [
-            Summary.Value(tag=name, simple_value=float(x))
+            Summary.Value(tag=name.encode(errors="backslashreplace"), simple_value=float(x))
             for name, x in entry.items()
-            if not isinstance(x, list | str)
+            if isinstance(x, float) or (isinstance(x, int) and abs(x) < 1e308)
         ]
         events.append(Event(step=step, summary=Summary(value=scalars)))
         # The writer can only start a file, so each entry is written apart and then appended.
@@ -144,5 +181,4 @@ class TensorBoard(_Logger):
                 event.wall_time = time.time()
                 writer.write(event.SerializeToString())
             writer.close()
-            with self._file.open("ab") as file:
-                file.write((folder / "entry").read_bytes())
+            files.append(self._file, (folder / "entry").read_bytes())

@@ -11,12 +11,11 @@ from fluxlike.core.errors import TooFewValues, TrainingError, warn
 from fluxlike.data.batches import Batch, Span
 from fluxlike.data.feed import Feed
 from fluxlike.inference.evaluate import Evaluator
-from fluxlike.metrics.report import batch_size
 from fluxlike.metrics.tally import Tally
+from fluxlike.runtime.progress import Progress
 from fluxlike.training.cursor import FitState
-from fluxlike.training.history import History
-from fluxlike.training.interrupt import uninterrupted
-from fluxlike.training.progress import Progress
+from fluxlike.training.history import STEP_METRIC, History
+from fluxlike.training.interrupt import gate, uninterrupted
 from fluxlike.training.run import Run
 
 _AGREE_STEPS = 16  # how often several processes ask each other whether to stop
@@ -38,7 +37,7 @@ class Fit:
         self._trainer, self._run, self._fit_state = trainer, run, fit_state
         self._feed, self._held_out = feed, held_out
         self._callbacks, self._every = callbacks, every
-        self._evaluator: tuple[int, Evaluator] | None = None
+        self._evaluator: tuple[tuple, Evaluator] | None = None
         self._history, self._done, self._epochs = History(), 0, 0
         self._failed = False
 
@@ -65,7 +64,9 @@ class Fit:
     def __call__(self, epochs: int | None, steps: int | None, progress: bool) -> History:
         fit_state, run, feed = self._fit_state, self._run, self._feed
         self._attach()
-        run.begin_fit()
+        if self._had_stopped():
+            return self._history
+        run.engine.kinds.begin()
         skipped = (
             run.engine.status().skipped
             if run.settings.skip or run.engine.step.scales_loss
@@ -73,7 +74,10 @@ class Fit:
         )
         ahead = epochs * feed.length - fit_state.cursor.position if epochs and feed.length else None
         self._total = min((n for n in (steps, ahead) if n is not None), default=None)
+        left = (feed.length or 0) - fit_state.cursor.position
+        self._short = feed.short_batch if 1 < left <= (self._total or left) else None
         place = run.placement
+        run.engine.plan(self._total or 0)
         self._bar = Progress(progress and place.leads, self._total, epochs, str(place))
         fit_state.fitting, fit_state.stop_asked, fit_state.stopped = True, False, False
         with contextlib.ExitStack() as stack:
@@ -85,12 +89,22 @@ class Fit:
             while self._epochs != epochs and self._done != steps and not self._must_stop():
                 if self._stretch(epochs, steps):
                     break
+        run.engine.kinds.settle()
         if skipped is not None and 0 < self._done == run.engine.status().skipped - skipped:
             warn(
                 f"all {self._done} steps were skipped, as their loss or gradient was not finite, "
                 "so nothing was trained. float16 skips up to 15 while it finds its loss scale"
             )
         return self._history
+
+    def _had_stopped(self) -> bool:
+        """Whether a restored run was saved at the very entry where `EarlyStopping` ended it."""
+        fit_state = self._fit_state
+        restored, fit_state.restored = fit_state.restored, False
+        if not restored or fit_state.cursor.steps[-1:] != [self._run.engine.steps]:
+            return False
+        judges = (x for x in self._callbacks if hasattr(x, "_had_stopped"))
+        return any(judge._had_stopped(self._trainer) for judge in judges)
 
     def _detach(self) -> None:
         fit_state = self._fit_state
@@ -107,7 +121,8 @@ class Fit:
     def _stretch(self, epochs: int | None, steps: int | None) -> bool:
         """Train up to the next entry or the end of the epoch, and say whether a callback stops."""
         fit_state, run, feed, every = self._fit_state, self._run, self._feed, self._every
-        run.refresh()
+        if self._callbacks and self._done:
+            run.engine.kinds.look(run.engine.steps + 1)
         before, cursor = run.engine.steps, fit_state.cursor
         limits = [steps and steps - self._done, every and every - before % every]
         limit = min(filter(None, limits), default=None)
@@ -137,12 +152,15 @@ class Fit:
             self._close(ended, None)
             return False
         values = cursor.tally.results() | self._validate()
-        values |= {"step": run.engine.steps} if every else {}
+        if every:
+            values = {STEP_METRIC if name == "step" else name: x for name, x in values.items()}
+            values["step"] = run.engine.steps
         if inherited:
             self._close(ended, values)
             return False
+        fit_state.lengths, fit_state.counts_steps = self._history._lengths(), bool(every)
         self._history._record(values)
-        self._bar.show(self._epochs + (not ended), self._done, 0, values)
+        self._bar.show(self._epochs + (not ended), self._done, 0, lambda: values)
         if not (due or every):
             for callback in self._callbacks:
                 if hasattr(callback, "unfinished"):
@@ -166,18 +184,17 @@ class Fit:
     def _call_back(self, values: dict, ended: bool) -> bool:
         fit_state, history, stops = self._fit_state, self._history, False
         for callback in self._callbacks:
-            lengths = {name: len(column) for name, column in history.items()}
+            lengths = history._lengths()
             answer = callback(self._trainer, history)
             stops |= answer is True or (
                 getattr(answer, "dtype", None) == np.bool_ and bool(jax.device_get(answer))
             )
-            added = [
-                name
-                for name in history
-                if name not in values and len(history[name]) > lengths.get(name, 0)
-            ]
-            fit_state.history._record({name: _plain(history[name][-1]) for name in added})
+            added = {name: x for name, x in history._added(lengths).items() if name not in values}
+            fit_state.history._record(added)
             fit_state.cursor.provisional += added if fit_state.cursor.provisional else []
+        for callback in self._callbacks:
+            if hasattr(callback, "_amend"):  # a logger, which may have come before another's values
+                callback._amend(self._trainer, history)
         if self._callbacks and ended:  # they may have changed the data
             for source in filter(None, (self._feed, self._held_out)):
                 source.refresh()
@@ -187,9 +204,9 @@ class Fit:
         run = self._run
         if self._held_out is None:
             return {}
-        if self._evaluator is None or self._evaluator[0] != run.version:
-            form = run.form
-            self._evaluator = run.version, Evaluator(run.settings.loss, form, run.settings.carry)
+        now = run.engine.kinds, run.engine.kinds.generation
+        if self._evaluator is None or self._evaluator[0] != now:
+            self._evaluator = now, Evaluator(run.settings.loss, run.form, run.settings.carry)
         # One fixed key, apart from the steps' own, makes entries comparable.
         key_data = ~np.array(run.key, np.uint32)
         arrays = run.snapshot(averaged=run.settings.ema is not None)
@@ -204,21 +221,22 @@ class Fit:
         fit_state, engine, cursor = self._fit_state, self._run.engine, self._fit_state.cursor
         before = engine.steps
 
-        first = self._feed.first_batch_on_device()
-        at_once = 1 if first is None else engine.steps_at_once(first, self._total or 0)
+        first = self._feed.batch_on_device()
+        at_once = 1 if first is None else self._run.fitting_carry(engine.steps_at_once, first)
         at_once = min(at_once, self._every or at_once)
         pieces = self._feed.epoch(cursor.epoch, self._run.key, cursor.position, limit, at_once)
         fit_state.zero = before - cursor.position
         try:
             try:
-                with contextlib.closing(pieces):
+                with contextlib.closing(pieces), gate() as shut:
                     for piece in pieces:
-                        with uninterrupted():
+                        self._prepare(piece)
+                        with shut:
                             self._dispatch(piece, cursor.tally)
                         engine.poll(throttle=True)
                         fit_state.reader.confirm(engine.waiting)
                         taken = engine.steps - before
-                        self._bar.show(self._epochs + 1, self._done, taken, cursor.tally.means())
+                        self._bar.show(self._epochs + 1, self._done, taken, cursor.tally.means)
                         if self._stops_after(taken, limit):
                             break
             finally:
@@ -241,18 +259,21 @@ class Fit:
             return steps % _AGREE_STEPS == 0 and self._must_stop()
         return self._fit_state.stop_asked and self._must_stop()
 
+    def _prepare(self, piece: Batch | Span) -> None:
+        run, feed = self._run, self._feed
+        if feed.is_read:  # so the user's own iterator has run
+            run.engine.kinds.look(run.engine.steps + 1)
+        elif self._short:
+            short, self._short = self._short, None
+            run.fitting_carry(run.engine.prepare, piece, short)
+
     def _dispatch(self, piece: Batch | Span, tally: Tally) -> None:
         try:
-            self._run.dispatch(piece, tally)
+            self._run.fitting_carry(self._run.engine.run, piece, tally)
         except TooFewValues as error:
-            loaded = isinstance(piece, Batch) and piece.rows is not None
-            if loaded and batch_size(piece.arguments) < self._feed.signature[-1]:  # type: ignore[union-attr]
+            if piece.rows is not None and len(piece.rows) < self._feed.signature[-1]:
                 error.args = (
                     f"{error}. This is the loader's short last batch: "
                     "pass partial=False to drop it",
                 )
             raise
-
-
-def _plain(value: Any) -> Any:
-    return np.asarray(jax.device_get(value)).tolist() if hasattr(value, "dtype") else value

@@ -9,79 +9,64 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.arrays import at_least_f32
-from fluxlike.core.errors import InputTypeError, ShapeError, warn
+from fluxlike.compiling.identity import Identity
+from fluxlike.compiling.traced_loss import Measurement, TracedLoss, with_rows
+from fluxlike.core import jaxprs
+from fluxlike.core.arrays import at_least_f32, is_half
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError
 from fluxlike.core.paths import Form, flatten, substitute
 from fluxlike.core.tree import is_layer
 from fluxlike.editing.casts import cast_arrays
+from fluxlike.inputs.value_checks import nan_unless
 from fluxlike.kernels.precision import with_wide_sums
-from fluxlike.metrics.report import UNEVEN, Collect, Fixed, Report, batch_size, data_of, measure
+from fluxlike.metrics import counts
+from fluxlike.metrics.measure import Result, batch_size, data_of, measure
+from fluxlike.metrics.report import Term, joined_rows, merged, value_of
+from fluxlike.runtime.seeding import checked_key
 from fluxlike.training.optimise import View
 
 
-class Outcome(NamedTuple):
-    """What one batch gives."""
+class WiderCarry(Exception):
+    """The loss gives a carry `like` this one, which the types of the run's carry cannot hold."""
 
-    loss: jax.Array
-    report: Report
-    buffers: list[jax.Array]
-    carry: tuple
-    grads: list[jax.Array]
+    def __init__(self, like: tuple) -> None:
+        self.like = like
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """A user's loss in a training pass, as a function of the arrays of a model of one form.
-
-    If it `carries` state, that is the first part of each batch here.
-    """
+    """A user's loss in a training pass, as a function of the arrays of a model of one form."""
 
     loss: Callable[..., Any]
     form: Form
     view: View
     compute_dtype: Any
     accumulate: int
-    carries: bool = False
 
     @property
     def buffers(self) -> list[int]:
         """The indices of the arrays that a pass may change."""
         return [i for i, use in enumerate(self.form.first_uses) if use.buffer and not use.frozen]
 
-    def run(self, arrays: Sequence[Any], batch: tuple, key: jax.Array) -> Outcome:
-        """All but the gradient."""
+    def run(self, arrays: Sequence[Any], carry: tuple, batch: tuple, key: Any) -> Result:
         kept, used = self.buffers, arrays
         if self.compute_dtype is not None:
             # Buffers are sums over many steps, which half precision would round away.
             cast = cast_arrays(arrays, self.form, self.compute_dtype)
             used = substitute(cast, kept, [arrays[index] for index in kept])
-        carry, data = batch[: self.carries], batch[self.carries :]
-        found = measure(self.loss, self.form.build(used), carry, data, key, training=True)
-        if found.loss is None:
+        model, key = self.form.build(used), checked_key(key)
+        result, after = measure(self.loss, model, carry, batch, key, training=True)
+        if result.loss is None:
             raise InputTypeError("the function must return a loss, or (loss, {name: metric})")
-        if self.accumulate == 1:
-            found.report.warnings.pop(UNEVEN, None)
-        new = flatten(found.model)[0]
+        new = flatten(after)[0]
         buffers = [new[index] for index in kept]
-        return Outcome(found.loss, found.report, buffers, _like(carry, found.carry), [])
+        return result._replace(buffers=buffers, carry=_like(carry, result.carry))
 
-    def whole(self, arrays: Sequence[Any], batch: tuple, key: jax.Array, scale: Any = 1) -> Outcome:
-        def scaled(params: list) -> tuple[jax.Array, Outcome]:
-            outcome = self.run(substitute(arrays, self.view.indices, params), batch, key)
-            if type(outcome.loss) is not type(params[0]):  # it missed the gradient's trace
-                warn(
-                    "the loss does not depend on the parameters of the model that it is given, so "
-                    "nothing is trained. Use its first argument, and not a model from outside"
-                )
-            return outcome.loss * scale, outcome
-
-        grads, outcome = with_wide_sums(jax.grad(scaled, has_aux=True), self.view.pick(arrays))
-        return outcome._replace(grads=[(g.conj() / scale).astype(g.dtype) for g in grads])
-
-    def parts(self, batch: tuple) -> list[tuple[np.ndarray, int]]:
-        """How `accumulate` splits a batch: for each size of part, where those parts start."""
-        size = batch_size(batch[self.carries :])
-        if lengths := {len(x) for x in data_of(batch)} - {size}:
+    def parts(self, carry: tuple, batch: tuple) -> list[tuple[np.ndarray, int]]:
+        """How `accumulate` splits a batch, if it does: where the parts of each size start."""
+        if min(size := batch_size(batch), self.accumulate) == 1:
+            return []
+        if lengths := {x.shape[0] for x in data_of((carry, batch))} - {size}:
             raise ShapeError(
                 f"accumulate splits every array of a batch, and not all have {size} rows: {lengths}"
             )
@@ -94,37 +79,139 @@ class Objective:
             if stop > start
         ]
 
-    def __call__(
-        self, arrays: Sequence[Any], batch: tuple, key: jax.Array, scale: Any = 1
-    ) -> Outcome:
-        if self.accumulate == 1:
-            return self.whole(arrays, batch, key, scale)
-        params, buffers = self.view.pick(arrays), [arrays[index] for index in self.buffers]
-        grads, stacks = [at_least_f32(jnp.zeros_like(x)) for x in params], []
-        for starts, size in self.parts(batch):
 
-            def add(sums: tuple, start: jax.Array, size: int = size) -> tuple:
-                current = substitute(arrays, self.buffers, sums[0])
-                part = self.whole(current, *part_of(batch, key, start, size), scale)
-                weight = jnp.float32(1 if _is_sum(part) else abs(part.report.weight()))
-                added = [
-                    a + at_least_f32(b) * weight for a, b in zip(sums[1], part.grads, strict=True)
-                ]
-                count = jnp.float32(part.report.weight())
-                return (part.buffers, added), (part._replace(buffers=[], grads=[]), weight, count)
+class Inputs(NamedTuple):
+    """All that a traced objective is a function of."""
 
-            (buffers, grads), stack = _repeat(add, (buffers, grads), starts)
+    constants: list[list]  # for each of its traces
+    arrays: list
+    carry: tuple
+    batch: tuple
+    key_data: Any
+    scale: Any  # by which float16 multiplies the loss, or None
+
+
+class TracedObjective:
+    """An objective for one kind of batch, which it takes whole or in parts."""
+
+    def __init__(self, objective: Objective, types: tuple, device: jax.Device) -> None:
+        """`types` stand for the arrays, the carry and the batch."""
+        arrays, *data = types
+        self._objective, self._device, self.rows = objective, device, batch_size(data[1])
+        self._parts = objective.parts(*data)
+        self.count = max(sum(len(starts) for starts, _ in self._parts), 1)
+        self.losses = [
+            TracedLoss(
+                objective.run, (arrays, *own), device, training=True, in_parts=own is not data
+            )
+            for own in [with_rows(data, self.rows, size) for _, size in self._parts] or [data]
+        ]
+        self.constants = [loss.trace.constants for loss in self.losses]
+        uses = objective.view.indices, objective.buffers, objective.accumulate
+        self.identity = Identity.of(*(loss.identity for loss in self.losses), uses)
+
+    def check_trains(self) -> None:
+        jaxpr, indices = self.losses[0].trace.jaxpr, self._objective.view.indices
+        if not jaxprs.depends(jaxpr, indices, 0):
+            raise InputError(
+                "the loss does not depend on the trainable arrays of the model that it is given, "
+                "so nothing would be learnt. Use its first argument, and not a model from outside"
+            )
+
+    def at(self, inputs: Inputs, params: list) -> Inputs:
+        return inputs._replace(
+            arrays=substitute(inputs.arrays, self._objective.view.indices, params)
+        )
+
+    def forward(self, inputs: Inputs) -> Measurement:
+        if not self._parts:
+            return self.losses[0](inputs.constants[0], *inputs[1:5])
+        return self._in_parts(inputs, lambda run, arrays, _: (run(arrays), []), [])[0]
+
+    def __call__(self, inputs: Inputs) -> tuple[Measurement, list]:
+        """What the batch gives, and the gradient."""
+        params = self._objective.view.pick(inputs.arrays)
+        if self._parts:
+            found, grads = self._accumulated(
+                inputs, [at_least_f32(jnp.zeros_like(x)) for x in params]
+            )
+        else:
+            whole = lambda arrays: self.forward(inputs._replace(arrays=arrays))  # noqa: E731
+            found, grads = self._gradient(whole, inputs, lambda found: found.loss)
+        grads = grads if inputs.scale is None else [at_least_f32(g) / inputs.scale for g in grads]
+        return found, [g.conj().astype(x.dtype) for g, x in zip(grads, params, strict=True)]
+
+    def _gradient(
+        self, run: Callable[[list], Measurement], inputs: Inputs, loss_of: Callable[..., Any]
+    ) -> tuple[Measurement, list]:
+        def scaled(params: list) -> tuple[jax.Array, Measurement]:
+            loss = loss_of(found := run(self.at(inputs, params).arrays))
+            return loss if inputs.scale is None else loss * inputs.scale, found
+
+        gradient, params = jax.grad(scaled, has_aux=True), self._objective.view.pick(inputs.arrays)
+        has_half = jaxprs.makes(self.losses[0].trace.jaxpr, is_half)
+        grads, found = with_wide_sums(gradient, params) if has_half else gradient(params)
+        return found, grads
+
+    def _accumulated(self, inputs: Inputs, zeros: list) -> tuple[Measurement, list]:
+        """Each part's terms get the weights that they have in the whole batch's loss."""
+        totals: list = []
+        if any(mark.size is None for mark in counts.marks_in(self.losses[0].trace.jaxpr)):
+            # XLA keeps only as much of this pass as it takes to count what the masks keep.
+            totals = [term.count for term in self.forward(inputs).report.terms["loss"]]
+
+        def weighed(index: int, term: Term, rows: int) -> jax.Array:
+            if term.count is None:
+                return term.value.sum() * (1 if term.kind == "sum" else rows / self.rows)
+            count, total = (x.astype(term.value.dtype) for x in (term.count, totals[index]))
+            return (term.value * count / jnp.maximum(total, 1)).sum()
+
+        def visit(run: Callable[[list], Measurement], arrays: list, rows: int) -> tuple:
+            def share(found: Measurement) -> jax.Array:
+                terms = enumerate(found.report.terms["loss"])
+                total: Any = sum(weighed(index, term, rows) for index, term in terms)
+                return nan_unless(total, found.good)
+
+            return self._gradient(run, inputs._replace(arrays=arrays), share)
+
+        return self._in_parts(inputs, visit, zeros)
+
+    def _in_parts(self, inputs: Inputs, visit: Callable[..., tuple], sums: list) -> tuple:
+        """The batch's measurement, and the sums of what else `visit` gives for each part."""
+        kept, stacks = self._objective.buffers, []
+        buffers, key = [inputs.arrays[index] for index in kept], checked_key(inputs.key_data)
+
+        def add(number: int, state: tuple, start: jax.Array) -> tuple:
+            size = self._parts[number][1]
+            data, own_key = part_of((inputs.carry, inputs.batch), key, start, size)
+
+            def run(arrays: list) -> Measurement:
+                args: tuple = arrays, *data, jax.random.key_data(own_key)
+                return self.losses[number](inputs.constants[number], *args)
+
+            found, more = visit(run, substitute(inputs.arrays, kept, state[0]), size)
+            added = [a + at_least_f32(b) for a, b in zip(state[1], more, strict=True)]
+            return (found.buffers, added), found._replace(buffers=[])
+
+        # On the CPU, XLA's convolutions are many times slower inside a loop.
+        unroll = self._device.platform == "cpu"
+        stack: Any
+        for number, (starts, _) in enumerate(self._parts):
+            step = functools.partial(add, number)
+            (buffers, sums), stack = jax.lax.scan(step, (buffers, sums), starts, unroll=unroll)
             stacks.append(stack)
-        parts, each, counts = zip(*stacks, strict=True)
-        weights = jnp.concatenate(each)
-        total = 1 if _is_sum(parts[0]) else jnp.maximum(weights.sum(), 1)
-        loss = (jnp.concatenate([part.loss for part in parts]) * weights).sum() / total
-        report = _merged([part.report for part in parts], jnp.concatenate(counts).sum())
-        if _is_sum(parts[0]):
-            report.warnings.pop(UNEVEN)
-        carry = jax.tree.map(_rows, *(part.carry for part in parts))
-        grads = [(g / total).astype(x.dtype) for g, x in zip(grads, params, strict=True)]
-        return Outcome(loss, report, buffers, carry, grads)
+        report = merged([x.report for x in stacks], [size for _, size in self._parts])
+        good = jnp.concatenate([jnp.isfinite(x.loss) for x in stacks]).all()
+        loss = nan_unless(value_of(report.terms["loss"]), good)
+        carry = jax.tree.map(joined_rows, *(x.carry for x in stacks))
+        return Measurement(loss, report, buffers, carry, good), sums
+
+
+def is_wider(new: Any, old: Any) -> bool:
+    """Whether a type is of a kind that another cannot hold, as floats are for integers."""
+    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
+    first, second = ([jnp.issubdtype(x, kind) for kind in kinds] for x in (new, old))
+    return any(first) and any(second) and first.index(True) > second.index(True)
 
 
 def _like(old: tuple, new: tuple) -> tuple:
@@ -135,26 +222,10 @@ def _like(old: tuple, new: tuple) -> tuple:
             f"the carry must keep its shapes, but {before[0]} became {after[0]}. Start it with the "
             "batch's size, as initialstates(layer, batch) does, and give the loader partial=False"
         )
-    return jax.tree.map(lambda a, b: jnp.asarray(b).astype(a.dtype), old, new)
-
-
-def _is_sum(outcome: Outcome) -> bool:
-    return isinstance(outcome.report.count, Fixed) and outcome.report.count.summed
-
-
-def _rows(*stacks: jax.Array) -> jax.Array:
-    return jnp.concatenate([stack.reshape(-1, *stack.shape[2:]) for stack in stacks])
-
-
-def _merged(reports: list[Report], count: jax.Array) -> Report:
-    """One report from those of the parts, which are stacked by their size."""
-    metrics = jax.tree.map(lambda *xs: jnp.concatenate(xs).sum(0), *(r.metrics for r in reports))
-    warnings = jax.tree.map(lambda *xs: jnp.concatenate(xs).any(), *(r.warnings for r in reports))
-    collected = {
-        name: Collect(first.f, *map(_rows, *(r.collected[name].arrays for r in reports)))
-        for name, first in reports[0].collected.items()
-    }
-    return Report(count, metrics, collected, warnings)
+    new = jax.tree.map(jnp.asarray, new)
+    if any(jax.tree.leaves(jax.tree.map(lambda a, b: is_wider(b.dtype, a.dtype), old, new))):
+        raise WiderCarry(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), new))
+    return jax.tree.map(lambda a, b: b.astype(a.dtype), old, new)
 
 
 def part_of(batch: tuple, key: jax.Array, start: Any, size: int) -> tuple[tuple, jax.Array]:
@@ -164,9 +235,3 @@ def part_of(batch: tuple, key: jax.Array, start: Any, size: int) -> tuple[tuple,
         return x if is_layer(x) or not np.ndim(x) else jax.lax.dynamic_slice_in_dim(x, start, size)
 
     return jax.tree.map(rows, batch, is_leaf=is_layer), jax.random.fold_in(key, start)
-
-
-def _repeat(step: Callable[..., tuple], carry: Any, xs: np.ndarray) -> tuple:
-    """`scan`, unrolled on the CPU, where XLA's convolutions are many times slower inside a loop."""
-    looped, unrolled = (functools.partial(jax.lax.scan, step, unroll=flag) for flag in (1, True))
-    return jax.lax.platform_dependent(carry, xs, cpu=unrolled, default=looped)

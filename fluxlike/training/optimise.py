@@ -8,11 +8,18 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import optax
-from optax.contrib import SAMState
+from optax.contrib import HutchinsonState, SAMState
 
+from fluxlike.compiling import programs
+from fluxlike.compiling.functions import Compiled, run_traced
+from fluxlike.compiling.loops import is_compiling
+from fluxlike.compiling.outside import OutsideValues
+from fluxlike.compiling.trace import Trace
+from fluxlike.compiling.watch import Watch
 from fluxlike.core import paths as core_paths
 from fluxlike.core.arrays import device_clash
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
+from fluxlike.core.pass_state import under_transform
 from fluxlike.core.paths import Form, flatten, matches, matching, substitute
 from fluxlike.core.tree import Slot, Tied, split, statics
 from fluxlike.core.walk import warn_of_twins
@@ -96,7 +103,8 @@ def descend(
     tree, gradient = treedef.unflatten(params), treedef.unflatten(grads)
     extras = {**extras, "grad": gradient}
     if value_fn is not None:
-        extras["value_fn"] = lambda view: value_fn(treedef.flatten_up_to(view))
+        name = "obj_fn" if holds(state, HutchinsonState) else "value_fn"  # Sophia's name for it
+        extras[name] = lambda view: value_fn(treedef.flatten_up_to(view))
     if holds(state, SAMState):  # it takes no other extra, and a line search refuses this one
         extras = {name: x for name, x in extras.items() if name == "grad_fn"}
         if grad_fn is not None:
@@ -105,9 +113,6 @@ def descend(
             )
     updates, state = optimizer.update(gradient, state, tree, **extras)
     return state, treedef.flatten_up_to(optax.apply_updates(tree, updates))
-
-
-_descend_compiled = jax.jit(descend, static_argnums=(0, 1))
 
 
 @jax.tree_util.register_dataclass
@@ -149,12 +154,34 @@ def setup(optimizer: optax.GradientTransformation, model: Any) -> OptimiserState
     paths: dict[int, list[str]] = {}
     for use in form.uses:
         paths.setdefault(use.value.index, []).extend({use.path} & separate)
+    params = view.treedef.unflatten(map(as_array, view.pick(arrays)))
+    init = functools.partial(checked_start, optimizer)
     # With its unused arguments kept, the program makes the state on the model's device.
-    init = jax.jit(functools.partial(checked_start, optimizer), keep_unused=True)
-    state = init(view.treedef.unflatten(map(as_array, view.pick(arrays))))
+    state = run_traced(init, params, every_float=True, keep_unused=True)
     return OptimiserState(
         state, optimizer, view.treedef, tuple(tuple(paths[i]) for i in view.indices)
     )
+
+
+class _Programs:
+    """An optimiser's programs for `update`. Only the user's own code in it can change."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._outside, self._watch = OutsideValues(optimizer), Watch()
+        self._known: dict[tuple, Compiled] = {}
+
+    def run(self, opt: OptimiserState, step: Callable[..., tuple], args: tuple) -> tuple:
+        if self._outside.changed():
+            self._outside, self._known = OutsideValues(opt._optimizer), {}
+        is_due = self._outside.has_code and (self._watch.has_paused() or self._watch.can_afford())
+        kind = opt._treedef, programs.kind_of(args), programs.is_debugging()
+        if is_due or kind not in self._known:
+            with self._watch.tracing():
+                trace = Trace(step, *args, device=None, every_float=True)
+                self._known[kind] = Compiled(trace, *args)
+        results = self._known[kind](*args)
+        self._watch.turned()
+        return results
 
 
 def _gradient(grads: dict[str, Any], path: str, like: Any) -> Any:
@@ -214,11 +241,24 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
         return form.build(substitute(arrays, new, new.values()))
 
     extras.pop("grad", None)  # it is `grads`, which `descend` passes on in the optimiser's view
-    step: Any = descend if any(map(callable, extras.values())) else _descend_compiled
-    if value_fn := extras.pop("value_fn", None):
-        step = functools.partial(descend, value_fn=lambda values: value_fn(rebuilt(values)))
+    functions = {name: extras.pop(name) for name, x in list(extras.items()) if callable(x)}
+    own = functions.pop("value_fn", None) or functions.pop("obj_fn", None)
+    value_fn = own and (lambda values: own(rebuilt(values)))
+
+    def step(state: Any, params: list, grads: list, extras: dict) -> tuple[Any, list]:
+        optimizer, treedef = opt._optimizer, opt._treedef
+        return descend(optimizer, treedef, state, params, grads, extras | functions, value_fn)
+
+    args = opt.state, params, sums, extras
     try:
-        state, params = step(opt._optimizer, opt._treedef, opt.state, params, sums, extras)
+        if under_transform() and is_compiling():
+            state, params = step(*args)
+        elif own or functions or under_transform():
+            state, params = run_traced(step, *args, every_float=True)
+        else:
+            kept = vars(opt._optimizer)  # where they live just as long as the optimiser
+            kept["programs"] = kept.get("programs") or _Programs(opt._optimizer)
+            state, params = kept["programs"].run(opt, step, args)
     except ValueError as error:
         raise device_clash(error, model=params, optimiser=opt.state) or error from None
     return dataclasses.replace(opt, state=state), rebuilt(params)

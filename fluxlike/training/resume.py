@@ -18,10 +18,10 @@ from fluxlike.training import optimiser_state
 from fluxlike.training.cursor import Cursor, FitState
 from fluxlike.training.history import History
 from fluxlike.training.interrupt import uninterrupted
-from fluxlike.training.run import Run, carry_over
+from fluxlike.training.run import Run, carry_over, widened
 from fluxlike.training.step import Status
 
-VERSION = 2  # of a trainer's entries; the first had no "version"
+VERSION = 3  # of a trainer's entries; the first had no "version"
 
 
 def write(path: checkpoint.Path, run: Run, fit_state: FitState) -> None:
@@ -45,7 +45,8 @@ def write(path: checkpoint.Path, run: Run, fit_state: FitState) -> None:
         "version": VERSION,
         "rules": optimiser_state.rules(run.settings.optimizer),
         "cohorts": [tuple(cohort) for cohort in engine.step.cohorts],
-        "average": dict(zip(engine.step.paths, state.average, strict=False)),
+        "average": run.placement.to_host(run.resting)
+        | dict(zip(engine.step.paths, state.average, strict=False)),
         "carry": optimiser_state.leaves_by_path(state.carry),
         "rows": rows,
         "notes": fit_state.notes,
@@ -62,6 +63,12 @@ def _from_version_1(entries: dict[str, Any]) -> dict[str, Any]:
         cursor["items"] = {"training": cursor["signature"][1]}
     new: dict = {"rules": None, "cohorts": [], "average": {}, "carry": {}, "rows": {}, "notes": {}}
     return entries | new | {"cursor": cursor}
+
+
+def _from_version_2(entries: dict[str, Any]) -> dict[str, Any]:
+    """A tally had one total and one count for each name."""
+    sums = {name: [[c, 0.0, t, c]] for name, (t, c) in entries["cursor"]["tally"].items()}
+    return entries | {"cursor": entries["cursor"] | {"tally": sums}}
 
 
 def _outline(run: Run, saved: checkpoint.VerifiedFile) -> Any:
@@ -92,6 +99,7 @@ def restore(path: checkpoint.Path, run: Run, fit_state: FitState) -> None:
         if entries.get("version", 1) > VERSION:
             raise CheckpointError("a newer fluxlike's Trainer wrote it; upgrade fluxlike")
         entries = entries if "version" in entries else _from_version_1(entries)
+        entries = entries if entries.get("version", 1) > 2 else _from_version_2(entries)
         status = Status(*Status(**entries["status"]).vector().tolist())
         tally = Tally(entries["cursor"]["tally"], entries["rows"])
         cursor = Cursor(**entries["cursor"] | {"tally": tally})
@@ -101,7 +109,9 @@ def restore(path: checkpoint.Path, run: Run, fit_state: FitState) -> None:
     step, state, layout = run.prepare(saved.build(_outline(run, saved), "model"), status)
     optimizer = _filled(path, "optimizer", entries["optimizer"], state.optimizer)
     if carry and state.carry:
-        state = state._replace(carry=_filled(path, "carry", carry, state.carry))
+        own = optimiser_state.leaves_by_path(state.carry)
+        like = optimiser_state.with_values(state.carry, [carry.get(k, x) for k, x in own.items()])
+        state = state._replace(carry=_filled(path, "carry", carry, widened(state.carry, like)))
     with checkpoint.reading(path):
         average = carry_over(averages, step.paths, state.average)
         differences = _differences(entries, run, state)
@@ -109,9 +119,14 @@ def restore(path: checkpoint.Path, run: Run, fit_state: FitState) -> None:
         warn(f"the run in {path} {difference}")
     with uninterrupted():
         state = state._replace(optimizer=optimizer, average=average)
-        run.adopt(dataclasses.replace(step, cohorts=cohorts), state, layout)
+        run.engine.load(dataclasses.replace(step, cohorts=cohorts), state, layout)
+        run.settings = dataclasses.replace(
+            run.settings, carry=widened(run.settings.carry, state.carry)
+        )
+        run.rest(averages)
         run.key = [status.key_high, status.key_low]
-        vars(fit_state).update(vars(FitState(cursor, history, notes, fitting=fit_state.fitting)))
+        new = FitState(cursor, history, notes, fitting=fit_state.fitting, restored=True)
+        vars(fit_state).update(vars(new))
 
 
 def _filled(path: checkpoint.Path, entry: str, saved: dict[str, Any], fresh: Any) -> Any:

@@ -1,32 +1,26 @@
 """A training run: its state on the devices, and every change that is made to it between steps."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.compiling import programs
-from fluxlike.compiling.outside import OutsideValues
 from fluxlike.core.arrays import at_least_f32, is_half, narrow
 from fluxlike.core.errors import InputTypeError, warn
-from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, substitute
-from fluxlike.data.batches import Batch, Span
 from fluxlike.distributed.placement import Placement
-from fluxlike.metrics.tally import Tally
 from fluxlike.runtime.transfer import concrete
 from fluxlike.training import optimiser_state
 from fluxlike.training.engine import Engine
-from fluxlike.training.objective import Objective, part_of
-from fluxlike.training.optimise import View, checked_start
+from fluxlike.training.objective import Objective, WiderCarry, is_wider
+from fluxlike.training.optimise import View
+from fluxlike.training.start import Start
 from fluxlike.training.step import State, Status, Step
 
-_OFTEN = 3  # recompilations for a changed setting
-_DATA = (Layer, jax.Array, np.ndarray, np.number, int, float)  # could be passed in the batch
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +44,9 @@ class Run:
         self, settings: Settings, placement: Placement, model: Any, key: list[int]
     ) -> None:
         self.settings, self.placement, self.key = settings, placement, key
-        self._starters: dict[tuple, Any] = {}
-        step, state, layout = self.prepare(model, Status(*key))
-        self.engine = Engine(step, state, layout, placement)
-        self._recompiled = 0
-        self.version = 0  # counts the changes that make a traced loss stale
-        self._forget_traces()
+        self._starts: dict[tuple, Start] = {}
+        self.resting: dict[str, jax.Array] = {}  # the averages of arrays that are no longer trained
+        self.engine = Engine(*self.prepare(model, Status(*key)), placement)
 
     @property
     def form(self) -> Form:
@@ -79,12 +70,7 @@ class Run:
                 "which computes in that type and keeps the weights in float32"
             )
         objective = Objective(
-            settings.loss,
-            form,
-            view,
-            settings.compute_dtype,
-            settings.accumulate,
-            bool(settings.carry),
+            settings.loss, form, view, settings.compute_dtype, settings.accumulate
         )
         step = Step(objective, settings.optimizer, settings.skip, settings.ema, settings.grad_norm)
         optimizer, optimizer_layout = self._start(view, params)
@@ -101,39 +87,35 @@ class Run:
         """The array whose layout a new one takes: itself if it is on a mesh, or the one before."""
         if hasattr(getattr(array, "sharding", None), "mesh") or not hasattr(self, "engine"):
             return array
-        return self._placed.get(path)
+        return dict(zip(self.form.paths, self.engine.types.arrays, strict=True)).get(path)
 
     def _start(self, view: View, params: list) -> tuple[Any, Any]:
-        """A new state of the optimiser, and its layout. Left to itself it would use one device."""
-        init = functools.partial(checked_start, self.settings.optimizer)
-        tree, place = view.treedef.unflatten(params), self.placement
-        kind = (
-            self.settings.optimizer,
-            view.treedef,
-            *((x.shape, x.dtype, x.sharding) for x in params),
-        )
-        if kind not in self._starters:
-            shapes = jax.eval_shape(init, tree)
-            layout = optimiser_state.with_values(
-                shapes,
-                [
-                    place.for_state(x.value.shape, None if x.param is None else params[x.param])
-                    for x in optimiser_state.leaves(shapes, view.treedef)
-                ],
-            )
-            self._starters = {kind: (jax.jit(init, out_shardings=layout), layout)}
-        start, layout = self._starters[kind]
-        return start(tree), layout
-
-    def adopt(self, step: Step, state: State, layout: State) -> None:
-        if not self.engine.reload(step, state, layout):
-            self.engine = Engine(step, state, layout, self.placement)
-            self._forget_traces()
+        """A new state of the optimiser, and its layout."""
+        optimizer = self.settings.optimizer
+        kind = optimizer, view.treedef, *((x.shape, x.dtype, x.sharding) for x in params)
+        if kind not in self._starts:
+            self._starts = {kind: Start(optimizer, view.treedef, params, self.placement)}
+        return self._starts[kind](params), self._starts[kind].layout
 
     def snapshot(self, *, averaged: bool = False) -> list[jax.Array]:
         """The model's arrays, or with `averaged` the average in place of the trained ones."""
         arrays, view = self.engine.copy("arrays"), self.engine.step.objective.view
-        return substitute(arrays, view.indices, self.engine.copy("average")) if averaged else arrays
+        if not averaged:
+            return arrays
+        arrays = [
+            self.resting.get(path, x) for path, x in zip(self.form.paths, arrays, strict=True)
+        ]
+        return substitute(arrays, view.indices, self.engine.copy("average"))
+
+    def rest(self, averages: Mapping[str, Any]) -> None:
+        """Keep those of these averages whose arrays are in the model, but are not trained."""
+        idle = set(self.form.paths) - set(self.engine.step.paths) if self.settings.ema else ()
+        types = dict(zip(self.form.paths, self.engine.types.arrays, strict=True))
+        self.resting = {
+            path: self.placement.put(x, types[path].sharding)
+            for path, x in averages.items()
+            if path in idle and x.shape == types[path].shape
+        }
 
     def model(self, *, averaged: bool = False) -> Any:
         arrays, place = self.snapshot(averaged=averaged), self.placement
@@ -175,18 +157,23 @@ class Run:
         step = dataclasses.replace(
             step, cohorts=optimiser_state.with_cohort(old_step.cohorts, fresh, paths, counted)
         )
-        now = dict(zip(paths, params, strict=True))
+        was = dict(zip(old_step.objective.form.paths, old.arrays, strict=True))
+        now = dict(zip(step.objective.form.paths, state.arrays, strict=True))
         averages = {
             path: average
-            for path, average in zip(old_step.paths, old.average, strict=False)
-            if path in now
-            and path not in fresh
-            and (same_run or jax.device_get((now[path] == before[path]).all()))
+            for path, average in [
+                *self.resting.items(),
+                *zip(old_step.paths, old.average, strict=False),
+            ]
+            if path not in reset
+            and optimiser_state.kind(now.get(path)) == optimiser_state.kind(was[path])
+            and ((same_run and path in paths) or jax.device_get((now[path] == was[path]).all()))
         }
         state = state._replace(
             optimizer=optimizer, average=carry_over(averages, paths, state.average), carry=old.carry
         )
-        self.adopt(step, state, layout)
+        self.engine.load(step, state, layout)
+        self.rest(averages)
 
     def change(self, **changes: Any) -> None:
         """Go on with another loss or optimiser, and with the state that the new one can use."""
@@ -205,100 +192,37 @@ class Run:
         except BaseException:
             self.settings = settings
             raise
-        self.adopt(
-            dataclasses.replace(step, cohorts=old_step.cohorts),
-            old._replace(optimizer=optimizer),
-            layout,
-        )
+        step = dataclasses.replace(step, cohorts=old_step.cohorts)
+        self.engine.load(step, old._replace(optimizer=optimizer), layout)
+        self.engine.kinds.begin()
 
-    def _forget_traces(self) -> None:
-        engine = self.engine
-        self._placed = {
-            path: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-            for path, x, sharding in zip(
-                engine.step.objective.form.paths,
-                engine.shapes.arrays,
-                engine.layout.arrays,
-                strict=True,
+    def widen_carry(self, like: tuple) -> None:
+        """Give the carry those types that its own cannot hold, as a start of 0 cannot hold 0.5."""
+        engine, first = self.engine, widened(self.settings.carry, like)
+        if jax.tree.leaves(first) and kinds_of(first) != kinds_of(engine.types.carry):
+            engine.sync()
+            state, self.settings = engine.state(), dataclasses.replace(self.settings, carry=first)
+            engine.load(
+                engine.step, state._replace(carry=widened(state.carry, like)), engine.layout
             )
-        }
-        self._example: tuple | None = None  # the types of the first batch
-        self._digest: str | None = None  # of the loss's trace on that; None if it never repeats
-        self._outside = self._schedules = OutsideValues()
-        self._unchecked = False
-        self.version += 1
 
-    def _forward(self, arrays: list, batch: tuple, key_data: jax.Array) -> Any:
-        objective = self.engine.step.objective
-        key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-        if objective.accumulate > 1:
-            batch, key = part_of(batch, key, 0, objective.parts(batch)[0][1])
-        return objective.run(arrays, batch, key)
-
-    def _trace(self) -> programs.Trace:
-        assert self._example is not None
-        trace = programs.Trace(self._forward, *self._example)
-        self._outside = OutsideValues(self.settings.loss, self.form.slots())
-        self._schedules = OutsideValues(self.settings.optimizer)
-        return trace
-
-    def begin_fit(self) -> None:
-        """Have the loss traced afresh, when the first steps are dispatched."""
-        self.version += 1
-        self._unchecked = self._digest is not None
-
-    def refresh(self, *, afresh: bool = False) -> bool:
-        """Compile again, and say so, if the Python would now give something else."""
-        changed, schedule = self._outside.changed(), self._schedules.changed()
-        if self._example is None or not (changed or schedule or afresh):
-            return False
-        self.version += bool(changed)
-        self._unchecked, trace = False, self._trace()
-        # A Collect's function is kept with the program, but is no part of its trace.
-        collects = changed and "Collect" in str(trace.outputs)
-        if trace.digest == self._digest and not (schedule or collects):
-            return False
-        self._digest = self._digest and trace.digest
-        self.engine.forget_programs()
-        self._recompiled += 1
-        is_data = changed and changed[0].isidentifier() and isinstance(changed[1], _DATA)
-        if changed and (is_data or self._recompiled == _OFTEN):
-            warn(
-                f"the loss reads {changed[0]!r} from outside, and it has changed, so the step is "
-                "compiled again. Pass it as a part of the batch instead, which a layer can be too"
-            )
-        return True
-
-    def dispatch(self, data: Batch | Span, tally: Tally | None = None) -> jax.Array:
-        if self._example is None:
-            batch = (data.batch(0) if isinstance(data, Span) else data).arguments
-            shapes = self.engine.shapes
-            types = jax.tree.map(_type, (*shapes.carry, *batch))
-            example = self._example = shapes.arrays, types, np.zeros(2, np.uint32)
+    def fitting_carry(self, action: Callable[..., T], *args: Any) -> T:
+        """`action(*args)`, which may trace the loss, with a carry that holds what that gives."""
+        while True:
             try:
-                trace = self._trace()
-                self._digest = (
-                    trace.digest if programs.repeats(trace, self._forward, *example) else None
-                )
-                return self.engine.run(data, tally)
-            except BaseException:
-                self._example = self._example if self._digest else None
-                raise
-        if self._unchecked and isinstance(data, Span):
-            # Such steps are so short that tracing would show, so the device works meanwhile.
-            with self.engine.tentatively() as keep:
-                losses = self.engine.run(data, tally)
-                if not self.refresh(afresh=True):
-                    keep()
-                    return losses
-        elif self._unchecked:
-            self.refresh(afresh=True)
-        return self.engine.run(data, tally)
+                return action(*args)
+            except WiderCarry as found:
+                self.widen_carry(found.like)
 
 
-def _type(x: Any) -> jax.ShapeDtypeStruct:
-    found = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
-    return jax.ShapeDtypeStruct(found.shape, found.dtype, weak_type=found.weak_type)
+def kinds_of(tree: Any) -> list[str]:
+    return [*map(optimiser_state.kind, jax.tree.leaves(tree))]
+
+
+def widened(carry: tuple, like: tuple) -> tuple:
+    return jax.tree.map(
+        lambda x, y: x.astype(y.dtype) if is_wider(y.dtype, x.dtype) else x, carry, like
+    )
 
 
 def carry_over(kept: Mapping[str, Any], paths: Collection[str], fresh: list) -> list:

@@ -1,30 +1,27 @@
 """One training step as a pure function, with its guard against values that are not finite."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
+from fluxlike.compiling.identity import Identity
+from fluxlike.compiling.traced_loss import KEY
 from fluxlike.core.arrays import at_least_f32, is_inexact
 from fluxlike.core.errors import InputError
 from fluxlike.core.paths import substitute
 from fluxlike.kernels.reduce import squared
-from fluxlike.metrics.report import Report
+from fluxlike.metrics.report import Report, Term
 from fluxlike.runtime.seeding import checked_key
 from fluxlike.training import optimiser_state
-from fluxlike.training.objective import Objective, Outcome
-from fluxlike.training.optimise import descend
+from fluxlike.training.descent import Descent, NeedsLoss, TracedDescent
+from fluxlike.training.objective import Inputs, Objective, TracedObjective
 
 _FIRST_SCALE, _LARGEST_SCALE = 15, 24  # powers of two
 _STEPS_BEFORE_GROWTH = 1000
-# A larger array would have to be updated twice, once to check it, so it is judged by its first
-# values and by whether the square of its gradient is finite.
-_CHECKED_IN_FULL, _SAMPLE, _LARGEST_GRADIENT = 1 << 16, 8, 1e18
 
 
 class Status(NamedTuple):
@@ -61,20 +58,13 @@ def _finite(x: jax.Array) -> jax.Array:
     return jnp.isfinite(x).all() if is_inexact(x) else jnp.array(True)
 
 
-def _sample(x: jax.Array) -> jax.Array:
-    return x if x.size <= _CHECKED_IN_FULL else x.ravel()[:_SAMPLE]
-
-
 def _all(answers: Sequence[jax.Array]) -> jax.Array:
     return jnp.stack([jnp.array(True), *answers]).all()
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One training step: `step(state, batch)` gives the next state, the loss and the report.
-
-    The loss is NaN exactly when the step failed, or was not taken because an earlier one had.
-    """
+    """What a run's steps do."""
 
     objective: Objective
     optimizer: Any
@@ -92,109 +82,116 @@ class Step:
         """Of the trained arrays."""
         return self.objective.view.pick(self.objective.form.paths)
 
-    def __call__(self, state: State, batch: tuple) -> tuple[State, jax.Array, Report]:
-        objective, status = self.objective, Status(*state.status)
-        view, key, batch = objective.view, status.key(), (*state.carry, *batch)
-        scale = jnp.exp2(status.scale.astype(jnp.float32)) if self.scales_loss else 1
-        outcome = objective(state.arrays, batch, key, scale)
-        optimizer, params = self._descend(state, outcome, batch, key, scale)
+
+class TracedStep:
+    """A step for one kind of batch: a call gives the next state, the loss and the report.
+
+    The loss is NaN exactly when the step failed, or was not taken because an earlier one had.
+
+    Args:
+        state: Stand-ins for it, as `batch` is for a batch.
+        shared: The optimiser's trace from another kind of batch, which may serve this one too.
+    """
+
+    def __init__(
+        self,
+        step: Step,
+        state: State,
+        batch: tuple,
+        device: jax.Device,
+        shared: "TracedDescent | None",
+    ) -> None:
+        self._step = step
+        self.objective = TracedObjective(step.objective, (state.arrays, state.carry, batch), device)
+        result = self.objective.losses[0].trace.shapes
+        if step.grad_norm and "grad_norm" in (*result.metrics, *result.ratios, *result.collected):
+            raise InputError('with grad_norm=True, a metric cannot be called "grad_norm"')
+        descent = Descent(step.objective, step.optimizer, step.cohorts)
+        loss = jax.ShapeDtypeStruct((), result.loss.dtype)
+        types = state.optimizer, step.objective.view.pick(state.arrays), loss
+        try:
+            self.descent = self.shared = shared or TracedDescent(descent, types, device)
+        except NeedsLoss:
+            scale = jax.ShapeDtypeStruct((), jnp.float32) if step.scales_loss else None
+            inputs = Inputs(self.objective.constants, state.arrays, state.carry, batch, KEY, scale)
+            self.descent = TracedDescent(descent, types, device, self.objective, inputs)
+            self.shared = None  # type: ignore[assignment]
+        self.constants = [self.descent.trace.constants, *self.objective.constants]
+        settings = step.skip, step.ema, step.grad_norm, step.scales_loss
+        self.identity = Identity.of(self.objective.identity, self.descent.identity, settings)
+
+    def __call__(
+        self, constants: list, state: State, batch: tuple
+    ) -> tuple[State, jax.Array, Report]:
+        step, status = self._step, Status(*state.status)
+        view, key_data = step.objective.view, jax.random.key_data(status.key())
+        scale = jnp.exp2(status.scale.astype(jnp.float32)) if step.scales_loss else None
+        inputs = Inputs(constants[1:], state.arrays, state.carry, batch, key_data, scale)
+        found, grads = self.objective(inputs)
+        optimizer, params = self.descent(
+            constants[0], state.optimizer, view.pick(state.arrays), grads, found.loss, inputs
+        )
 
         running = status.halted == 0
-        carried = jax.tree.leaves((outcome.buffers, outcome.carry))
-        forward = _all([*map(_finite, (outcome.loss, *carried))])
-        taken = running & forward & self._is_sound(state, outcome.grads, optimizer, params)
+        carried = jax.tree.leaves((found.loss, found.buffers, found.carry))
+        forward = _all([*map(_finite, carried)])
+        taken = running & forward & self._is_sound(state, grads, optimizer, params)
         # A gradient that overflows under loss scaling is expected, and calls for a smaller scale.
-        overflow = running & forward & ~taken & (status.scale > 0) if self.scales_loss else False
+        overflow = running & forward & ~taken & (status.scale > 0) if step.scales_loss else False
         failed = running & ~(taken | overflow)
 
-        decay = self.ema or 0
+        decay = step.ema or 0
         pairs = zip(state.average, params, strict=False)
         average = [decay * old + (1 - decay) * at_least_f32(new) for old, new in pairs]
-        indices = [*view.indices, *objective.buffers]
-        new = optimizer, [*params, *outcome.buffers], average, outcome.carry
+        indices = [*view.indices, *step.objective.buffers]
+        new = optimizer, [*params, *found.buffers], average, found.carry
         old = state.optimizer, [state.arrays[i] for i in indices], state.average, state.carry
         optimizer, changed, average, carry = jax.tree.map(
             lambda a, b: jnp.where(taken, a, b).astype(b.dtype), new, old
         )
-        if self.grad_norm:
-            if "grad_norm" in outcome.report.metrics:
-                raise InputError('with grad_norm=True, a metric cannot be called "grad_norm"')
-            norm = jnp.sqrt(sum(squared(at_least_f32(g)).sum() for g in outcome.grads))
-            outcome.report.metrics["grad_norm"] = jnp.where(taken, jnp.stack([norm, 1]), 0)
         counters = jnp.stack(self._count(status, running, failed, overflow)).astype(jnp.uint32)
         arrays = substitute(state.arrays, indices, changed)
-        loss = jnp.where(running & ~failed, outcome.loss, jnp.nan)
-        return State(arrays, optimizer, counters, average, carry), loss, outcome.report
+        loss = jnp.where(running & ~failed, found.loss, jnp.nan)  # type: ignore[arg-type]
+        report = self._report(found.report, grads, taken)
+        return State(arrays, optimizer, counters, average, carry), loss, report
 
-    def _descend(
-        self, state: State, outcome: Outcome, batch: tuple, key: jax.Array, scale: Any
-    ) -> tuple[Any, list]:
-        objective, view = self.objective, self.objective.view
-
-        def at(params: list, run: Any) -> Outcome:
-            return run(substitute(state.arrays, view.indices, params), batch, key)
-
-        def gradient(params: list) -> list:
-            return at(params, functools.partial(objective, scale=scale)).grads
-
-        before = optimiser_state.leaves(state.optimizer, view.treedef)
-
-        def update(optimizer: Any) -> tuple[Any, list]:
-            forward = objective if objective.accumulate > 1 else objective.run
-            return descend(
-                self.optimizer,
-                view.treedef,
-                optimizer,
-                view.pick(state.arrays),
-                outcome.grads,
-                {"value": outcome.loss},
-                lambda params: at(params, forward).loss,
-                gradient,
-            )
-
-        optimizer, params = update(state.optimizer)
-        after = jax.tree.leaves(optimizer)
-        # Later parameters take their step from a run with their own counts. XLA drops the rest.
-        for cohort in self.cohorts:
-            values, starts = [leaf.value for leaf in before], dict(cohort.starts)
-            for index in optimiser_state.ages(before):
-                values[index] = jnp.maximum(values[index] - starts.get(before[index].role, 0), 0)
-            own_state, own_params = update(optimiser_state.with_values(state.optimizer, values))
-            members = {index for index, path in enumerate(self.paths) if path in cohort.paths}
-            params = [own_params[i] if i in members else x for i, x in enumerate(params)]
-            rows = zip(before, jax.tree.leaves(own_state), after, strict=True)
-            after = [own if leaf.param in members else x for leaf, own, x in rows]
-        return optimiser_state.with_values(optimizer, after), params
+    def _report(self, report: Report, grads: list, taken: jax.Array) -> Report:
+        terms = dict(report.terms)
+        first, *others = terms["loss"]
+        if not others and not first.value.ndim:  # each result of a program has its price
+            terms["loss"] = [dataclasses.replace(first, value=None)]
+        if self._step.grad_norm:
+            norm = jnp.sqrt(sum(squared(at_least_f32(g)).sum() for g in grads))
+            terms["grad_norm"] = [
+                Term("ratio", jnp.where(taken, norm, 0), taken.astype(norm.dtype))
+            ]
+        return report._replace(terms=terms)
 
     def _is_sound(self, state: State, grads: list, optimizer: Any, params: list) -> jax.Array:
         """Whether the gradient, and the parameters and their state after the update, are finite."""
-        before = optimiser_state.leaves(state.optimizer, self.objective.view.treedef)
-        mends = optimiser_state.holds(state.optimizer, optax.ZeroNansState)
+        if self.descent.mends and not self._step.scales_loss:
+            grads = [jnp.where(jnp.isnan(g), 0, g) for g in grads]
         # One reduction for each array, since on a GPU each is a kernel to launch.
-        answers, goods = [], []
-        for g, x in zip(grads, params, strict=True):
-            g = jnp.where(jnp.isnan(g), 0, g) if mends and not self.scales_loss else g
-            if g.size <= _CHECKED_IN_FULL:
-                goods.append(jnp.isfinite(g) & jnp.isfinite(x))
+        goods = [jnp.isfinite(g) & jnp.isfinite(x) for g, x in zip(grads, params, strict=True)]
+        leaves = map(jax.tree.leaves, (state.optimizer, optimizer))
+        for owner, old, new in zip(self.descent.owners, *leaves, strict=True):
+            if owner is None or not is_inexact(new):
+                continue
+            good = jnp.isfinite(new) | jnp.isinf(old)  # some states start at infinity
+            if new.shape == params[owner].shape:
+                goods[owner] &= good
             else:
-                answers.append((abs(at_least_f32(g)) < _LARGEST_GRADIENT).all())
-                goods.append(jnp.isfinite(_sample(x)))
-        for leaf, new in zip(before, jax.tree.leaves(optimizer), strict=True):
-            if leaf.param is not None and is_inexact(new) and new.shape == params[leaf.param].shape:
-                if new.size <= _CHECKED_IN_FULL:  # some states start at infinity
-                    goods[leaf.param] &= jnp.isfinite(new) | jnp.isinf(leaf.value)
-            elif leaf.param is not None and is_inexact(new) and 0 < new.size <= _CHECKED_IN_FULL:
-                answers.append((jnp.isfinite(new) | jnp.isinf(leaf.value)).all())
-        return _all([*answers, *(good.all() for good in goods)])
+                goods.append(good)
+        return _all([good.all() for good in goods])
 
     def _count(self, status: Status, running: Any, failed: Any, overflow: Any) -> Status:
-        if self.skip:
+        if self._step.skip:
             status = status._replace(steps=status.steps + 1, skipped=status.skipped + failed)
         else:
             status = status._replace(
                 steps=status.steps + (running & ~failed), halted=status.halted | failed
             )
-        if not self.scales_loss:
+        if not self._step.scales_loss:
             return status
         streak = jnp.where(overflow, 0, status.streak + (running & ~failed))
         grows = streak >= _STEPS_BEFORE_GROWTH

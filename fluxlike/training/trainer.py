@@ -189,21 +189,21 @@ class Trainer:
     @public
     @without_mesh()
     def carry(self, state: Any) -> None:
-        old, new = self._engine.shapes.carry, carried(state)
+        old, new = self._engine.types.carry, carried(state)
         wanted, given = (jax.tree.map(jnp.shape, carry) for carry in (old, new))
         if wanted != given:
             raise ShapeError(f"expected a carry like Trainer(carry=)'s, {wanted}; got {given}")
         self.sync()
-        self._engine.set_carry(jax.tree.map(lambda a, b: b.astype(a.dtype), old, new))
+        self._run.widen_carry(new)
+        types = self._engine.types.carry
+        self._engine.set_carry(jax.tree.map(lambda a, b: b.astype(a.dtype), types, new))
         self._fit_state.carry_assigned = True
 
     @property
     @without_mesh()
     def metrics(self) -> dict[str, jax.Array]:
         """The last step's metrics, without waiting for the device. A `Collect` has none."""
-        report = self._engine.report()
-        pairs = {name: x.reshape(-1, 2)[-1] for name, x in report.metrics.items()} if report else {}
-        return {name: pair[0] / abs(pair[1]) for name, pair in pairs.items()}
+        return self._engine.metrics()
 
     @property
     def history(self) -> History:
@@ -302,16 +302,18 @@ class Trainer:
         return self._step(batch)
 
     def _step(self, batch: tuple) -> jax.Array:
-        self._engine.poll()
-        self._run.refresh()
-        return self._run.dispatch(Batch(arguments(batch)))
+        run, engine = self._run, self._run.engine
+        engine.poll()
+        engine.kinds.look(engine.steps + 1)
+        return run.fitting_carry(engine.run, Batch(arguments(batch)))
 
     @public
     @without_mesh()
     def sync(self) -> None:
-        """Wait for the steps so far, and raise if one of them failed."""
+        """Wait for the steps so far, and raise if one failed, or ran on code that had changed."""
         self._engine.sync()
         self._engine.steps = self.steps  # Ctrl-C in `step` can leave the host's count one behind
+        self._engine.kinds.settle()
 
     @public
     @without_mesh()

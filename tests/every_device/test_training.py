@@ -15,9 +15,9 @@ from tests.samples.classifier import X, Y, loss, network
 @pytest.fixture
 def many_steps(monkeypatch):
     """The GPU's path on any device: packed buffers, and five steps a dispatch from the start."""
-    monkeypatch.setattr(
-        tuning, "tuning_for", lambda *_: tuning.GPU._replace(steps_a_dispatch=5, steps_to_repay=0)
-    )
+    monkeypatch.setattr(tuning, "SECONDS_TO_REPAY", 0)
+    tunings = tuning.Tuning(), tuning.LONG._replace(steps_a_dispatch=5)
+    monkeypatch.setattr(tuning, "tuning_for", lambda _, *, half, long: tunings[long])
 
 
 def test_many_steps_a_dispatch_give_what_single_steps_on_the_cpu_give(move, request):
@@ -26,8 +26,8 @@ def test_many_steps_a_dispatch_give_what_single_steps_on_the_cpu_give(move, requ
     request.getfixturevalue("many_steps")
     trainer = fl.Trainer(loss, network() | move, optax.adam(0.01), key=KEY)
     history = trainer.fit(fl.DataLoader(move((X, Y)), 4, shuffle=True), 2)
-    assert trainer._engine._many._cache_size() == 1
-    assert len(trainer._engine._latest[0][0]) == 3  # float32, int32 and uint32
+    assert trainer._engine.steps_at_once(move((X[:4], Y[:4]))) == 5
+    assert len(trainer._engine._store.buffers) == 3  # float32, int32 and uint32
     assert_on(trainer.model, move)
     assert_close((trainer.model, dict(history)), (plain.model, dict(expected)), 1e-3)
 
@@ -48,10 +48,11 @@ def test_a_bad_label_inside_a_dispatch_is_found_and_halts_the_rest(move, many_st
 def test_batches_of_one_shape_compile_once(move):
     trainer = fl.Trainer(loss, network() | move, optax.adam(0.01))
     batches = [(X, Y), move((X, Y)), (jnp.asarray(X), Y.tolist()), (X.astype(np.float64), Y)]
+    trainer.step(*batches[0])
     with compilations() as seen:
-        for batch in batches:
+        for batch in batches[1:]:
             trainer.step(*batch)
-    assert len(seen) == 1
+    assert not seen
 
 
 def test_a_batch_on_another_device_names_the_mover(move):
@@ -113,8 +114,8 @@ def test_evaluate_and_predict_run_where_the_model_is(move):
 
 
 @pytest.mark.usefixtures("many_steps")
-def test_steps_that_ran_while_the_loss_was_found_stale_are_taken_back(move):
-    rates = {(0, index): 1.0 for index in range(99)}  # out of the cheap check's sight
+def test_a_change_between_two_fits_is_followed_from_the_first_step(move):
+    rates = {(0, index): 1.0 for index in range(999)}  # out of the cheap check's sight
     trainer = fl.Trainer(
         lambda w, x: rates[0, 5] * (w * x).sum(), move(np.zeros(1)), optax.sgd(1.0)
     )

@@ -1,8 +1,10 @@
 import copy
 import functools
+import re
 import types
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ import fluxlike as fl
 from fluxlike.inference.fold_norms import folded
 from tests.helpers import KEY, assert_close, assert_equal, randn
 from tests.samples.blocks import ROWS
+from tests.samples.tiny import ONE, one
 
 
 @pytest.mark.parametrize("run", [fl.predict, lambda f, x: fl.Predictor(f)(x)])
@@ -75,3 +78,43 @@ def test_a_predictor_refuses_a_keyword_that_could_change_unseen():
     assert_close([predictor(ROWS, options={"scale": n}) for n in (1, 5)], [ROWS, 5 * ROWS])
     with pytest.raises(TypeError, match="when a SimpleNamespace changes"):
         predictor(ROWS, options=types.SimpleNamespace(scale=1))
+
+
+def shifted_norm(mean, variance=1.0):
+    statistics = {"running_mean": [mean], "running_var": [variance]}
+    return fl.Chain(one(), fl.replace(fl.BatchNorm(1), statistics))
+
+
+def decoding(filled):
+    model = fl.models.gpt2(vocab=5, context=8, dim=4, depth=1, heads=1)
+    caches = model.decode(np.zeros((1, filled), int), model.cache(1, 2))[1]
+    return model.decode, (np.ones((1, 1), int), caches)
+
+
+CALLS = {
+    "part of a chain": lambda: (functools.partial(lambda m, x: m[0](x), shifted_norm(10.0)), ONE),
+    "a folded norm": lambda: (shifted_norm(10.0), ONE),
+    "a large mean": lambda: (shifted_norm(1.7e9, 1e6), ONE * 1.700001e9),
+    "a cache with room": lambda: decoding(1),
+    "a full cache": lambda: decoding(2),
+    "a bad index": lambda: (fl.Chain(fl.Embedding(3, 2), fl.Dense(2, 1)), np.array([1, 3])),
+    "a hidden bad index": lambda: (fl.Chain(fl.Embedding(3, 2), jnp.argmax), np.array([-1])),
+    "a wrong width": lambda: (fl.Chain(one(), fl.Dense(2, 1)), ONE),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_way_to_call_a_model_agrees_with_plain_python_in_results_and_errors(name):
+    model, x = CALLS[name]()
+    inputs = x if isinstance(x, tuple) else (x,)
+    ways = lambda: model(*inputs), lambda: fl.predict(model, x), lambda: fl.Predictor(model)(x)
+    try:
+        with jax.disable_jit():
+            expected = model(*inputs)
+    except ValueError as error:
+        for way in ways:
+            with pytest.raises(type(error), match=re.escape(str(error).rpartition(": ")[2])):
+                way()
+    else:
+        for way in ways:
+            assert_close(way(), expected)

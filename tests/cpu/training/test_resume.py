@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import fluxlike as fl
+from fluxlike.compiling.programs import Program
 from tests.helpers import assert_equal, python
 from tests.samples.classifier import X, Y, make, network, shuffled
 from tests.samples.tiny import Shuffled, counter, dense, total
@@ -57,15 +58,16 @@ def ctrl_c():
 def test_ctrl_c_at_the_worst_moment_leaves_a_trainer_that_resumes(tmp_path, monkeypatch):
     whole, stopped = make(), make()
     whole.fit(shuffled(), 2)
-    program, calls = stopped._engine._one, itertools.count(1)
+    call, calls = Program.__call__, itertools.count(1)
 
-    def interrupted(*args):
-        result = program(*args)  # the old buffers are gone, and the new ones not yet stored
+    def interrupted(program, *args):
+        result = call(program, *args)  # the old buffers are gone, and the new ones not yet stored
         if next(calls) == 7:
             os.kill(os.getpid(), signal.SIGINT)
         return result
 
-    monkeypatch.setattr(stopped._engine, "_one", interrupted)
+    monkeypatch.setattr(Program, "__call__", interrupted)
+    monkeypatch.setattr(Program, "direct", lambda _: None)
     with pytest.raises(KeyboardInterrupt):
         stopped.fit(shuffled(), 2)
     stopped.save(tmp_path / "run")

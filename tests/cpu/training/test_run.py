@@ -144,3 +144,35 @@ def test_another_thread_gets_snapshots_during_a_fit():
         ]
     assert seen == sorted(seen)
     assert fit.result()
+
+
+def test_a_frozen_array_keeps_its_average_through_a_file_and_a_thaw(tmp_path):
+    def new(model):
+        return fl.Trainer(total, model, optax.sgd(1.0), ema=0.5)
+
+    trainer = new(dense())
+    trainer.step(ONE)
+    trainer.model = fl.freeze(trainer.model, "bias")
+    trainer.step(ONE)
+    trainer.save(tmp_path / "run")
+    trainer = new(trainer.model).restore(tmp_path / "run")
+    assert (trainer.model.bias.item(), trainer.ema_model.bias.item()) == (-1, -0.5)
+    trainer.model = fl.thaw(trainer.model)
+    trainer.step(ONE)
+    assert trainer.ema_model.bias.item() == -1.25
+
+
+def test_a_carry_that_starts_as_an_integer_takes_the_type_that_the_loss_gives(tmp_path):
+    def new():
+        return fl.Trainer(
+            lambda m, c, x: (total(m, x), 0.5 * c + 0.5), dense(), optax.sgd(0), carry=0
+        )
+
+    stepped, fitted, assigned = new(), new(), new()
+    for _ in range(3):
+        stepped.step(ONE)
+    fitted.fit(fl.DataLoader(np.ones((5, 1)), 2), 2)
+    fitted.save(tmp_path / "run")
+    assigned.carry = 0.875
+    for trainer in (stepped, fitted, assigned, new().restore(tmp_path / "run")):
+        assert trainer.carry == 0.875

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import fluxlike as fl
-from tests.helpers import assert_close, assert_equal, python, randn
+from tests.helpers import assert_close, assert_equal, host, python, randn
 from tests.samples.tiny import ONE, X, dense, total
 
 
@@ -94,3 +94,38 @@ model = fl.Chain(fl.Dense(2, 2048, fl.tanh), fl.Dense(2048, 2))
 fl.train(lambda m, x: fl.mse(m(x), x), model, [np.ones((4096, 2))], optax.sgd(0.1))
 """
     assert python("-c", code) == ""
+
+
+@pytest.mark.parametrize("rows", [100, 9000])
+@pytest.mark.parametrize("mode", ["raise", "skip"])
+def test_a_step_that_spoils_part_of_an_array_of_any_size_is_bad(rows, mode):
+    model = fl.Embedding(rows, 8)
+    trainer = fl.Trainer(lambda m, x: m(x).sum(), model, optax.adam(0.1, eps=0), on_nonfinite=mode)
+    assert jnp.isnan(trainer.step(np.arange(rows - 1)))
+    if mode == "raise":
+        with pytest.raises(fl.TrainingError, match="step 1"):
+            trainer.sync()
+    assert_equal(trainer.model, model)
+    assert all(np.isfinite(x).all() for x in host(trainer.opt_state))
+
+
+def test_a_large_moment_that_overflows_in_one_place_is_a_bad_step():
+    trainer = fl.Trainer(lambda w, x: (w * x).sum(), jnp.zeros(70_000), optax.adam(0.1))
+    trainer.step(np.where(np.arange(70_000) == 12_345, 1e30, 1))
+    with pytest.raises(fl.TrainingError, match="too large to square"):
+        trainer.sync()
+
+
+def test_sophia_gets_the_loss_and_strict_promotion_is_kept_to():
+    def squared(m, x):
+        return fl.mse(m(x), 3 * x), {"size": (x.sum(), x.size)}
+
+    data = fl.DataLoader(np.ones((5, 1), np.float32), 4)
+    for optimizer, options in [
+        (optax.contrib.sophia(0.1), {}),
+        (optax.sgd(0.1), {"accumulate": 2}),
+    ]:
+        trainer = fl.Trainer(squared, dense(), optimizer, ema=0.5, grad_norm=True, **options)
+        with jax.numpy_dtype_promotion("strict" if options else "standard"):
+            history = trainer.fit(data, 3, validation=data)
+        assert history["val_loss"][-1] < history["val_loss"][0]

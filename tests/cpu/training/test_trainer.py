@@ -246,9 +246,9 @@ def test_an_epoch_that_steps_happened_to_finish_is_not_counted_again():
     assert (trainer.steps, len(trainer.history["loss"])) == (6, 2)
 
 
-def test_training_that_would_do_nothing_warns():
+def test_training_that_would_do_nothing_is_refused_and_half_weights_warn():
     model = fl.Dense(4, 3)
-    with pytest.warns(UserWarning, match="does not depend on the parameters"):
+    with pytest.raises(ValueError, match="does not depend on the trainable arrays"):
         fl.train(lambda m, x, y: loss(model, x, y), model, [(X, Y)], optax.sgd(0.1))
     with pytest.warns(UserWarning, match="compute_dtype"):
         make(fl.bf16(model))

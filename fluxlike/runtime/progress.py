@@ -1,7 +1,10 @@
-"""The progress bar of `fit`."""
+"""What a terminal or a notebook is shown: the bar of `fit`, and a long wait. A log gets nothing."""
 
+import concurrent.futures
 import sys
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from tqdm import tqdm
 
@@ -16,11 +19,25 @@ class _Bar(tqdm):
     monitor_interval = 0  # tqdm's watcher thread would outlive the loop
 
 
+def _is_watched() -> bool:
+    return in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def wait_for(future: concurrent.futures.Future, doing: str, since: float) -> Any:
+    """A future's result. If that takes over a second `since` a time, a passing line says why."""
+    patience = max(since + 1 - time.monotonic(), 0)
+    if _is_watched() and not concurrent.futures.wait([future], patience).done:
+        with _Bar(desc=doing, bar_format="{desc} ({elapsed})", leave=False) as line:
+            while not concurrent.futures.wait([future], 1).done:
+                line.refresh()
+    return future.result()
+
+
 class Progress:
     """A bar with the loss, the speed and the device, for a terminal or a notebook only."""
 
     def __init__(self, shown: bool, steps: int | None, epochs: int | None, device: str) -> None:
-        visible = shown and (in_notebook() or (sys.stderr is not None and sys.stderr.isatty()))
+        visible = shown and _is_watched()
         self._bar = (
             _Bar(total=steps, unit="step", dynamic_ncols=True, bar_format=_FORMAT)
             if visible
@@ -29,10 +46,10 @@ class Progress:
         self._epochs, self._device = epochs, device
         self._values: dict[str, float] = {}
 
-    def show(self, epoch: int, before: int, steps: int, values: Mapping[str, float]) -> None:
+    def show(self, epoch: int, before: int, steps: int, values: Callable[[], Mapping]) -> None:
         if self._bar is None:
             return
-        self._values |= values
+        self._values |= values()
         notes = [
             f"{name} {value:.3g}"
             for name, value in self._values.items()

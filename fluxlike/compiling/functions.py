@@ -1,0 +1,126 @@
+"""Running any function as the program that it stands for now."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from fluxlike.compiling import programs
+from fluxlike.compiling.recent import Recent
+from fluxlike.compiling.signature import Signature
+from fluxlike.compiling.trace import Trace
+from fluxlike.core.blueprint import flatten_layer
+from fluxlike.core.errors import warn
+from fluxlike.core.layer import Layer
+from fluxlike.core.pass_state import under_transform
+from fluxlike.runtime import tuning
+
+_NOISY = 4  # the compilation at which shapes are taken to be changing by mistake
+_REPEATING: Recent[bool] = Recent(1024)  # the traces, with no constants, that have repeated
+_BUILT_IN: Recent["Compiled"] = Recent(256)
+
+
+def repeatable(make: Callable[[], Trace]) -> Trace:
+    """A trace of code that gives the same each time. To know that, a new one is made twice."""
+    trace = make()
+    if trace.constants or not _REPEATING.find(trace.identity.digest):
+        trace.check_repeats(make())
+        _REPEATING.get(trace.identity.digest, lambda: True)
+    return trace
+
+
+class Compiled:
+    """A trace with its program, to be called with arguments like those that it was traced on."""
+
+    def __init__(self, trace: Trace, *args: Any, **options: Any) -> None:
+        def flat(constants: list, leaves: list) -> list:
+            return jax.tree.leaves(trace.evaluate(constants, leaves))
+
+        self._constants, self._outputs = trace.constants, trace.outputs
+        leaves = jax.tree.leaves(args)
+        if under_transform():
+            self._run = programs.transformable(trace.identity, flat, trace.constants, leaves)
+            return
+        self._constants = placed(trace.constants, leaves)
+        self._run = programs.program(trace.identity, flat, self._constants, leaves, **options)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._outputs.unflatten(self._run(self._constants, jax.tree.leaves(args)))
+
+
+def placed(constants: list, beside: list) -> list:
+    """A trace's constants, where a program with these arguments runs, to stay from call to call."""
+    place = next(filter(None, map(programs.place_of, beside)), None) if constants else None
+    if isinstance(place, jax.sharding.NamedSharding):
+        place = place.update(spec=jax.P())
+
+    def one(x: Any) -> Any:
+        own = programs.place_of(x)
+        is_there = own and (place is None or own.device_set == place.device_set)
+        return x if isinstance(x, jax.Ref) or is_there else jax.device_put(x, place)
+
+    return [*map(one, constants)]
+
+
+def run_traced(f: Callable[..., Any], *args: Any, every_float: bool = False, **jit: Any) -> Any:
+    """`f(*args)`, traced now, and compiled only if it computes something new."""
+    trace = Trace(f, *args, device=None, derivatives=under_transform(), every_float=every_float)
+    return Compiled(trace, *args, **jit)(*args)
+
+
+def for_model(
+    f: Callable[..., Any], model: Layer, *args: Any, options: tuning.Compiler | None = None
+) -> Compiled:
+    """`f(model, *args)` as it is now. `f` is our own, and equal ones do the same.
+
+    A model of built-in parts reads nothing from outside, so it is traced only the first time.
+    """
+
+    def make() -> Compiled:
+        device = programs.devices_of(jax.tree.leaves((model, args)))[0]
+        types = jax.tree.map(programs.type_of, args)
+
+        def trace() -> Trace:
+            return Trace(f, model, *types, device=device)
+
+        found = trace() if is_built_in else repeatable(trace)
+        return Compiled(found, model, *args, options=options or tuning.quick(device))
+
+    signature = Signature.of_layer(model)
+    is_built_in = signature is not None and getattr(f, "is_built_in", True)
+    if signature is None or not is_built_in or programs.is_debugging():
+        return make()
+    key = f, options, programs.kind_of(args), *signature.numbers, *signature.structure
+    return _BUILT_IN.get(key, make)
+
+
+class Shapes:
+    """A count of the kinds of input that something was compiled for, which warns once of many."""
+
+    def __init__(self) -> None:
+        self._seen: dict[tuple, Any] = {}
+
+    @classmethod
+    def of(cls, model: Layer) -> "Shapes":
+        """That of one built model, and of its trained versions."""
+        blueprint = flatten_layer(model)[1]
+        if id(blueprint) not in _SHAPES:
+            _SHAPES[id(blueprint)] = cls()
+            weakref.finalize(blueprint, _SHAPES.pop, id(blueprint), None)
+        return _SHAPES[id(blueprint)]
+
+    def note(self, inputs: Any) -> None:
+        types = tuple(map(jax.typeof, jax.tree.leaves(inputs)))
+        if len(self._seen) == _NOISY or types in self._seen:
+            return
+        self._seen[types] = f"{', '.join(x.str_short() for x in types):.200}"
+        if len(self._seen) == _NOISY:
+            *_, before, now = self._seen.values()
+            warn(
+                f"this is compiled a fourth time, because the input changed from {before} to "
+                f"{now}. Pad to a few shapes, as batchseq(..., lengths=) does"
+            )
+
+
+_SHAPES: dict[int, Shapes] = {}  # by the id of a model's blueprint

@@ -1,0 +1,170 @@
+"""Telling traced programs apart by what they compute, and not by the Python that made them."""
+
+import dataclasses
+import functools
+import hashlib
+import re
+import weakref
+from collections.abc import Mapping
+from types import FunctionType
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from fluxlike.core import jaxprs
+from fluxlike.core.arrays import is_inexact, is_key, is_traced
+from fluxlike.core.closures import captured
+from fluxlike.passes.run import SECOND_TRACE
+
+BUILT_IN = "fluxlike_built_in"  # the name of a `jit` that holds only this package's code
+
+_ADDRESS = re.compile(r"0x[0-9a-f]+")
+_DEPTH = 8  # to which a callback is looked into
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """What a program is known by. Two with equal identities compute the same.
+
+    Attributes:
+        digest: Of its operations, and of the constants that are in it.
+        embeds: Whether those constants include a user's arrays.
+        is_whole: Whether the digest saw all of it. A library's own operation may hold Python.
+        callbacks: What stands for the Python that it calls while it runs.
+    """
+
+    digest: str
+    embeds: bool = False
+    is_whole: bool = True
+    callbacks: tuple = ()
+
+    @classmethod
+    def of(cls, *parts: Any) -> "Identity":
+        """That of a program which is decided by other identities, and by values with a `repr`."""
+        inner = [part for part in parts if isinstance(part, Identity)]
+        text = repr([part.digest if isinstance(part, Identity) else part for part in parts])
+        return cls(
+            hashlib.sha256(text.encode()).hexdigest(),
+            any(part.embeds for part in inner),
+            all(part.is_whole for part in inner),
+            tuple(callback for part in inner for callback in part.callbacks),
+        )
+
+
+class _Same:
+    """An object that equals only itself, whatever its own `==` says."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _callback(value: Any, depth: int = 0) -> Any:
+    """Equal for two callbacks that run the same code on the same objects."""
+    parts: Any
+    if isinstance(value, str | int | float | None | jax.core.ShapedArray | jax.tree_util.PyTreeDef):
+        return value
+    if isinstance(value, FunctionType):
+        parts = _Same(value.__code__), _Same(value.__globals__), *captured(value)
+    elif isinstance(value, functools.partial):
+        parts = value.func, *value.args, *value.keywords.items()
+    elif dataclasses.is_dataclass(value) and type(value).__module__.startswith("jax."):
+        parts = vars(value).values()
+    elif isinstance(value, tuple):
+        parts = value
+    else:
+        return value if isinstance(value, _Same) else _Same(value)
+    return tuple(_callback(x, depth + 1) for x in parts) if depth < _DEPTH else _Same(value)
+
+
+def _content(value: Any) -> str:
+    if is_traced(value):
+        return str(id(value))
+    if hasattr(value, "dtype") and is_key(value):
+        value = jax.random.key_data(value)
+    array = np.asarray(jax.device_get(value[...] if isinstance(value, jax.Ref) else value))
+    return hashlib.sha256(array.tobytes()).hexdigest() if array.ndim else array.tobytes().hex()
+
+
+# For each inner program, by whether derivatives count. JAX reuses those of functions under `jit`.
+_KNOWN: weakref.WeakKeyDictionary[Any, dict[bool, Identity]] = weakref.WeakKeyDictionary()
+
+
+def _inner(program: Any, derivatives: bool) -> Identity:
+    known = _KNOWN.setdefault(program, {})
+    if derivatives not in known:
+        jaxpr, constants = jaxprs.opened(program)
+        embedded = Identity(repr([*map(_content, constants)]), embeds=bool(constants))
+        known[derivatives] = Identity.of(embedded, identity_of(jaxpr, {}, derivatives))
+    return known[derivatives]
+
+
+def _derivative(equation: JaxprEqn) -> Any:
+    """The program of a custom rule, which the operation holds only as Python."""
+    types = [var.aval for var in equation.invars]
+    varying = [i for i, x in enumerate(types) if is_inexact(x)][equation.params["num_consts"] :]
+
+    def gradient(*operands: Any) -> Any:
+        def call(changed: dict) -> list:
+            given = [changed.get(index, x) for index, x in enumerate(operands)]
+            return list(filter(is_inexact, jaxprs.bind(equation, given)))
+
+        results, pullback = jax.vjp(call, {index: operands[index] for index in varying})
+        return results, pullback(results)
+
+    try:
+        return _inner(jax.make_jaxpr(gradient)(*types), derivatives=False)
+    except Exception:  # it has none, or none for some operand, and may never be asked for one
+        return Identity("no derivative", is_whole=False)
+
+
+def _parameter(value: Any, derivatives: bool) -> Any:
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        return _inner(value, derivatives)
+    if isinstance(value, tuple | list) and any(isinstance(x, Jaxpr | ClosedJaxpr) for x in value):
+        return Identity.of(*(_parameter(item, derivatives) for item in value))
+    if isinstance(value, np.ndarray | jax.Array):
+        return Identity(_content(value), embeds=bool(value.ndim))
+    if isinstance(value, type) or not (callable(value) or _ADDRESS.search(text := repr(value))):
+        return repr(value) if isinstance(value, type) else text
+    name = type(value).__name__ if callable(value) else _ADDRESS.sub("", text)
+    return Identity(getattr(value, "__qualname__", name), is_whole=False)
+
+
+def _parameters(equation: JaxprEqn, derivatives: bool) -> list[Any]:
+    name, params = equation.primitive.name, equation.params
+    if name == "jit" and params["name"] == BUILT_IN:  # its rules and tables follow from its code
+        return [_inner(params["jaxpr"], derivatives=False).digest]
+    if name in jaxprs.CUSTOM_CALLS:
+        rule = _derivative(equation) if derivatives else None
+        return [_inner(params[jaxprs.CUSTOM_CALLS[name]], derivatives=False), rule]
+    found = [_parameter(value, derivatives) for value in params.values()]
+    if "callback" in params or name == "debug_print":
+        found.append(Identity("", callbacks=(_callback(params.get("callback")),)))
+    return found
+
+
+def identity_of(jaxpr: Any, floats: Mapping[int, int], derivatives: bool) -> Identity:
+    """That of a jaxpr, but for its constants and the `floats`: literals, numbered by their id."""
+    numbers: dict[int, int] = {}
+
+    def name(var: Any) -> Any:
+        if not isinstance(var, Literal):
+            return numbers.setdefault(id(var), len(numbers))
+        value = floats[id(var)] if id(var) in floats else _content(var.val)
+        text = f"{value!r} {var.aval}"
+        return Identity(text, embeds=True) if np.ndim(var.val) else text
+
+    parts = [f"{name(var)} {var.aval!r}" for var in (*jaxpr.constvars, *jaxpr.invars)]
+    for equation in jaxpr.eqns:
+        if SECOND_TRACE not in str(equation.source_info.name_stack):
+            parts += equation.primitive.name, *map(name, (*equation.invars, *equation.outvars))
+            parts += _parameters(equation, derivatives)
+    return Identity.of(*parts, *map(name, jaxpr.outvars))

@@ -1,0 +1,39 @@
+"""Deciding when a loop that reruns a program should trace its Python again."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+_PAUSE = 1.0  # seconds, in which a person may have edited the code
+_SHARE = 0.01  # of the time goes to tracing again
+_HEAD_START = 0.1  # seconds of tracing, so that a short loop is traced at every turn
+
+
+class Watch:
+    """The time that a loop has spent, on its turns and on tracing."""
+
+    def __init__(self) -> None:
+        self._credit, self._cost = _HEAD_START, 0.0
+        self._last, self._gap = time.monotonic(), 0.0
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._cost = time.monotonic() - start
+        self._credit = max(self._credit - self._cost, -self._cost)
+
+    def turned(self) -> None:
+        """Note the end of a turn, which may have had to wait for the compiler."""
+        now = time.monotonic()
+        if self._credit < self._cost:
+            self._credit = min(self._credit + _SHARE * (now - self._last), self._cost)
+        self._last = now
+
+    def has_paused(self) -> bool:
+        """Whether a second has passed since the last turn, unless slow turns are the rule."""
+        usual, self._gap = self._gap, time.monotonic() - self._last
+        return self._gap > _PAUSE and self._gap > min(10 * self._cost, 3 * usual)
+
+    def can_afford(self) -> bool:
+        return self._credit >= self._cost

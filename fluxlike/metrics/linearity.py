@@ -1,0 +1,274 @@
+"""What a traced number is made of: is it linear in its reductions of the data?
+
+One trace shows which marks a number is linear in. It cannot show which axes are the batch's rows,
+nor which constants came from `len(x)`. Two more traces do, *probes*, whose numbers of rows are
+primes that divide no other size.
+"""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from fluxlike.core import jaxprs
+from fluxlike.core.arrays import is_inexact
+from fluxlike.core.names import BATCH_STATISTICS, VALUE_CHECK
+from fluxlike.metrics.counts import MARK, Mark, body_of, marks_of
+
+PRIMES = (503, 1009, 1511, 2003, 2503)
+_CONSTANT = "constant"
+# Linear in their first operand, if the others are constant.
+_REARRANGING = """broadcast_in_dim convert_element_type copy cumsum dynamic_slice gather neg real
+    reduce_sum reshape reshard rev sharding_constraint slice split squeeze stop_gradient tile
+    transpose unstack""".split()
+_ADDING = "add add_any concatenate pad stack sub".split()  # linear in all their operands together
+_PRODUCTS = ("mul", "dot_general")
+# The parameter that names the axes along which an operation moves values.
+_MOVING = {"rev": "dimensions", "sort": "dimension"} | {
+    f"cum{name}": "axis" for name in ("sum", "prod", "max", "min", "logsumexp")
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Makeup:
+    """What one value of a program is made of.
+
+    Attributes:
+        shares: For each reduction of the data that it is linear in, and for its constant part, a
+            number that changes whenever the coefficient does. A mark is known by its number.
+        other: Whether it also has a part that is made of the data in any other way.
+        bent: The reductions in that part.
+        mixes: Whether that part draws on several rows.
+        numbers: The constants that the rows have been computed with.
+    """
+
+    shares: Mapping[Hashable, float] = dataclasses.field(default_factory=dict)
+    other: bool = False
+    bent: frozenset = frozenset()
+    mixes: bool = False
+    numbers: frozenset = frozenset()
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.other and self.shares.keys() <= {_CONSTANT}
+
+    @property
+    def number(self) -> float:
+        return self.shares.get(_CONSTANT, 0.0)
+
+    @property
+    def reductions(self) -> frozenset:
+        return frozenset(self.shares.keys() - {_CONSTANT})
+
+    def linear_marks(self) -> list[int]:
+        return sorted(key for key in self.reductions - self.bent if isinstance(key, int))
+
+    def times(self, factor: float) -> "Makeup":
+        return dataclasses.replace(self, shares={k: x * factor for k, x in self.shares.items()})
+
+
+DATA = Makeup(other=True)
+
+
+def constant(number: float = 1.0) -> Makeup:
+    """A value that is the same for all data, such as a parameter."""
+    return Makeup({_CONSTANT: number})
+
+
+def _added(parts: Sequence[Makeup]) -> Makeup:
+    keys = dict.fromkeys(key for part in parts for key in part.shares)
+    return Makeup(
+        {key: sum(part.shares.get(key, 0) for part in parts) for key in keys},
+        any(part.other for part in parts),
+        frozenset().union(*(part.bent for part in parts)),
+        any(part.mixes for part in parts),
+        frozenset().union(*(part.numbers for part in parts)),
+    )
+
+
+def _bent(parts: Sequence[Makeup], *, mixes: bool = False, numbers: Any = ()) -> Makeup:
+    """Any function of the parts that is not linear."""
+    whole = _added(parts)
+    mixes = mixes or whole.mixes or bool(whole.reductions)
+    return Makeup({}, True, whole.bent | whole.reductions, mixes, whole.numbers | {*numbers})
+
+
+def _reduction(key: Hashable, items: Makeup) -> Makeup:
+    return dataclasses.replace(_bent([items]), shares={key: 1.0}, other=False)
+
+
+def _whole(name: str, operands: list[Makeup]) -> Makeup:
+    """The result of an operation on values that have no axis of rows."""
+    first, *rest = operands or [constant()]
+    varying = [operand for operand in operands if not operand.is_constant]
+    if name in _ADDING:
+        return _added(operands)
+    if name in _PRODUCTS and len(varying) < 2:
+        return rest[0].times(first.number) if first.is_constant else first.times(rest[0].number)
+    if name == "div" and rest[0].is_constant:
+        return first.times(1 / (rest[0].number or 1))
+    if name == "select_n" and first.is_constant:
+        return _added(rest)
+    if name in _REARRANGING and all(operand.is_constant for operand in rest):
+        return first
+    if varying:
+        return _bent(operands)
+    # An odd power, so that a function of the number of rows never passes for a multiple of it.
+    return constant(sum(operand.number for operand in operands) ** 0.37 or 1.0)
+
+
+class _Walk:
+    """One pass over a program. In a probe, an axis holds rows if their number divides it."""
+
+    def __init__(self, rows: int | None) -> None:
+        self._rows = rows
+
+    def _row_axes(self, var: Any) -> list[int]:
+        shape = getattr(var.aval, "shape", ()) if self._rows else ()
+        return [axis for axis, size in enumerate(shape) if size and size % self._rows == 0]
+
+    def program(self, program: Any, inputs: Sequence[Makeup], first: int | None) -> list[Makeup]:
+        """The outputs' makeups. `first` numbers the first mark, or is None if none count."""
+        jaxpr = jaxprs.opened(program)[0]
+        known = {id(var): DATA if self._row_axes(var) else constant() for var in jaxpr.constvars}
+        known.update(zip(map(id, jaxpr.invars), inputs, strict=True))
+
+        def read(var: Any) -> Makeup:
+            if not isinstance(var, Literal):
+                return known[id(var)]
+            size = 1.0 if np.ndim(var.val) else abs(complex(var.val))
+            return constant(size if math.isfinite(size) else 1.0)
+
+        for equation in jaxpr.eqns:
+            results = self._equation(equation, [read(var) for var in equation.invars], first)
+            for var, result in zip(equation.outvars, results, strict=True):
+                is_rows = self._row_axes(var) and (result.shares or not result.other)
+                known[id(var)] = _bent([result]) if is_rows else result
+            first = None if first is None else first + len(marks_of(equation))
+        return [read(var) for var in jaxpr.outvars]
+
+    def _equation(self, equation: JaxprEqn, operands: list, first: int | None) -> list[Makeup]:
+        name, scope = equation.primitive.name, str(equation.source_info.name_stack)
+        if VALUE_CHECK in scope:
+            return [constant() for _ in equation.outvars]
+        if self._rows and BATCH_STATISTICS in scope:
+            pairs = zip(equation.invars, operands, strict=True)
+            rows = _bent([operand for var, operand in pairs if self._row_axes(var)])
+            return [rows if self._row_axes(var) else constant() for var in equation.outvars]
+        if equation.primitive is MARK:
+            over_rows = self._row_axes(equation.invars[2]) and not self._row_axes(
+                equation.invars[0]
+            )
+            counts = first is not None and (
+                over_rows if self._rows else not operands[2].is_constant
+            )
+            return [_reduction(first, operands[2]) if counts else operands[0]]
+        if name == "scan":
+            return self._scan(equation, operands, first)
+        if (body := body_of(equation)) is not None:
+            return self.program(body, operands, first)
+        if name in jaxprs.CUSTOM_CALLS:
+            return self.program(equation.params[jaxprs.CUSTOM_CALLS[name]], operands, None)
+        if name == "cond":
+            index, *rest = operands
+            branches = [self.program(branch, rest, None) for branch in equation.params["branches"]]
+            return [_whole("select_n", [index, *each]) for each in zip(*branches, strict=True)]
+        return [self._result(equation, operands, var) for var in equation.outvars]
+
+    def _result(self, equation: JaxprEqn, operands: list[Makeup], var: Any) -> Makeup:
+        name, axes = equation.primitive.name, self._row_axes(var)
+        if not axes and not any(map(self._row_axes, equation.invars)):
+            result = _whole(name, operands)
+            return _bent(operands) if result.other and self._rows else result
+        if not axes and name == "reduce_sum":
+            return _reduction(("by hand", id(equation)), operands[0])
+        pairs = zip(equation.invars, operands, strict=True)
+        numbers = [x.number for source, x in pairs if x.is_constant and is_inexact(source.aval)]
+        mixes = len(axes) != 1 or self._moves_rows(equation)
+        return _bent(operands, mixes=mixes, numbers=numbers)
+
+    def _moves_rows(self, equation: JaxprEqn) -> bool:
+        name = equation.primitive.name
+        if name == "gather":  # with a second index, as in `x[arange(n), y]`, each row picks its own
+            along = equation.params["dimension_numbers"].start_index_map
+            return len(along) == 1 and along[0] in self._row_axes(equation.invars[0])
+        if name not in _MOVING:
+            return False
+        along = equation.params[_MOVING[name]]
+        along = along if isinstance(along, tuple) else (along,)
+        return any(axis in along for axis in self._row_axes(equation.invars[0]))
+
+    def _scan(self, scan: JaxprEqn, operands: list[Makeup], first: int | None) -> list[Makeup]:
+        place, before = jaxprs.carry_of(scan), None
+        carry = operands[place]
+        while True:  # until another step would bring nothing new into the carry
+            inputs = [*operands[: place.start], *carry, *operands[place.stop :]]
+            results = self.program(scan.params["jaxpr"], inputs, first)
+            carry = [_added(pair) for pair in zip(carry, results, strict=False)]
+            if self._rows and scan.params["length"] % self._rows == 0:  # each step is a row
+                carry = [x if x.is_constant else _bent([x], mixes=True) for x in carry]
+            outline = [(x.shares.keys(), x.other, x.bent, x.mixes) for x in carry]
+            if outline == before:
+                return [*carry, *results[len(carry) :]]
+            before = outline
+
+
+def makeups(program: Any, inputs: Sequence[Makeup], rows: int | None = None) -> list[Makeup]:
+    """Those of a program's outputs. If it is a probe, `rows` is its prime."""
+    return _Walk(rows).program(program, inputs, 0)
+
+
+def mark_at(program: Any, output: int) -> int | None:
+    """The mark whose value an output is, if it is one. That is much quicker than its makeup."""
+    jaxpr, first = jaxprs.opened(program)[0], 0
+    for equation in jaxpr.eqns:
+        places = [i for i, var in enumerate(equation.outvars) if var is jaxpr.outvars[output]]
+        if places and equation.primitive is MARK:
+            return first
+        if places and equation.primitive.name in jaxprs.CALLS:
+            inner = mark_at(body_of(equation), places[0])
+            return None if inner is None else first + inner
+        first += len(marks_of(equation))
+    return None
+
+
+class Probed(NamedTuple):
+    """One number's makeup in two probes, and their numbers of rows."""
+
+    small: Makeup
+    large: Makeup
+    rows: tuple[int, int]
+
+    def _powers(self) -> list[tuple[Hashable, int | None]]:
+        """For each share, the power of the number of rows that it goes with: 0, -1, or no such."""
+        (few, many), small, large = self.rows, self.small.shares, self.large.shares
+        if len(small) != len(large) or self.small.numbers != self.large.numbers:
+            return [(key, None) for key in small]
+        found = []
+        for (key, a), b in zip(small.items(), large.values(), strict=True):
+            fits = (n for n in (0, -1) if math.isclose(a / few**n, b / many**n, rel_tol=1e-5))
+            found.append((key, next(fits, None)))
+        return found
+
+    def own_marks(self) -> list[int]:
+        """The marks that need a weight of their own. A sum over `len(x)` is a mean over rows."""
+        powers = dict(self._powers())
+        return [number for number in self.small.linear_marks() if powers[number] == 0]
+
+    def obstacle(self, marks: Sequence[Mark]) -> str | None:
+        """Why the number cannot be put together from parts of the batch, if it cannot."""
+        if self.small.mixes or self.small.other:
+            return (
+                "it is not a linear combination of means and sums over the rows. A root, Dice over "
+                "the batch, a division by mask.sum() and a comparison between rows are not"
+            )
+        for key, power in self._powers():
+            if isinstance(key, tuple) and power != -1:
+                return "it has a hand-written sum over the rows, which is not divided by len(x)"
+            is_sum = isinstance(key, int) and marks[key].is_sum
+            if not isinstance(key, tuple) and power != 0 and not (is_sum and power == -1):
+                return "one of its terms changes with the number of rows"
+        return None

@@ -1,0 +1,24 @@
+"""Whether fluxlike itself is tracing a program, and for which platform."""
+
+import contextlib
+
+import jax
+
+# JAX's own caches tell traces apart by this, as by its settings.
+_PLATFORM = jax.make_user_context(None)
+
+
+def tracing_for(device: jax.Device | None) -> contextlib.AbstractContextManager:
+    """Say where what is traced in the block will run. None says that this is not known."""
+    return _PLATFORM(device and device.platform)
+
+
+def platform() -> str | None:
+    """The platform, while fluxlike traces one of its own programs."""
+    return _PLATFORM.value
+
+
+def default_device() -> jax.Device:
+    """Where JAX computes with arrays that are bound to no device."""
+    chosen = jax.config.values["jax_default_device"]
+    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]

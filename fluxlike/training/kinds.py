@@ -1,0 +1,205 @@
+"""A step's traces and programs for each kind of batch, kept in line with the user's Python."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlike.compiling import programs
+from fluxlike.compiling.functions import Shapes, placed
+from fluxlike.compiling.identity import Identity
+from fluxlike.compiling.outside import OutsideValues
+from fluxlike.compiling.watch import Watch
+from fluxlike.core.errors import TrainingError, warn
+from fluxlike.data.batches import Span, gather
+from fluxlike.distributed.placement import Placement
+from fluxlike.runtime import tuning
+from fluxlike.training.descent import TracedDescent
+from fluxlike.training.step import State, Step, TracedStep
+from fluxlike.training.store import Store
+
+_OFTEN = 3  # programs for one kind of batch, after the first
+
+
+class Kind:
+    """A traced step, with its programs for a store."""
+
+    def __init__(self, traced: TracedStep, types: list, treedef: Any, beside: list) -> None:
+        self.traced, self._types, self._treedef = traced, types, treedef
+        self.constants = [placed(own, beside) for own in traced.constants]
+        self.generation = 0  # in which it was last known to be current
+        self._programs: dict[tuple, programs.Program] = {}
+        self.batch_bytes = sum(x.size * x.dtype.itemsize for x in types)
+        part, count = tuning.work(traced.objective.losses[0].trace.jaxpr), traced.objective.count
+        self.work = part._replace(values=part.values * count, runs=part.runs * count)
+        self.steps_to_repay = self.work.steps_to_repay
+
+    def one(self, store: Store, chosen: tuning.Tuning) -> programs.Program:
+        """For one step: `program(buffers, constants, leaves)`."""
+        traced, treedef, packing = self.traced, self._treedef, store.packing
+
+        def step(buffers: list, constants: list, leaves: list) -> tuple:
+            state, *results = traced(constants, packing.unpack(buffers), treedef.unflatten(leaves))
+            return packing.pack(state), *results
+
+        known = self._programs.get((store.identity.digest, chosen))
+        return known or self._compile((), step, self._types, store, chosen, chosen.compiler)
+
+    def many(self, store: Store, chosen: tuning.Tuning, span: Span) -> programs.Program:
+        """For a span's steps: `program(buffers, constants, (data, order, start))`."""
+        traced, treedef, packing = self.traced, self._treedef, store.packing
+        count, size = span.count, span.size
+
+        def steps(buffers: list, constants: list, where: tuple) -> tuple:
+            data, order, start = where
+
+            def advance(state: State, rows: jax.Array) -> tuple:
+                batch = treedef.unflatten(gather(data, rows, 0, size))
+                state, *results = traced(constants, state, batch)
+                return state, results
+
+            rows = jax.lax.dynamic_slice_in_dim(order, start, count * size).reshape(count, size)
+            results: Any
+            state, results = jax.lax.scan(
+                advance, packing.unpack(buffers), rows, unroll=chosen.unroll
+            )
+            return packing.pack(state), *results
+
+        label, where = (count, len(span.order)), (span.data.leaves, span.order, np.int32(0))
+        compiler = chosen.compiler._replace(options=chosen.compiler.options + chosen.loop_options)
+        known = self._programs.get((store.identity.digest, chosen, *label))
+        return known or self._compile(label, steps, where, store, chosen, compiler)
+
+    def _compile(
+        self, label: tuple, f: Any, data: Any, store: Store, chosen: tuning.Tuning, compiler: Any
+    ) -> programs.Program:
+        everywhere = store.layout.status
+        program = self._programs[store.identity.digest, chosen, *label] = programs.program(
+            Identity.of("step", self.traced.identity, store.identity, chosen, label),
+            *(f, store.buffers, self.constants, data),
+            options=compiler,
+            donate_argnums=0,
+            out_shardings=(store.shardings, everywhere, everywhere),
+        )
+        return program
+
+
+def _brief(x: Any) -> Any:
+    """What tells one kind of a batch's leaf from another."""
+    return (x.shape, x.dtype, getattr(x, "weak_type", False)) if hasattr(x, "shape") else type(x)
+
+
+class Kinds:
+    """The kinds of batch that a step has met.
+
+    A new `generation` starts whenever the Python may have changed. Each kind is then traced again
+    before its next use, and compiled only if it computes something new.
+    """
+
+    def __init__(self, step: Step, types: State, placement: Placement) -> None:
+        self._step, self._types, self._placement = step, types, placement
+        self._kinds: dict[tuple, Kind] = {}
+        self._digests: dict[tuple, set[str]] = {}  # of each kind's programs so far
+        self._last: tuple | None = None  # the key of the kind that was used last
+        self._descent: TracedDescent | None = None
+        self._shapes, self._watch = Shapes(), Watch()
+        self._outside = self._schedules = OutsideValues()
+        self._unchecked: int | None = None  # the first step that ran with no trace just before it
+        self.generation = 0
+
+    @property
+    def is_half(self) -> bool:
+        types = self._step.objective.compute_dtype, *(x.dtype for x in self._types.arrays)
+        return any(dtype in (jnp.bfloat16, jnp.float16) for dtype in types)
+
+    def find(self, leaves: list, treedef: Any) -> Kind:
+        """The kind of a batch, or of stand-ins for one, as the Python is in this generation."""
+        key = treedef, programs.settings(), *map(_brief, leaves)
+        if len(self._placement.devices) > 1:
+            key += tuple(map(programs.place_of, leaves))
+        kind = self._kinds.get(key)
+        if kind is None or not self._is_current(kind):
+            kind = self._kinds[key] = self._make(key, leaves, treedef)
+        self._last = key
+        return kind
+
+    def _make(self, key: tuple, leaves: list, treedef: Any) -> Kind:
+        place = self._placement
+        # Naming the one device makes NumPy and JAX batches share a program.
+        sharding = place.replicated if len(place.devices) == 1 else None
+        types = [programs.type_of(x, sharding) for x in leaves]
+        args = self._step, self._types, treedef.unflatten(types), place.local, self._descent
+        traced = TracedStep(*args)
+        if not self._digests:
+            traced.objective.check_trains()
+        kind = Kind(traced, types, treedef, [self._types.status])
+        kind.generation, self._descent = self.generation, traced.shared
+        self._look_around()
+        self._shapes.note(types)
+        digests = self._digests.setdefault(key, set())
+        is_new = traced.identity.digest not in digests
+        digests.add(traced.identity.digest)
+        if is_new and len(digests) == _OFTEN + 1:
+            warn(
+                "the step is compiled a fourth time, because the loss reads an integer, a flag or "
+                "code from outside that keeps changing. Pass such a value as a part of the batch"
+            )
+        return kind
+
+    def _look_around(self) -> None:
+        objective = self._step.objective
+        self._outside = OutsideValues(objective.loss, objective.form.slots())
+        self._schedules = OutsideValues(self._step.optimizer)
+
+    def _is_current(self, kind: Kind) -> bool:
+        if kind.generation == self.generation:
+            return True
+        with self._watch.tracing():
+            traced, is_own = kind.traced, self._schedules.has_code
+            if is_own and not traced.descent.is_current():
+                self._descent = None
+                return False
+            if not all(loss.is_current() for loss in traced.objective.losses):
+                return False
+        kind.generation = self.generation
+        return True
+
+    def turned(self) -> None:
+        self._watch.turned()
+
+    def look(self, step: int) -> None:
+        """Call it before that step, if the user's code has run since the one before."""
+        if self._has_changed():
+            return
+        if not (self._watch.has_paused() or self._watch.can_afford()):
+            self._unchecked = self._unchecked or step
+        elif self._unchecked:
+            self.settle()
+        else:
+            self.begin()
+
+    def _has_changed(self) -> bool:
+        """Whether there is a sign of a change since the last step. Then a generation starts."""
+        if not (self._outside.changed() or self._schedules.changed()):
+            return False
+        self._look_around()
+        self.begin()
+        return True
+
+    def begin(self) -> None:
+        """Start a generation."""
+        self.generation, self._unchecked = self.generation + 1, None
+
+    def settle(self) -> None:
+        """Raise if steps may have run on code that had changed."""
+        first = self._unchecked
+        if first is None or self._last is None or self._has_changed():
+            return
+        self.begin()
+        if not self._is_current(self._kinds[self._last]):
+            raise TrainingError(
+                f"the loss or the optimiser has changed, and steps from {first} on may have run "
+                "as it was before. Later ones follow it. Pass a value that changes as a part of "
+                "the batch, or assign trainer.loss again after changing it"
+            )
