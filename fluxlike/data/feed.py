@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import zlib
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import jax
@@ -33,6 +33,12 @@ def _is_plain_loader(data: Any) -> bool:
         and type(data).__iter__ is DataLoader.__iter__
         and type(data).__len__ is DataLoader.__len__
     )
+
+
+def _leaves(batches: Any) -> Iterator[Any]:
+    """JAX's leaves, with those of the mappings that it does not open."""
+    for leaf in jax.tree.leaves(batches):
+        yield from _leaves(dict(leaf)) if isinstance(leaf, Mapping) else [leaf]
 
 
 def _readable(parts: Iterable[Any]) -> list[Any]:
@@ -74,7 +80,7 @@ class Feed:
         if isinstance(data, DataLoader):
             return data._count
         if isinstance(data, list | tuple):
-            firsts = [next(iter(jax.tree.leaves(batch)), None) for batch in data]
+            firsts = [next(_leaves(batch), None) for batch in data]
             return sum((*getattr(x, "shape", ()), 1)[0] for x in firsts)
         with contextlib.suppress(TypeError):
             return len(getattr(data, "dataset", None))  # type: ignore[arg-type]
@@ -87,13 +93,13 @@ class Feed:
         if isinstance(data, DataLoader):
             return list(parts_of(data.data).values())
         if isinstance(data, list | tuple):
-            return jax.tree.leaves([*data[:1], *data[-1:]])
+            return [*_leaves([*data[:1], *data[-1:]])]
         return [data.dataset] if hasattr(data, "dataset") else []
 
     def checksum(self) -> int | None:
         """A sum over all rows, whatever their order and batches. Data sets have none."""
         is_list = isinstance(self._data, list | tuple)
-        arrays = _readable(jax.tree.leaves(self._data) if is_list else self.origins)
+        arrays = _readable(_leaves(self._data) if is_list else self.origins)
         if not arrays or len(arrays[0]) > _SUMMED_ROWS:
             return None
         lines = (x[:, x.shape[1] // 2] if x.ndim > 2 and x.size else x for x in arrays)

@@ -149,6 +149,8 @@ def predict(
             return _predict(known, layer, key_data, index, batch, keywords)
 
         inputs = x if isinstance(x, tuple) else (x,)
+        if any(map(np.ma.isMaskedArray, inputs)):
+            inputs = arguments(inputs, mask=keywords.get("mask"))
         if batchsize is None and not isinstance(x, DataLoader):
             output = run(0, arguments(inputs), keywords)
         elif isinstance(x, DataLoader) and (batchsize or x._shuffle or not x._partial):

@@ -172,7 +172,9 @@ class Predictor:
         if type(x) is np.ndarray and x.dtype.kind in "biuf" and not keywords:
             inputs, request = [narrow(x, "the input")], _ONE_INPUT
         else:
-            args = arguments(x if isinstance(x, tuple) else (x,), copy=False)
+            args = arguments(
+                x if isinstance(x, tuple) else (x,), copy=False, mask=keywords.get("mask")
+            )
             inputs, request = flatten((args, with_data_as_arrays(keywords)), tie=False)
             inputs = [self._placed(array) for array in inputs]
         kind = request, *((array.shape, array.dtype) for array in inputs)

@@ -102,7 +102,7 @@ def merged(stacks: Sequence[Report], rows: Sequence[int]) -> Report:
 
 
 def joined_rows(*stacks: jax.Array) -> jax.Array:
-    return jnp.concatenate([stack.reshape(-1, *stack.shape[2:]) for stack in stacks])
+    return jnp.concatenate([jax.lax.collapse(stack, 0, 2) for stack in stacks])
 
 
 def value_of(terms: Sequence[Term]) -> jax.Array:

@@ -15,7 +15,7 @@ from fluxlike.core import jaxprs
 from fluxlike.core.arrays import at_least_f32, is_half
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError
 from fluxlike.core.paths import Form, flatten, substitute
-from fluxlike.core.tree import is_layer
+from fluxlike.core.tree import is_layer, is_onehot
 from fluxlike.editing.casts import cast_arrays
 from fluxlike.inputs.value_checks import nan_unless
 from fluxlike.kernels.precision import with_wide_sums
@@ -214,16 +214,20 @@ def is_wider(new: Any, old: Any) -> bool:
     return any(first) and any(second) and first.index(True) > second.index(True)
 
 
+def shapes_of(carry: tuple) -> Any:
+    return jax.tree.map(np.shape, carry[0], is_leaf=is_onehot) if carry else None
+
+
 def _like(old: tuple, new: tuple) -> tuple:
     """A new carry in the old one's types."""
-    before, after = (jax.tree.map(jnp.shape, carry) for carry in (old, new))
-    if before != after:
+    if (before := shapes_of(old)) != (after := shapes_of(new)):
         raise ShapeError(
-            f"the carry must keep its shapes, but {before[0]} became {after[0]}. Start it with the "
+            f"the carry must keep its shapes, but {before} became {after}. Start it with the "
             "batch's size, as initialstates(layer, batch) does, and give the loader partial=False"
         )
     new = jax.tree.map(jnp.asarray, new)
-    if any(jax.tree.leaves(jax.tree.map(lambda a, b: is_wider(b.dtype, a.dtype), old, new))):
+    pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
+    if any(is_wider(b.dtype, a.dtype) for a, b in pairs):
         raise WiderCarry(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), new))
     return jax.tree.map(lambda a, b: b.astype(a.dtype), old, new)
 

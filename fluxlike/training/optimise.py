@@ -41,7 +41,6 @@ class View(NamedTuple):
         for path, value in statics(form.outside.skeleton):
             if isinstance(value, float):
                 warn(f"{path} is a Python number, so it is not trained; an array would be")
-        warn_of_twins(split(form.build(arrays))[1])
         slots = {index: Slot(index) for index in form.trainable(arrays)}
         if not slots:
             raise InputError(
@@ -149,6 +148,7 @@ def setup(optimizer: optax.GradientTransformation, model: Any) -> OptimiserState
     """
     optimizer = checked_optimizer(optimizer)
     arrays, form = flatten(model)
+    warn_of_twins(split(model)[1])
     view = View.of(arrays, form)
     separate = set(flatten(model, tie=False)[1].paths)
     paths: dict[int, list[str]] = {}

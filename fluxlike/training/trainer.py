@@ -12,6 +12,8 @@ from fluxlike import checkpoint
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TrainingError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import matching
+from fluxlike.core.tree import split
+from fluxlike.core.walk import warn_of_twins
 from fluxlike.data.batches import Batch, arguments, is_arrays
 from fluxlike.data.feed import Feed
 from fluxlike.distributed.placement import Placement, without_mesh
@@ -24,6 +26,7 @@ from fluxlike.training.cursor import FitState
 from fluxlike.training.engine import Engine
 from fluxlike.training.history import History
 from fluxlike.training.loop import Fit
+from fluxlike.training.objective import shapes_of
 from fluxlike.training.optimise import checked_optimizer
 from fluxlike.training.run import Run, Settings
 
@@ -99,6 +102,7 @@ class Trainer:
         if ema is not None and checks.real("ema", ema, 0, 1) == 1:
             raise InputError("with ema=1 the average never moves; use a decay such as 0.999")
         arrays, form = concrete(model, "train", error=InputTypeError, split=devices is None)
+        warn_of_twins(split(model)[1])
         place = Placement.around(arrays) if devices is None else Placement.on(devices, shard_params)
         with without_mesh():
             settings = Settings(
@@ -135,6 +139,7 @@ class Trainer:
     @without_mesh()
     def model(self, model: Any) -> None:
         self.sync()
+        warn_of_twins(split(model)[1])
         self._run.set_model(model, same_run=self._fit_state.fitting)
         if not self._fit_state.fitting:
             self._fit_state.cursor.since_model = {name: len(x) for name, x in self.history.items()}
@@ -190,8 +195,7 @@ class Trainer:
     @without_mesh()
     def carry(self, state: Any) -> None:
         old, new = self._engine.types.carry, carried(state)
-        wanted, given = (jax.tree.map(jnp.shape, carry) for carry in (old, new))
-        if wanted != given:
+        if (wanted := shapes_of(old)) != (given := shapes_of(new)):
             raise ShapeError(f"expected a carry like Trainer(carry=)'s, {wanted}; got {given}")
         self.sync()
         self._run.widen_carry(new)
