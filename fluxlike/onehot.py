@@ -21,7 +21,7 @@ from fluxlike.core.tree import is_array
 from fluxlike.inputs import checks, value_checks
 from fluxlike.inputs.convert import as_array, as_float, exact, from_foreign, host_or_jax, is_foreign
 from fluxlike.inputs.labels import Labels, LabelSet
-from fluxlike.kernels.precision import look_up
+from fluxlike.kernels.precision import look_up, matmul
 
 __all__ = ["OneHotArray", "onecold", "onehot", "onehotbatch"]
 
@@ -261,7 +261,7 @@ class OneHotArray:
     def __matmul__(self, other: Any) -> jax.Array:
         table = as_float(other)
         if table.ndim > 2:
-            return self.dense() @ table
+            return matmul(self.dense(), table)
         if table.shape[:1] != (self.count,):
             raise ShapeError(f"cannot multiply a one-hot array {self.shape} by shape {table.shape}")
         good = value_checks.in_range(self.indices, self.count, "class")

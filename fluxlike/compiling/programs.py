@@ -161,7 +161,12 @@ def program(
         jit: For `jax.jit`, such as what is donated.
     """
     types = jax.tree.map(type_of, args)
-    jitted = jax.jit(lambda *args: f(*args), **jit)
+
+    def program(*args: Any) -> Any:
+        with jax.numpy_dtype_promotion("standard"):  # the user's own code is already traced
+            return f(*args)
+
+    jitted = jax.jit(program, **jit)
     if is_debugging():
         future: concurrent.futures.Future = concurrent.futures.Future()
         future.set_result(jitted)

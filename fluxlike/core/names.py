@@ -13,9 +13,6 @@ import numpy as np
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-# The `jax.named_scope` of all that takes a batch's statistics, standardises by them or keeps them.
-BATCH_STATISTICS = "fluxlike_batch_statistics"
-
 _JNP = """abs add concatenate cos divide exp hstack log log1p logaddexp max maximum mean min minimum
     multiply negative prod ravel sin sqrt square squeeze stack subtract sum tanh""".split()
 _NN = """celu elu gelu glu hard_sigmoid hard_silu hard_tanh leaky_relu log_sigmoid log_softmax
@@ -25,7 +22,8 @@ KNOWN: dict[str, Any] = {
     **{f"jnp.{name}": getattr(jnp, name) for name in _JNP},
     **{f"jax.nn.{name}": getattr(jax.nn, name) for name in _NN},
 }
-# Names for parts of a traced program, which `jax.named_scope` gives.
+# Names that `jax.named_scope` gives to parts of a traced program: all that takes a batch's
+# statistics, standardises by them or keeps them; and what a failed check turns to NaN.
 BATCH_STATISTICS = "fluxlike_batch_statistics"
 VALUE_CHECK = "fluxlike_value_check"
 _NAMES = {id(value): name for name, value in KNOWN.items()}

@@ -13,6 +13,7 @@ from fluxlike.core.arrays import at_least_f32, is_fixed
 from fluxlike.kernels.conv import taps
 from fluxlike.kernels.meshes import is_split, on_any_mesh
 from fluxlike.kernels.reduce import masked
+from fluxlike.runtime import target
 
 _MOST_TAPS = 32
 
@@ -94,7 +95,7 @@ def _sliding(x: jax.Array, window: Window, **forms: Callable) -> jax.Array:
     """The platform's form for a whole array of fixed sizes, and the `default` for any other."""
     if not is_fixed(*x.shape) or is_split(x):
         return forms["default"](x, window)
-    return lax.platform_dependent(
+    return target.by_platform(
         x, **{name: functools.partial(f, window=window) for name, f in forms.items()}
     )
 

@@ -21,11 +21,13 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 
+from fluxlike.core import jaxprs
 from fluxlike.core.arrays import at_least_f32, is_half, is_inexact
 from fluxlike.kernels.meshes import on_any_mesh, whole
+from fluxlike.runtime import target
 
 _SUMS = {"reduce_sum", "reduce_window_sum", "cumsum", "scatter-add", "scatter-sub"}
-_CALLS = {"jit", "closed_call", "checkpoint", "remat2", "custom_jvp_call", "custom_vjp_call"}
+_CALLS = {*jaxprs.CALLS, *jaxprs.CUSTOM_CALLS}
 _CONTROL = {"cond", "scan", "while"}
 # JAX finds a compiled program by its identity, so each is rewritten only once for a platform.
 _REWRITTEN: dict[str | None, weakref.WeakKeyDictionary[Any, Any]] = collections.defaultdict(
@@ -61,6 +63,8 @@ def look_up(table: jax.Array, indices: Any) -> jax.Array:
 
 def _platform() -> str | None:
     """The platform that is being traced for, or None if only lowering will tell."""
+    if known := target.platform():
+        return known
     if (device := jax.config.values["jax_default_device"]) is not None:
         return device if isinstance(device, str) else device.platform
     return "cpu" if jax.default_backend() == "cpu" else None
@@ -195,20 +199,6 @@ def _wide_product(equation: JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
     )
 
 
-def _carry(scan: JaxprEqn) -> slice:
-    """Where the carry is among a scan's operands, after the constants and before what is scanned.
-
-    JAX versions describe these groups differently, but ranks always tell them apart.
-    """
-    body = scan.params["jaxpr"].jaxpr
-
-    def unstacked(outer: Any, inner: Any) -> int:
-        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
-
-    end = unstacked(scan.invars, body.invars)
-    return slice(end - unstacked(scan.outvars, body.outvars), end)
-
-
 def _running_totals(scan: JaxprEqn) -> set[int]:
     """The half-precision items of a scan's carry that only collect a gradient, term by term."""
     body = scan.params["jaxpr"].jaxpr
@@ -226,13 +216,13 @@ def _running_totals(scan: JaxprEqn) -> set[int]:
             (var,) = equation.outvars
         return var is result and returned[id(var)] == 1 and not readers[id(var)]
 
-    pairs = enumerate(zip(body.invars[_carry(scan)], body.outvars, strict=False))
+    pairs = enumerate(zip(body.invars[jaxprs.carry_of(scan)], body.outvars, strict=False))
     return {i for i, (var, result) in pairs if is_half(var.aval) and collects(var, result)}
 
 
 def _wide_scan(scan: JaxprEqn, totals: set[int], *operands: jax.Array) -> list[jax.Array]:
     """The same loop, whose body adds to zeros. The totals are kept outside it, in float32."""
-    body, place = jaxpr_as_fun(scan.params["jaxpr"]), _carry(scan)
+    body, place = jaxpr_as_fun(scan.params["jaxpr"]), jaxprs.carry_of(scan)
     constants, first, xs = operands[: place.start], operands[place], operands[place.stop :]
 
     def step(carry: list, x: tuple) -> tuple[list, list]:

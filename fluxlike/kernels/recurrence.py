@@ -16,6 +16,7 @@ from jax import lax
 from fluxlike.core.arrays import at_least_f32
 from fluxlike.kernels.meshes import on_any_mesh
 from fluxlike.kernels.precision import fast_matmul
+from fluxlike.runtime import target
 
 State = tuple[jax.Array, ...]
 Gates = Callable[[jax.Array, Any, State, Any], State]
@@ -84,4 +85,4 @@ def _jvp(gates: Gates, unroll: int, primals: tuple, tangents: tuple) -> tuple:
 def recur(gates: Gates, weight: jax.Array, extra: Any, inputs: tuple, state: State) -> tuple:
     """`plain`, unrolled on a GPU, where each turn of a loop costs a launch."""
     unrolled, looped = (functools.partial(tuned, gates, unroll) for unroll in (GPU_UNROLL, 1))
-    return lax.platform_dependent(weight, extra, inputs, state, cuda=unrolled, default=looped)
+    return target.by_platform(weight, extra, inputs, state, cuda=unrolled, default=looped)

@@ -1,6 +1,8 @@
 """Whether fluxlike itself is tracing a program, and for which platform."""
 
 import contextlib
+from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -10,12 +12,22 @@ _PLATFORM = jax.make_user_context(None)
 
 def tracing_for(device: jax.Device | None) -> contextlib.AbstractContextManager:
     """Say where what is traced in the block will run. None says that this is not known."""
-    return _PLATFORM(device and device.platform)
+    is_cuda = (
+        device and device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+    )
+    return _PLATFORM("cuda" if is_cuda else device and device.platform)
 
 
 def platform() -> str | None:
     """The platform, while fluxlike traces one of its own programs."""
     return _PLATFORM.value
+
+
+def by_platform(*args: Any, **forms: Callable[..., Any]) -> Any:
+    """`lax.platform_dependent`, which traces only the platform's own form if that is known."""
+    if (known := platform()) is None:
+        return jax.lax.platform_dependent(*args, **forms)
+    return forms.get(known, forms["default"])(*args)
 
 
 def default_device() -> jax.Device:

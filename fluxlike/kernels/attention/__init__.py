@@ -14,6 +14,7 @@ from fluxlike.kernels import dropping
 from fluxlike.kernels.attention import blocks, cudnn, hopper
 from fluxlike.kernels.attention.plain import Extras, mix, scores
 from fluxlike.kernels.meshes import on_any_mesh
+from fluxlike.runtime import target
 
 __all__ = ["attend", "mix", "scores"]
 
@@ -47,4 +48,4 @@ def attend(
         fused = functools.partial(hopper.attend, causal=causal, rate=rate)
     if not fused:
         return default(q, k, v, extras)
-    return jax.lax.platform_dependent(q, k, v, extras, cuda=fused, default=default)
+    return target.by_platform(q, k, v, extras, cuda=fused, default=default)

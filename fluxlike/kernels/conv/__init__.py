@@ -3,11 +3,11 @@
 import functools
 
 import jax
-from jax import lax
 
 from fluxlike.kernels.conv import cpu, gpu
 from fluxlike.kernels.conv.forms import Geometry, plain, spread_out, taps
 from fluxlike.kernels.meshes import on_any_mesh, unsplit
+from fluxlike.runtime import target
 
 __all__ = ["Geometry", "correlate", "taps"]
 
@@ -28,6 +28,6 @@ def correlate(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
     # With a window or a group split over devices, XLA gives a wrong gradient or crashes.
     weight = unsplit(weight, weight.ndim - (2 if geometry.groups == 1 else 0))
     forms = {"cpu": cpu.correlate, "cuda": gpu.correlate, "default": _elsewhere}
-    return lax.platform_dependent(
+    return target.by_platform(
         x, weight, **{k: functools.partial(f, geometry=geometry) for k, f in forms.items()}
     )

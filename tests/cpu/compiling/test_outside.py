@@ -136,7 +136,7 @@ def helper(y): return y
 class Own(fl.Layer):
     def __init__(self): self.inner = fl.Dense(1, 1, init=fl.ones)
     def __call__(self, x): return helper(self.inner(x)) * k * items[299] + hidden[0, 7]
-def loss(m, x): return (m(x) * table).mean()
+def loss(m, x): return (m(x)[0] * table).mean()
 """
 EDITS = [
     "k = {}.0",

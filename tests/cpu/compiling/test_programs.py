@@ -118,10 +118,11 @@ def test_update_compiles_a_line_search_once_and_lets_go_of_a_dropped_optimiser()
         value, (grads,) = fl.withgradient(loss, w)
         return fl.update(opt, w, grads, value=value, value_fn=loss)
 
-    w, targets = jnp.zeros(2), [jnp.ones(2), jnp.full(2, 3.0)]
-    opt, w = step(*step(fl.setup(optax.lbfgs(), w), w, targets[0]), targets[0])
+    w, targets = jnp.zeros(2), [jnp.ones(2), jnp.array([3.0, 3])]
+    opt = fl.setup(optax.lbfgs(), w)
+    step(*step(opt, w, targets[0]), targets[0])
     with compilations() as seen:
-        opt, w = step(opt, w, targets[1])
+        opt, w = step(*step(opt, w, targets[1]), targets[1])
     assert not seen
     assert_close(w, targets[1], 1e-3)
     optimizer = optax.adam(0.1)

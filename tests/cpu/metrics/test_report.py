@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fluxlike as fl
+from fluxlike.passes.transforms import checkpointed
 from tests.helpers import assert_close, randn
 from tests.samples.tiny import ONE, one
 
@@ -90,7 +91,7 @@ DOUBTFUL = {
     "root": lambda y, t, mask, m: jnp.sqrt(fl.mse(y, t)),
     "product": lambda y, t, mask, m: fl.mse(y, t) * fl.mae(y, t),
     "dice": lambda y, t, mask, m: fl.dice_coeff_loss(fl.sigmoid(y), 1.0 * mask),
-    "centred": lambda y, t, mask, m: ((y - y.mean(0)) ** 2).mean(),
+    "centred": lambda y, t, mask, m: ((y - y.mean(0)[None]) ** 2).mean(),
     "neighbours": lambda y, t, mask, m: fl.mse(y, jnp.roll(t, 1, 0)),
     "pairs": lambda y, t, mask, m: (y @ y.T).mean(),
     "largest": lambda y, t, mask, m: y.max(),
@@ -99,7 +100,7 @@ DOUBTFUL = {
 TRANSFORMS = {
     "none": lambda f: f(),
     "jit": lambda f: jax.jit(f)(),
-    "Remat": lambda f: fl.Remat(lambda _: f())(ONE),
+    "Remat": lambda f: checkpointed(f),
     "vmap": lambda f: fl.vmap(lambda scale: scale * f())(jnp.arange(2.0)).sum(),
     "scan": lambda f: fl.scan(lambda c, _: (c + f(), None), 0.0, length=2)[0],
 }

@@ -46,7 +46,7 @@ class Machine(stateful.RuleBasedStateMachine):
             update, self.states[name] = self.ADAM.update(grads[name], state)
             weights[name] += update
         self.model = fl.replace(self.model, weights)
-        self.average = {n: self.DECAY * (self.average[n] + weights[n]) for n in self.states}
+        self.average |= {n: self.DECAY * (self.average[n] + weights[n]) for n in self.states}
 
     def advance_in_order(self, count):
         for _ in range(count):
@@ -87,19 +87,16 @@ class Machine(stateful.RuleBasedStateMachine):
     def assign(self):
         self.trainer.model = fl.fmap(lambda x: x / 2, self.trainer.model)
         self.model = fl.fmap(lambda x: x / 2, self.model)
-        self.average = {name: fl.state(self.model)[name] for name in self.states}
+        self.average = fl.state(self.model)
 
     @stateful.rule()
     def freeze_or_thaw(self):
         frozen = "bias" not in self.states
         self.trainer.model = (fl.thaw if frozen else fl.freeze)(self.trainer.model, "bias")
         if frozen:
-            self.states["bias"], self.average["bias"] = (
-                self.ADAM.init(self.model.bias),
-                self.model.bias,
-            )
+            self.states["bias"] = self.ADAM.init(self.model.bias)
         else:
-            del self.states["bias"], self.average["bias"]
+            del self.states["bias"]
 
     @stateful.rule()
     def reset(self):
