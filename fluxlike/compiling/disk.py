@@ -76,21 +76,26 @@ class Entry:
         """It covers the name too, so that another program's file does not pass under it."""
         return hashlib.sha256(self._path.name.encode() + content).digest()
 
-    def load(self) -> Any:
-        """The executable, or None."""
-        start = time.time()
-        try:
+    def read(self) -> bytes | None:
+        """What `load` takes, if there is an entry that is whole and can be trusted."""
+        with contextlib.suppress(OSError):
             stored = self._path.read_bytes() if _is_private(self._path) else b""
-            if stored[:32] != self._checksum(stored[32:]):
-                return None
-            code, inputs, outputs = pickle.loads(stored[32:])
+            if stored[:32] == self._checksum(stored[32:]):
+                with contextlib.suppress(OSError):
+                    self._path.touch()  # the entries that were used last are kept longest
+                return stored[32:]
+        return None
+
+    def load(self, content: bytes) -> Any:
+        """The executable, or None if this machine cannot use it."""
+        start, devices = time.time(), self._devices
+        try:
+            code, inputs, outputs = pickle.loads(content)
             executable = serialize_executable.deserialize_and_load(
-                code, inputs, outputs, self._devices[0].client, self._devices
+                code, inputs, outputs, devices[0].client, devices
             )
         except Exception:
             return None
-        with contextlib.suppress(OSError):
-            self._path.touch()  # the entries that were used last are kept longest
         jax.monitoring.record_event_time_span("/fluxlike/load", start, time.time())
         return executable
 

@@ -132,8 +132,12 @@ def _parameter(value: Any, derivatives: bool) -> Any:
         return Identity.of(*(_parameter(item, derivatives) for item in value))
     if isinstance(value, np.ndarray | jax.Array):
         return Identity(_content(value), embeds=bool(value.ndim))
-    if isinstance(value, type) or not (callable(value) or _ADDRESS.search(text := repr(value))):
-        return repr(value) if isinstance(value, type) else text
+    if isinstance(value, type | jax.sharding.Mesh | jax.sharding.AbstractMesh):
+        return repr(value)
+    if type(value).__name__ == "PRNGImpl" and value.random_bits.__module__.startswith("jax."):
+        return value.name
+    if not (callable(value) or _ADDRESS.search(text := repr(value))):
+        return text
     name = type(value).__name__ if callable(value) else _ADDRESS.sub("", text)
     return Identity(getattr(value, "__qualname__", name), is_whole=False)
 

@@ -11,7 +11,7 @@ from fluxlike.compiling import programs
 from fluxlike.compiling.functions import run_traced
 from fluxlike.core.arrays import is_traced
 from fluxlike.core.errors import InputTypeError, public
-from fluxlike.core.pass_state import Address
+from fluxlike.core.pass_state import Address, under_transform
 from fluxlike.passes.crossing import Crossing, Effects
 from fluxlike.passes.stacked_rows import Members, renewed
 from fluxlike.passes.transforms import dense_where_needed
@@ -147,7 +147,7 @@ def _joined_by_key(parts: tuple) -> Any:
 
 def is_compiling() -> bool:
     """Whether operations are being traced into a program, and not run one by one."""
-    return is_traced(jax.lax.iota(jnp.int32, 1))
+    return under_transform() and is_traced(jax.lax.iota(jnp.int32, 1))
 
 
 def _scan(f: Step, carry: Any, xs: Any, **options: Any) -> tuple[Any, Any]:

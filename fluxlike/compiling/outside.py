@@ -8,6 +8,7 @@ import functools
 import operator
 import os
 import sysconfig
+import weakref
 from collections.abc import Callable
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -134,7 +135,8 @@ class OutsideValues:
                     self._visit(held, code.co_name, frozenset(), depth)
             return
         self.has_code, names = True, frozenset(_names(code))
-        self._watched.append((code.co_name, lambda: function.__code__, code))
+        alive = weakref.ref(function)
+        self._watched.append((code.co_name, lambda: getattr(alive(), "__code__", code), code))
         for name in global_names(code):
             self._watch(name, functools.partial(scope.get, name), names, depth)
         for name, cell in cells.items():

@@ -1,10 +1,10 @@
 """The one way from a trace to an executable: from memory, from the disk, or by compiling it."""
 
-import concurrent.futures
-import hashlib
+import functools
 import os
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from fluxlike.runtime.progress import wait_for
 
 _PROGRAMS: Recent[Any] = Recent(512)
 # XLA compiles without Python's lock, so one program is traced while others are compiled.
-_WORKERS = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "fluxlike-compile")
+_WORKERS = ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "fluxlike-compile")
 _config: Any = jax.config
 
 
@@ -73,19 +73,32 @@ def devices_of(leaves: Sequence[Any]) -> list[jax.Device]:
 
 
 class Program:
-    """An executable. It is made on another thread, and its first call waits for that."""
+    """An executable. It is made on another thread, and its first call waits for that.
 
-    def __init__(self, future: concurrent.futures.Future, key: Any = None) -> None:
+    If the thread gives None, as for an entry of the cache that does not load, `instead` is asked.
+    """
+
+    def __init__(
+        self, future: Future, key: Any, instead: Callable[[], Future] | None = None
+    ) -> None:
         self._future, self._key, self._started = future, key, time.monotonic()
+        self._instead = instead
         self._run: Any = None
+        future.add_done_callback(self._let_go)
+
+    def _let_go(self, future: Future) -> None:
+        if future.exception() or future.result() is not None:
+            self._instead = None  # it holds the trace, and so the user's arrays
 
     def ready(self) -> Callable[..., Any]:
-        if self._run is None:
-            try:
+        try:
+            while self._run is None:
                 self._run = wait_for(self._future, "compiling", self._started)
-            except Exception:
-                _PROGRAMS.discard(self._key)  # memory may be free the next time
-                raise
+                if self._run is None and (instead := self._instead):
+                    self._future, self._instead = instead(), None
+        except Exception:
+            _PROGRAMS.discard(self._key)  # memory may be free the next time
+            raise
         return self._run
 
     def direct(self) -> Callable[..., Any] | None:
@@ -105,43 +118,50 @@ def _compile(lowered: Any, options: tuning.Options) -> Any:
     return lowered.compile(known)
 
 
+def _finished(executable: Any) -> Future:
+    future: Future = Future()
+    future.set_result(executable)
+    return future
+
+
+def _compiling(lowered: Any, options: tuning.Options, entry: disk.Entry | None) -> Future:
+    if jax.process_count() > 1:  # all must compile in one order
+        return _finished(_compile(lowered, options))
+    future: Future = Future()
+
+    def work() -> None:
+        try:
+            start, executable = time.monotonic(), _compile(lowered, options)
+        except BaseException as error:
+            future.set_exception(error)
+            return
+        future.set_result(executable)
+        if entry and time.monotonic() - start > tuning.SECONDS_WORTH_KEEPING:
+            entry.save(executable)
+
+    _WORKERS.submit(work)
+    return future
+
+
 def _start(
     identity: Identity | None, jitted: Any, types: tuple, options: tuning.Compiler, key: Any
 ) -> Program:
     devices = devices_of(jax.tree.leaves(types))
 
-    def entry(name: str) -> disk.Entry | None:
-        is_shared = identity is not None and not (identity.embeds or identity.callbacks)
-        folder = disk.folder() if is_shared else None
-        return None if folder is None else disk.Entry(folder, f"{name} {options}", devices)
-
-    def compiled(lowered: Any, chosen: tuning.Options, place: disk.Entry | None) -> None:
-        try:
-            start, executable = time.monotonic(), _compile(lowered, chosen)
-        except BaseException as error:
-            future.set_exception(error)
-            return
-        future.set_result(executable)
-        if place and time.monotonic() - start > tuning.SECONDS_WORTH_KEEPING:
-            place.save(executable)
-
-    future: concurrent.futures.Future = concurrent.futures.Future()
-    # A whole identity decides the lowered program, so one from the disk is not even lowered.
-    place = entry(identity.digest) if identity and identity.is_whole else None
-    if not (found := place and place.load()):
+    @functools.cache
+    def lowered() -> tuple[Any, tuning.Options]:
         with target.tracing_for(devices[0]):
             traced = jitted.trace(*types)
-            lowered = traced.lower()
-        if identity and not identity.is_whole and entry(""):
-            place = entry(hashlib.sha256(lowered.as_text().encode()).hexdigest())
-            found = place and place.load()
-    if found:
-        future.set_result(found)
-    elif jax.process_count() > 1:  # all must compile in one order
-        compiled(lowered, options.chosen(traced.jaxpr), None)
-    else:
-        _WORKERS.submit(compiled, lowered, options.chosen(traced.jaxpr), place)
-    return Program(future, key)
+            return traced.lower(), options.chosen(traced.jaxpr)
+
+    if identity is None or identity.embeds or identity.callbacks or not (folder := disk.folder()):
+        return Program(_compiling(*lowered(), None), key)
+    # A whole identity decides the lowered program, so one from the disk is not even lowered.
+    name = identity.digest if identity.is_whole else lowered()[0].as_text()
+    entry = disk.Entry(folder, f"{name} {options}", devices)
+    if (content := entry.read()) is None:
+        return Program(_compiling(*lowered(), entry), key)
+    return Program(_WORKERS.submit(entry.load, content), key, lambda: _compiling(*lowered(), entry))
 
 
 def program(
@@ -168,9 +188,7 @@ def program(
 
     jitted = jax.jit(program, **jit)
     if is_debugging():
-        future: concurrent.futures.Future = concurrent.futures.Future()
-        future.set_result(jitted)
-        return Program(future)
+        return Program(_finished(jitted), None)
     if identity is None:
         return _start(None, jitted, types, options, None)
     if any(isinstance(x, jax.Ref) for x in jax.tree.leaves(types)):

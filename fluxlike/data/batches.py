@@ -87,6 +87,11 @@ class Span(NamedTuple):
     count: int  # type: ignore[assignment]
     size: int
     rows: np.ndarray
+    is_joined: bool = False  # whether its steps go in one dispatch, as a loop
+
+    def where(self) -> tuple:
+        """As the arguments of a program."""
+        return self.data.leaves, self.order, np.array([self.start, self.count], np.int32)
 
     def batch(self, index: int) -> Batch:
         start, data = index * self.size, self.data

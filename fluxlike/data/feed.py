@@ -6,7 +6,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -50,6 +50,13 @@ def _readable(parts: Iterable[Any]) -> list[Any]:
     ]
 
 
+class Joining(NamedTuple):
+    """How many steps go in one dispatch."""
+
+    most: int
+    is_exact: bool  # whether each other number would need a program of its own
+
+
 class Feed:
     """A series of batches for `fit` or `evaluate`."""
 
@@ -65,6 +72,8 @@ class Feed:
         self._uploaded: Resident | None = None
         self.one_shot = isinstance(data, Iterator)
         self.is_read = reader is not None and not _is_plain_loader(data)
+        # Whether the user's code runs between batches, and so may change what a loss reads.
+        self.runs_code = self.is_read and not isinstance(data, list | tuple)
         self.length: int | None = None
         with contextlib.suppress(TypeError):  # PyTorch's loader over a stream has no length
             self.length = len(data) if isinstance(data, Sized) else None
@@ -168,9 +177,9 @@ class Feed:
         entropy: list[int] | None,
         start: int = 0,
         limit: int | None = None,
-        at_once: int = 1,
+        joining: Joining | None = None,
     ) -> Generator[Batch | Span, None, None]:
-        """Up to `limit` batches from `start`. On the device, up to `at_once` go together."""
+        """Up to `limit` batches from `start`. On the device, several may be joined."""
         data, placement = self._data, self._placement
         if not _is_plain_loader(data):
             fresh = (
@@ -184,15 +193,8 @@ class Feed:
         epoch = Epoch(data, number, entropy)
         stop = len(data) if limit is None else min(len(data), start + limit)
         if (whole := self._on_device(data)) is not None:
-            yield from _spans(
-                whole,
-                epoch,
-                jax.device_put(epoch.order, placement.local),
-                start,
-                stop,
-                data.batchsize,
-                at_once,
-            )
+            order = jax.device_put(epoch.order, placement.local)
+            yield from _spans(whole, epoch, order, range(start, stop), data.batchsize, joining)
             return
 
         def load(index: int) -> Batch:
@@ -220,21 +222,23 @@ def _spans(
     data: Resident,
     epoch: Epoch,
     order: jax.Array,
-    start: int,
-    stop: int,
+    batches: range,
     size: int,
-    most: int,
+    joining: Joining | None,
 ) -> Iterator[Span]:
-    def piece(index: int, count: int) -> Span:
+    def piece(index: int, count: int, is_joined: bool) -> Span:
         rows = epoch.order[index * size : (index + count) * size]
-        return Span(data, order, index * size, count, len(rows) // count, rows)
+        return Span(data, order, index * size, count, len(rows) // count, rows, is_joined)
 
-    full = len(epoch.order) // size
-    # One length for all spans means one compilation; this one leaves the fewest single steps.
-    count = full // math.ceil(full / most) if full else 1
-    for index in {start, stop - 1} if start < stop else ():
-        data.picker(piece(index, 1).size)
-    while start < stop:
-        joined = count if start + count <= min(stop, full) else 1
-        yield piece(start, joined)
-        start += joined
+    start, full = batches.start, len(epoch.order) // size
+    if batches and batches.stop > full:
+        data.picker(len(epoch.order) % size)
+    # One length for all spans leaves the fewest single steps.
+    most = full // math.ceil(full / joining.most) if full and joining else 0
+    while start < batches.stop:
+        count = min(most, min(batches.stop, full) - start)
+        is_joined = (
+            count > 0 and joining is not None and (count == most > 1 or not joining.is_exact)
+        )
+        yield piece(start, count if is_joined else 1, is_joined)
+        start += count if is_joined else 1

@@ -101,6 +101,9 @@ def result_place(device: jax.Device) -> jax.sharding.Sharding:
         return own
 
 
+_FLAGS, _FLAGS_TO_REPAY = itertools.count(), 100  # before a program is compiled to fetch them
+
+
 @functools.cache
 def _negation(device: jax.Device) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(jnp.logical_not, out_shardings=result_place(device))
@@ -109,7 +112,7 @@ def _negation(device: jax.Device) -> Callable[[jax.Array], jax.Array]:
 def fetch_flag(flag: jax.Array) -> bool:
     """One boolean, as soon as it can be had."""
     device, *others = flag.devices()
-    if others or not packs(device):
+    if others or not packs(device) or next(_FLAGS) < _FLAGS_TO_REPAY:
         return bool(jax.device_get(flag))
     with jax.core.eval_context():  # under `gradient`, a call would take JAX's slow path
         return not jax.device_get(_negation(device)(flag))

@@ -38,7 +38,7 @@ class Tuning(NamedTuple):
     compiler: Compiler = Compiler()
     packed_size: int = 0  # arrays up to this many values share one buffer of their type
     steps_a_dispatch: int = 1
-    unroll: int = 1
+    unroll: int = 0  # of a loop of exactly that many steps; with 0, one loop takes up to that many
     loop_options: Options = ()  # in addition, for many steps a dispatch
 
 
@@ -79,7 +79,7 @@ def tuning_for(devices: Sequence[jax.Device], *, half: bool, long: bool) -> Tuni
     if devices[0].platform != "gpu":
         return _CPU if devices[0].platform == "cpu" else Tuning()
     if not long:
-        return Tuning(_QUICK)
+        return Tuning(_QUICK, steps_a_dispatch=LONG.steps_a_dispatch if len(devices) == 1 else 1)
     compiler = _HALF if half else LONG.compiler
     return LONG._replace(compiler=compiler) if len(devices) == 1 else Tuning(compiler)
 

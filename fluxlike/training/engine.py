@@ -16,6 +16,7 @@ from fluxlike.compiling.traced_loss import with_rows
 from fluxlike.core.arrays import different_devices, is_key
 from fluxlike.core.errors import TrainingError
 from fluxlike.data.batches import Batch, Span
+from fluxlike.data.feed import Joining
 from fluxlike.distributed.placement import Placement
 from fluxlike.metrics.report import give_warnings, value_of
 from fluxlike.metrics.tally import Tally
@@ -49,14 +50,19 @@ class _Sent(NamedTuple):
 
 def _stacks(records: Sequence[_Sent]) -> Iterator[tuple]:
     """For each series of like dispatches: the first, and all their results, on the host."""
-    fetched = jax.device_get([record.results for record in records])
-    pairs = zip(records, fetched, strict=True)
-    for _, series in itertools.groupby(
-        pairs, lambda pair: (pair[0].kind, pair[0].tally, pair[0].rows, pair[1][0].ndim)
-    ):
+    pairs = zip(records, jax.device_get([record.results for record in records]), strict=True)
+    for _, series in itertools.groupby(pairs, lambda x: (x[0].kind, x[0].tally, x[0].rows)):
         alike, results = zip(*series, strict=True)
-        join: Any = np.concatenate if results[0][0].ndim else np.stack
-        yield alike[0], *jax.tree.map(lambda *xs, join=join: join(xs), *results)
+        # A single step's results have no axis of steps.
+        rows = [
+            slice(x.data.count) if own[0].ndim else None
+            for x, own in zip(alike, results, strict=True)
+        ]
+
+        def joined(*arrays: np.ndarray, rows: list = rows) -> np.ndarray:
+            return np.concatenate([x[own] for x, own in zip(arrays, rows, strict=True)])
+
+        yield alike[0], *jax.tree.map(joined, *results)
 
 
 def _count(tally: Tally, record: _Sent, losses: np.ndarray, report: Any) -> None:
@@ -76,7 +82,7 @@ class Engine:
         self._sent: collections.deque[_Sent] = collections.deque()
         self._polled, self._warned = time.monotonic(), set[str]()
         self._tuning = tuning.tuning_for(placement.devices, half=False, long=False)
-        self._is_long = False
+        self._is_long, self._last_count = False, 0
         self._follow(step, state, layout)
         self.load(step, state, layout)
 
@@ -121,7 +127,7 @@ class Engine:
         if not (results := self._store.results):
             return {}
         terms = {name: x for name, x in results[1].terms.items() if name != "loss"}
-        last = jax.tree.map(lambda x: x[-1], terms) if results[0].ndim else terms
+        last = jax.tree.map(lambda x: x[self._last_count - 1], terms) if results[0].ndim else terms
         return {name: value_of(x) for name, x in last.items()}
 
     @property
@@ -151,10 +157,12 @@ class Engine:
         """Say how many more steps are to come."""
         self.planned = self._taken + steps
 
-    def steps_at_once(self, batch: tuple) -> int:
-        """How many steps on batches like this one should go in one dispatch."""
-        kind = self._kind(*jax.tree.flatten(batch))
-        return self._tuning.steps_a_dispatch if kind.work.is_light else 1
+    def joining(self, batch: tuple, every: int | None) -> Joining | None:
+        """How steps on batches like this one are joined, with a stop after `every` so many."""
+        kind, most = self._kind(*jax.tree.flatten(batch)), self._tuning.steps_a_dispatch
+        if most == 1 or not kind.work.is_light:
+            return None
+        return Joining(min(most, every or most), bool(self._tuning.unroll))
 
     def prepare(self, data: Batch | Span, short: int) -> None:
         """Start to compile for this data, and meanwhile for a later batch of `short` rows."""
@@ -164,7 +172,7 @@ class Engine:
         types = jax.tree.map(programs.type_of, batch)
         self._check_device(jax.tree.leaves(batch))
         kind = self._kind(*jax.tree.flatten(types))
-        if isinstance(data, Span) and data.count > 1:
+        if isinstance(data, Span) and data.is_joined:
             kind.many(self._store, self._tuning, data)
         else:
             kind.one(self._store, self._tuning)
@@ -174,15 +182,15 @@ class Engine:
 
     def run(self, data: Batch | Span, tally: Tally | None = None) -> jax.Array:
         """Dispatch steps, and give their losses. `tally` gets the results when they are read."""
-        if isinstance(data, Span) and data.count > 1:
+        if isinstance(data, Span) and data.is_joined:
             count, kind = data.count, self._kind(*jax.tree.flatten(data.data.types(data.size)))
             program = kind.many(self._store, self._tuning, data)
-            inputs: Any = data.data.leaves, data.order, np.int32(data.start)
+            inputs: Any = data.where()
         else:
-            batch = (data.batch(0) if isinstance(data, Span) else data).arguments
-            if self.placement.chosen:
-                batch = self.placement.put_batch(batch)
-            inputs, treedef = jax.tree.flatten(batch)
+            if isinstance(data, Batch) and self.placement.chosen:
+                data = data._replace(arguments=self.placement.put_batch(data.arguments))
+            batch = data.batch(0) if isinstance(data, Span) else data
+            inputs, treedef = jax.tree.flatten(batch.arguments)
             self._check_device(inputs)
             count, kind = 1, self._kind(inputs, treedef)
             program = kind.one(self._store, self._tuning)
@@ -192,7 +200,7 @@ class Engine:
             # CUDA graph again for each step.
             kept = None if tally is None else results
             self._sent.append(_Sent(self.steps, data, kind, tally, kept))
-        self.steps, self._taken = self.steps + count, self._taken + count
+        self.steps, self._taken, self._last_count = self.steps + count, self._taken + count, count
         self.kinds.turned()
         return results[0]
 

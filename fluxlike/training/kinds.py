@@ -1,10 +1,12 @@
 """A step's traces and programs for each kind of batch, kept in line with the user's Python."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 from fluxlike.compiling import programs
 from fluxlike.compiling.functions import Shapes, placed
@@ -47,26 +49,31 @@ class Kind:
         return known or self._compile((), step, self._types, store, chosen, chosen.compiler)
 
     def many(self, store: Store, chosen: tuning.Tuning, span: Span) -> programs.Program:
-        """For a span's steps: `program(buffers, constants, (data, order, start))`."""
+        """For a span's steps: `program(buffers, constants, (data, order, [start, count]))`.
+
+        Its results have a row for each step, and may have more that mean nothing.
+        """
         traced, treedef, packing = self.traced, self._treedef, store.packing
-        count, size = span.count, span.size
+        room, size = span.count if chosen.unroll else chosen.steps_a_dispatch, span.size
 
         def steps(buffers: list, constants: list, where: tuple) -> tuple:
-            data, order, start = where
+            data, order, (start, count) = where
 
-            def advance(state: State, rows: jax.Array) -> tuple:
-                batch = treedef.unflatten(gather(data, rows, 0, size))
+            def advance(state: State, index: jax.Array) -> tuple:
+                batch = treedef.unflatten(gather(data, order, start + index * size, size))
                 state, *results = traced(constants, state, batch)
                 return state, results
 
-            rows = jax.lax.dynamic_slice_in_dim(order, start, count * size).reshape(count, size)
             results: Any
-            state, results = jax.lax.scan(
-                advance, packing.unpack(buffers), rows, unroll=chosen.unroll
-            )
+            state = packing.unpack(buffers)
+            if chosen.unroll:
+                indices = jnp.arange(room, dtype=count.dtype)
+                state, results = jax.lax.scan(advance, state, indices, unroll=chosen.unroll)
+            else:
+                state, results = _scan_up_to(advance, state, count, room)
             return packing.pack(state), *results
 
-        label, where = (count, len(span.order)), (span.data.leaves, span.order, np.int32(0))
+        label, where = (room, len(span.order)), span.where()
         compiler = chosen.compiler._replace(options=chosen.compiler.options + chosen.loop_options)
         known = self._programs.get((store.identity.digest, chosen, *label))
         return known or self._compile(label, steps, where, store, chosen, compiler)
@@ -83,6 +90,20 @@ class Kind:
             out_shardings=(store.shardings, everywhere, everywhere),
         )
         return program
+
+
+def _scan_up_to(advance: Callable[..., tuple], state: Any, count: jax.Array, room: int) -> tuple:
+    """`scan` over `range(count)`, for a traced count, with `room` for the results."""
+    program, shapes = jax.make_jaxpr(advance, return_shape=True)(state, count)
+
+    def turn(index: jax.Array, carry: tuple) -> tuple:
+        outputs = jaxpr_as_fun(program)(*jax.tree.leaves(carry[0]), index)
+        state, results = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+        put = functools.partial(jax.lax.dynamic_update_index_in_dim, index=index, axis=0)
+        return state, jax.tree.map(put, carry[1], results)
+
+    empty = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), shapes[1])
+    return jax.lax.fori_loop(jnp.zeros_like(count), count, turn, (state, empty))
 
 
 def _brief(x: Any) -> Any:

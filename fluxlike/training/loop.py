@@ -222,9 +222,8 @@ class Fit:
         before = engine.steps
 
         first = self._feed.batch_on_device()
-        at_once = 1 if first is None else self._run.fitting_carry(engine.steps_at_once, first)
-        at_once = min(at_once, self._every or at_once)
-        pieces = self._feed.epoch(cursor.epoch, self._run.key, cursor.position, limit, at_once)
+        joining = self._run.fitting_carry(engine.joining, first, self._every) if first else None
+        pieces = self._feed.epoch(cursor.epoch, self._run.key, cursor.position, limit, joining)
         fit_state.zero = before - cursor.position
         try:
             try:
@@ -261,9 +260,9 @@ class Fit:
 
     def _prepare(self, piece: Batch | Span) -> None:
         run, feed = self._run, self._feed
-        if feed.is_read:  # so the user's own iterator has run
+        if feed.runs_code:
             run.engine.kinds.look(run.engine.steps + 1)
-        elif self._short:
+        if self._short:
             short, self._short = self._short, None
             run.fitting_carry(run.engine.prepare, piece, short)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -184,6 +185,9 @@ class _Programs:
         return results
 
 
+_PROGRAMS: weakref.WeakKeyDictionary[Any, _Programs] = weakref.WeakKeyDictionary()
+
+
 def _gradient(grads: dict[str, Any], path: str, like: Any) -> Any:
     if path not in grads or grads[path].shape != like.shape:
         came = grads[path].shape if path in grads else "none"
@@ -251,14 +255,14 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
 
     args = opt.state, params, sums, extras
     try:
-        if under_transform() and is_compiling():
+        if is_compiling():
             state, params = step(*args)
         elif own or functions or under_transform():
             state, params = run_traced(step, *args, every_float=True)
         else:
-            kept = vars(opt._optimizer)  # where they live just as long as the optimiser
-            kept["programs"] = kept.get("programs") or _Programs(opt._optimizer)
-            state, params = kept["programs"].run(opt, step, args)
+            if (key := opt._optimizer.update) not in _PROGRAMS:
+                _PROGRAMS[key] = _Programs(opt._optimizer)
+            state, params = _PROGRAMS[key].run(opt, step, args)
     except ValueError as error:
         raise device_clash(error, model=params, optimiser=opt.state) or error from None
     return dataclasses.replace(opt, state=state), rebuilt(params)

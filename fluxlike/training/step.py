@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from fluxlike.compiling.identity import Identity
 from fluxlike.compiling.traced_loss import KEY
@@ -54,12 +55,18 @@ class State(NamedTuple):
     carry: tuple  # the loss's carried state, or empty
 
 
+# These use `lax`, since each of `jnp`'s functions is traced anew for each of a model's shapes.
 def _finite(x: jax.Array) -> jax.Array:
-    return jnp.isfinite(x).all() if is_inexact(x) else jnp.array(True)
+    return lax.is_finite(x) if jnp.issubdtype(x.dtype, jnp.floating) else jnp.isfinite(x)
 
 
 def _all(answers: Sequence[jax.Array]) -> jax.Array:
-    return jnp.stack([jnp.array(True), *answers]).all()
+    each = [lax.expand_dims(lax.reduce_and(x, range(x.ndim)), [0]) for x in answers]
+    return lax.reduce_and(lax.concatenate(each, 0), [0])
+
+
+def _as(x: jax.Array, like: jax.Array) -> jax.Array:
+    return x if x.dtype == like.dtype else x.astype(like.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +141,7 @@ class TracedStep:
 
         running = status.halted == 0
         carried = jax.tree.leaves((found.loss, found.buffers, found.carry))
-        forward = _all([*map(_finite, carried)])
+        forward = _all([*map(_finite, filter(is_inexact, carried))])
         taken = running & forward & self._is_sound(state, grads, optimizer, params)
         # A gradient that overflows under loss scaling is expected, and calls for a smaller scale.
         overflow = running & forward & ~taken & (status.scale > 0) if step.scales_loss else False
@@ -147,7 +154,7 @@ class TracedStep:
         new = optimizer, [*params, *found.buffers], average, found.carry
         old = state.optimizer, [state.arrays[i] for i in indices], state.average, state.carry
         optimizer, changed, average, carry = jax.tree.map(
-            lambda a, b: jnp.where(taken, a, b).astype(b.dtype), new, old
+            lambda a, b: lax.select(taken, _as(jnp.asarray(a), b), b), new, old
         )
         counters = jnp.stack(self._count(status, running, failed, overflow)).astype(jnp.uint32)
         arrays = substitute(state.arrays, indices, changed)
@@ -172,17 +179,19 @@ class TracedStep:
         if self.descent.mends and not self._step.scales_loss:
             grads = [jnp.where(jnp.isnan(g), 0, g) for g in grads]
         # One reduction for each array, since on a GPU each is a kernel to launch.
-        goods = [jnp.isfinite(g) & jnp.isfinite(x) for g, x in zip(grads, params, strict=True)]
+        goods = [
+            lax.bitwise_and(_finite(g), _finite(x)) for g, x in zip(grads, params, strict=True)
+        ]
         leaves = map(jax.tree.leaves, (state.optimizer, optimizer))
         for owner, old, new in zip(self.descent.owners, *leaves, strict=True):
             if owner is None or not is_inexact(new):
                 continue
-            good = jnp.isfinite(new) | jnp.isinf(old)  # some states start at infinity
+            good = lax.bitwise_or(_finite(new), lax.eq(new, _as(old, new)))  # some start infinite
             if new.shape == params[owner].shape:
-                goods[owner] &= good
+                goods[owner] = lax.bitwise_and(goods[owner], good)
             else:
                 goods.append(good)
-        return _all([good.all() for good in goods])
+        return _all(goods)
 
     def _count(self, status: Status, running: Any, failed: Any, overflow: Any) -> Status:
         if self._step.skip:

@@ -11,7 +11,9 @@ from tests.samples.tiny import classify
 
 CLASS = [fl.crossentropy, fl.logitcrossentropy, fl.kldivergence, fl.focal_loss]
 ALL = [
-    getattr(fl, name) for name in fl.losses.__all__ if name not in ("accuracy", "label_smoothing")
+    getattr(fl, name)
+    for name in fl.losses.__all__
+    if name not in ("accuracy", "label_smoothing", "masked_mean")
 ]
 P = np.array([[0.2, 0.5, 0.3], [0.6, 0.1, 0.3], [0.25, 0.25, 0.5], [0.1, 0.1, 0.8]], np.float32)
 CLASSES = np.array([1, 0, 0, 2])

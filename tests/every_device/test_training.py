@@ -12,22 +12,23 @@ from tests.helpers import KEY, assert_close, assert_equal, assert_on, compilatio
 from tests.samples.classifier import X, Y, loss, network
 
 
-@pytest.fixture
-def many_steps(monkeypatch):
-    """The GPU's path on any device: packed buffers, and five steps a dispatch from the start."""
-    monkeypatch.setattr(tuning, "SECONDS_TO_REPAY", 0)
-    tunings = tuning.Tuning(), tuning.LONG._replace(steps_a_dispatch=5)
+@pytest.fixture(params=["short", "long"])
+def many_steps(request, monkeypatch):
+    """A GPU's two ways on any device: five steps a dispatch, and in a long run packed buffers."""
+    is_long = request.param == "long"
+    monkeypatch.setattr(tuning, "SECONDS_TO_REPAY", 0 if is_long else 1e9)
+    tunings = tuning.Tuning(steps_a_dispatch=5), tuning.LONG._replace(steps_a_dispatch=5)
     monkeypatch.setattr(tuning, "tuning_for", lambda _, *, half, long: tunings[long])
+    return is_long
 
 
-def test_many_steps_a_dispatch_give_what_single_steps_on_the_cpu_give(move, request):
+def test_many_steps_a_dispatch_give_what_single_steps_on_the_cpu_give(move, many_steps):
     plain = fl.Trainer(loss, network() | fl.cpu, optax.adam(0.01), key=KEY)
-    expected = plain.fit(fl.DataLoader((X, Y), 4, shuffle=True), 2)
-    request.getfixturevalue("many_steps")
+    expected = plain.fit(fl.DataLoader((X, Y), 4, shuffle=True, transform=lambda x, _: x), 2)
     trainer = fl.Trainer(loss, network() | move, optax.adam(0.01), key=KEY)
     history = trainer.fit(fl.DataLoader(move((X, Y)), 4, shuffle=True), 2)
-    assert trainer._engine.steps_at_once(move((X[:4], Y[:4]))) == 5
-    assert len(trainer._engine._store.buffers) == 3  # float32, int32 and uint32
+    assert trainer._engine.joining(move((X[:4], Y[:4])), None) == (5, many_steps)
+    assert (len(trainer._engine._store.buffers) == 3) == many_steps  # float32, int32 and uint32
     assert_on(trainer.model, move)
     assert_close((trainer.model, dict(history)), (plain.model, dict(expected)), 1e-3)
 

@@ -14,7 +14,8 @@ from fluxlike.runtime.backends import backend
 
 _FEWEST_SCORES = 1 << 22  # fewer would not repay the kernel's compilation
 _SHORTEST = 64  # or most of a tile would be padding
-_LONGEST_WON = 1024
+# Against cuDNN. On shorter sequences, what it saves does not repay its slower compilation.
+_SHORTEST_WON, _LONGEST_WON = 512, 1024
 
 
 def is_supported() -> bool:
@@ -45,7 +46,8 @@ def takes(q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, rate: float)
 
 def beats_cudnn(k: jax.Array, mask: jax.Array | None, causal: bool) -> bool:
     """For work that both take. A causal mask with padding is a dense one to cuDNN."""
-    return (causal and mask is not None) or (k.shape[-1] == 64 and k.shape[1] <= _LONGEST_WON)
+    is_won = k.shape[-1] == 64 and _SHORTEST_WON <= k.shape[1] <= _LONGEST_WON
+    return (causal and mask is not None) or is_won
 
 
 def _padded(x: jax.Array, *sizes: int) -> jax.Array:

@@ -31,7 +31,9 @@ def loss(model, x, y):
 
 
 def workers():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("fluxlike")]
+    return [
+        thread for thread in threading.enumerate() if thread.name.startswith("fluxlike-prefetch")
+    ]
 
 
 def test_batches_keep_the_structure_and_the_rows_together(tmp_path):

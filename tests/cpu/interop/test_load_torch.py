@@ -244,5 +244,5 @@ def test_pretrained_must_be_a_name_or_a_folder_with_a_config(tmp_path):
     with pytest.raises(fl.CheckpointError, match=r"no config\.json"):
         fl.models.gpt2(pretrained=tmp_path)
     (tmp_path / "config.json").write_text("{")
-    with pytest.raises(fl.CheckpointError, match="damaged"):
+    with pytest.raises(fl.CheckpointError, match="not valid JSON"):
         fl.models.gpt2(pretrained=tmp_path)

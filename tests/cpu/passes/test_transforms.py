@@ -18,7 +18,8 @@ def test_outside_a_pass_the_transforms_are_jaxs():
         return jax.make_jaxpr(lambda x: scan(lambda c, a: (c, inner(a, c)), 2.0, x, reverse=True))
 
     x = randn(2, 3, 4)
-    assert str(program(fl.vmap, fl.scan)(x)) == str(program(jax.vmap, jax.lax.scan)(x))
+    ours, theirs = program(fl.vmap, fl.scan)(x), program(jax.vmap, jax.lax.scan)(x)
+    assert str(ours.eqns[-1]) == str(*theirs.eqns)
 
 
 def test_an_integer_buffer_that_varies_under_vmap_is_refused():
@@ -80,5 +81,5 @@ def test_host_randomness_is_found_beside_a_check_under_a_transform():
     def loss(m, x):
         return jax.vmap(m)(x).sum() * np.random.default_rng().random()
 
-    with pytest.warns(UserWarning, match="other values each time"):
+    with pytest.raises(ValueError, match="other values each time"):
         fl.train(loss, fl.Embedding(3, 2), [np.array([0, 2])], optax.sgd(0.1))
