@@ -26,6 +26,7 @@ nav:
       - data.md
       - training.md
       - project.md
+      - compiling.md
       - precision.md
       - devices.md
       - saving.md

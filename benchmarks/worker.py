@@ -14,7 +14,8 @@ from benchmarks.tasks import Task
 
 
 def timed(contender, count):
-    """Seconds for one unit of work."""
+    """Seconds for one unit of work, in a run that is already under way."""
+    contender.run(contender.granule)
     start = time.perf_counter()
     own = contender.run(count)
     return (own or time.perf_counter() - start) / count

@@ -5,15 +5,18 @@ import time
 from collections.abc import Iterator
 
 _PAUSE = 1.0  # seconds, in which a person may have edited the code
-_SHARE = 0.01  # of the time goes to tracing again
-_HEAD_START = 0.1  # seconds of tracing, so that a short loop is traced at every turn
 
 
 class Watch:
-    """The time that a loop has spent, on its turns and on tracing."""
+    """The time that a loop has spent, on its turns and on tracing.
 
-    def __init__(self) -> None:
-        self._credit, self._cost = _HEAD_START, 0.0
+    Args:
+        share: Of the time, which may go to tracing.
+        head_start: Seconds that may besides, so that a short loop is traced at every turn.
+    """
+
+    def __init__(self, share: float = 0.005, head_start: float = 0.1) -> None:
+        self._share, self._credit, self._cost = share, head_start, 0.0
         self._last, self._gap = time.monotonic(), 0.0
 
     @contextlib.contextmanager
@@ -27,7 +30,7 @@ class Watch:
         """Note the end of a turn, which may have had to wait for the compiler."""
         now = time.monotonic()
         if self._credit < self._cost:
-            self._credit = min(self._credit + _SHARE * (now - self._last), self._cost)
+            self._credit = min(self._credit + self._share * (now - self._last), self._cost)
         self._last = now
 
     def has_paused(self) -> bool:

@@ -124,7 +124,7 @@ class Kinds:
         self._digests: dict[tuple, set[str]] = {}  # of each kind's programs so far
         self._last: tuple | None = None  # the key of the kind that was used last
         self._descent: TracedDescent | None = None
-        self._shapes, self._watch = Shapes(), Watch()
+        self._shapes, self._watch, self._syncs = Shapes(), Watch(), Watch(0.05, 1)
         self._outside = self._schedules = OutsideValues()
         self._unchecked: int | None = None  # the first step that ran with no trace just before it
         self.generation = 0
@@ -211,6 +211,13 @@ class Kinds:
     def begin(self) -> None:
         """Start a generation."""
         self.generation, self._unchecked = self.generation + 1, None
+
+    def settle_if_affordable(self) -> None:
+        """`settle`, unless a loop asks for that at every turn."""
+        self._syncs.turned()
+        if self._unchecked and self._syncs.can_afford():
+            with self._syncs.tracing():
+                self.settle()
 
     def settle(self) -> None:
         """Raise if steps may have run on code that had changed."""

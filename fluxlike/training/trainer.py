@@ -315,9 +315,11 @@ class Trainer:
     @without_mesh()
     def sync(self) -> None:
         """Wait for the steps so far, and raise if one failed, or ran on code that had changed."""
-        self._engine.sync()
+        try:
+            self._engine.kinds.settle_if_affordable()  # while the device is still at work
+        finally:
+            self._engine.sync()
         self._engine.steps = self.steps  # Ctrl-C in `step` can leave the host's count one behind
-        self._engine.kinds.settle()
 
     @public
     @without_mesh()
@@ -365,6 +367,7 @@ class Trainer:
         feed = Feed(data, place, self._fit_state.reader)
         if validation is not None:
             held_out = Feed([validation] if is_arrays(validation) else validation, place)
+        self._engine.kinds.settle()
         self.sync()
         fit = Fit(self, self._run, self._fit_state, feed, held_out, callbacks, every)
         return fit(epochs, steps, progress)

@@ -42,9 +42,11 @@ def test_a_model_that_the_second_release_saved_opens_and_computes_the_same(name)
         assert new is None or jax.tree.structure(model) == jax.tree.structure(new)
 
 
-def test_a_trainer_with_an_average_that_the_second_release_saved_resumes():
-    trainer = second_release.trainer().restore(second_release.FOLDER / "trainer.safetensors")
-    trainer.fit(format_1.loader())
+@pytest.mark.parametrize("file", ["second_release/trainer", "trainer_3"])
+def test_a_trainer_with_an_average_resumes_in_mid_epoch_from_entries_2_and_3(file):
+    trainer = second_release.trainer().restore(ROOT / f"tests/data/{file}.safetensors")
+    # The second release itself gives this, for the steps before the file and after it.
+    assert trainer.fit(format_1.loader())["loss"] == [pytest.approx(0.709308, abs=1e-4)]
     expected = fl.load(second_release.FOLDER / "results.safetensors")["resumed"]
     assert_close((trainer.model, trainer.ema_model), expected, 1e-4)
 
