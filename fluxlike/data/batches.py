@@ -12,6 +12,7 @@ from fluxlike.compiling.identity import Identity
 from fluxlike.core.errors import InputTypeError
 from fluxlike.core.tree import map_items
 from fluxlike.data.loader import parts_of
+from fluxlike.device import move
 from fluxlike.inputs.convert import host_or_jax, is_foreign, is_numbers, with_data_as_arrays
 from fluxlike.onehot import OneHotArray
 from fluxlike.runtime import tuning
@@ -53,27 +54,35 @@ class Batch(NamedTuple):
 
 
 class Resident:
-    """All of a loader's data, on the device. Batches are gathered from it there."""
+    """All of a loader's data, for one device, where batches are gathered from it.
 
-    def __init__(self, data: tuple, count: int) -> None:
+    It is sent when it is first needed, by when the programs for it are being compiled.
+    """
+
+    def __init__(self, data: tuple, device: jax.Device) -> None:
         self.treedef: Any
-        self.leaves, self.treedef = jax.tree.flatten(data)
-        self._count, self._pickers = count, dict[int, programs.Program]()
+        self._arrays, self.treedef = jax.tree.flatten(data)
+        self._device, self._pickers = device, dict[int, programs.Program]()
+        place = jax.sharding.make_single_device_sharding(device)
+        self.whole = [programs.type_of(x, place) for x in self._arrays]
+        self.order = jax.ShapeDtypeStruct(self.whole[0].shape[:1], np.int32, sharding=place)
+
+    @functools.cached_property
+    def leaves(self) -> list[jax.Array]:
+        return move(self._arrays, self._device)
 
     def types(self, size: int) -> tuple:
-        """Stand-ins for a batch."""
-        types = map(programs.type_of, self.leaves)
-        return self.treedef.unflatten(x.update(shape=(size, *x.shape[1:])) for x in types)
+        """Stand-ins for a batch, as `whole` and `order` are for the data and an epoch's order."""
+        return self.treedef.unflatten(x.update(shape=(size, *x.shape[1:])) for x in self.whole)
 
     def picker(self, size: int) -> programs.Program:
         """`gather` for batches of one size. Asking for it starts its compilation."""
         if size not in self._pickers:
-            order = jax.ShapeDtypeStruct((self._count,), np.int32, sharding=self.leaves[0].sharding)
             self._pickers[size] = programs.program(
                 Identity.of("gather", size),
                 functools.partial(gather, size=size),
-                *(self.leaves, order, np.int32(0)),
-                options=tuning.quick(*self.leaves[0].devices()),
+                *(self.whole, self.order, np.int32(0)),
+                options=tuning.quick(self._device),
             )
         return self._pickers[size]
 

@@ -152,8 +152,7 @@ class Feed:
         )
         bound = any(isinstance(x, jax.Array) and x.committed for x in away)
         if sum(x.nbytes for x in away) <= room and not bound and loader._device in (None, device):
-            whole = move(arguments(loader.data, copy=False), device)
-            self._uploaded = Resident(whole, loader._count)
+            self._uploaded = Resident(arguments(loader.data, copy=False), device)
         return self._uploaded
 
     def batch_on_device(self) -> tuple | None:
@@ -231,6 +230,8 @@ def _spans(
         return Span(data, order, index * size, count, len(rows) // count, rows, is_joined)
 
     start, full = batches.start, len(epoch.order) // size
+    if batches and start < full and joining is None:
+        data.picker(size)
     if batches and batches.stop > full:
         data.picker(len(epoch.order) % size)
     # One length for all spans leaves the fewest single steps.

@@ -20,7 +20,7 @@ from fluxlike.runtime import target
 
 State = tuple[jax.Array, ...]
 Gates = Callable[[jax.Array, Any, State, Any], State]
-GPU_UNROLL = 8
+GPU_UNROLL = 4  # more takes longer to compile than it saves
 
 
 def _advance(gates: Gates, kept: Any, pre: jax.Array, side: Any, state: State, extra: Any) -> State:

@@ -43,12 +43,13 @@ class Tuning(NamedTuple):
 
 
 # These leave matrix products to cuBLAS, and time only cuDNN's choices. Timing none at all makes
-# some convolutions twenty times slower.
+# some convolutions twenty times slower. The estimator would be set up again for each choice.
 _QUICK = Compiler(
     (
         ("xla_gpu_enable_triton_gemm", False),
         ("xla_gpu_experimental_enable_fusion_autotuner", False),
         ("xla_gpu_autotune_level", 1),
+        ("xla_gpu_enable_analytical_sol_latency_estimator", False),
     )
 )
 # On a GPU each buffer of a call costs microseconds, and so does each call. On the CPU packing is

@@ -164,7 +164,7 @@ class Engine:
             return None
         return Joining(min(most, every or most), bool(self._tuning.unroll))
 
-    def prepare(self, data: Batch | Span, short: int) -> None:
+    def prepare(self, data: Batch | Span, short: int | None) -> None:
         """Start to compile for this data, and meanwhile for a later batch of `short` rows."""
         if len(self.placement.devices) > 1:
             return
@@ -176,6 +176,8 @@ class Engine:
             kind.many(self._store, self._tuning, data)
         else:
             kind.one(self._store, self._tuning)
+        if short is None:
+            return
         with contextlib.suppress(Exception):  # which that batch will raise, when it comes
             leaves, treedef = jax.tree.flatten(with_rows(types, kind.traced.objective.rows, short))
             self.kinds.find(leaves, treedef).one(self._store, self._tuning)

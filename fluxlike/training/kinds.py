@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from fluxlike.compiling import programs
@@ -73,7 +74,8 @@ class Kind:
                 state, results = _scan_up_to(advance, state, count, room)
             return packing.pack(state), *results
 
-        label, where = (room, len(span.order)), span.where()
+        label = room, len(span.order)
+        where = span.data.whole, span.data.order, np.zeros(2, np.int32)
         compiler = chosen.compiler._replace(options=chosen.compiler.options + chosen.loop_options)
         known = self._programs.get((store.identity.digest, chosen, *label))
         return known or self._compile(label, steps, where, store, chosen, compiler)

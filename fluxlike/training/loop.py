@@ -39,7 +39,7 @@ class Fit:
         self._callbacks, self._every = callbacks, every
         self._evaluator: tuple[tuple, Evaluator] | None = None
         self._history, self._done, self._epochs = History(), 0, 0
-        self._failed = False
+        self._failed = self._is_prepared = False
 
     def _attach(self) -> None:
         """Keep the place if it means the same in this data, and start an epoch otherwise."""
@@ -262,9 +262,10 @@ class Fit:
         run, feed = self._run, self._feed
         if feed.runs_code:
             run.engine.kinds.look(run.engine.steps + 1)
-        if self._short:
-            short, self._short = self._short, None
-            run.fitting_carry(run.engine.prepare, piece, short)
+        is_full = piece.rows is not None and len(piece.rows) >= feed.signature[-1]
+        if is_full and not self._is_prepared:
+            self._is_prepared = True
+            run.fitting_carry(run.engine.prepare, piece, self._short)
 
     def _dispatch(self, piece: Batch | Span, tally: Tally) -> None:
         try:
