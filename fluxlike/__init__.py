@@ -171,8 +171,9 @@ from fluxlike.runtime.seeding import seed
 from fluxlike.training.callbacks import Checkpoint, EarlyStopping, SaveBest
 from fluxlike.training.history import History
 from fluxlike.training.loggers import CSVLogger, TensorBoard
-from fluxlike.training.optimise import by_path, setup, update
+from fluxlike.training.optimise import by_path
 from fluxlike.training.trainer import Trainer, train
+from fluxlike.training.updating import setup, update
 
 # What to write instead of a name that comes from PyTorch.
 _NAMES = {

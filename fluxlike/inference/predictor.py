@@ -67,12 +67,12 @@ class _CompiledRequest:
             [] if is_constant else arrays,
         )
 
-        def forward(weights: tuple, key_data: Any, inputs: list) -> tuple:
+        def forward(weights: tuple, key_data: Any, inputs: list) -> list:
             own = weights[1] or [*map(jnp.asarray, constants)]
-            return trace.evaluate(weights[0], own, key_data, inputs)
+            return jax.tree.leaves(trace.evaluate(weights[0], own, key_data, inputs))
 
         def compiled(**options: Any) -> Callable[..., tuple]:
-            identity = None if is_constant else Identity.of("serve", trace.identity, trace.outputs)
+            identity = None if is_constant else Identity.of("serve", trace.identity)
             args = self._weights, _UNUSED_KEY, self._types
             run = programs.program(identity, forward, *args, **options).ready()
             jax.block_until_ready(run(self._weights, _UNUSED_KEY, inputs))
@@ -115,7 +115,7 @@ class _CompiledRequest:
         # Copies are the caller's to change, and hold no page-locked memory. `device_get` would
         # be a quarter of a small request's time.
         with jax.transfer_guard_device_to_host("allow"):
-            output, quiet = jax.tree.map(np.array, results)
+            output, quiet = self._trace.outputs.unflatten(map(np.array, results))
         if quiet is not None and not quiet:
             self._forward(self._model, key_data, inputs)  # raises or warns, with the values at hand
         return output

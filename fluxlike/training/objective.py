@@ -107,7 +107,7 @@ class TracedObjective:
             for own in [with_rows(data, self.rows, size) for _, size in self._parts] or [data]
         ]
         self.constants = [loss.trace.constants for loss in self.losses]
-        uses = objective.view.indices, objective.buffers, objective.accumulate
+        uses = objective.view.indices, objective.buffers, objective.accumulate, self.rows
         self.identity = Identity.of(*(loss.identity for loss in self.losses), uses)
 
     def check_trains(self) -> None:

@@ -46,6 +46,16 @@ def test_a_bad_label_inside_a_dispatch_is_found_and_halts_the_rest(move, many_st
     assert_close(trainer.model, reference.model, 1e-4)
 
 
+@pytest.mark.usefixtures("many_steps")
+def test_batch_sizes_whose_parts_are_alike_do_not_share_a_loop(move):
+    for size in (10, 11):
+        trainer = fl.Trainer(
+            lambda w, x: (w * x).mean(), move(np.zeros(1)), optax.sgd(1.0), accumulate=3
+        )
+        trainer.fit(fl.DataLoader(move(np.arange(110.0)), size), steps=5)
+        assert_close(trainer.model, [-np.arange(5 * size).sum() / size])
+
+
 def test_batches_of_one_shape_compile_once(move):
     trainer = fl.Trainer(loss, network() | move, optax.adam(0.01))
     batches = [(X, Y), move((X, Y)), (jnp.asarray(X), Y.tolist()), (X.astype(np.float64), Y)]
