@@ -14,6 +14,7 @@ from fluxlike.core.blueprint import flatten_layer
 from fluxlike.core.errors import warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.pass_state import under_transform
+from fluxlike.passes.mode_warning import only_under_gradient
 from fluxlike.runtime import tuning
 
 _NOISY = 4  # the compilation at which shapes are taken to be changing by mistake
@@ -24,7 +25,7 @@ _BUILT_IN: Recent["Compiled"] = Recent(256)
 def repeatable(make: Callable[[], Trace]) -> Trace:
     """A trace of code that gives the same each time. To know that, a new one is made twice."""
     trace = make()
-    if trace.constants or not _REPEATING.find(trace.identity.digest):
+    if trace.constants or trace.identity.callbacks or not _REPEATING.find(trace.identity.digest):
         trace.check_repeats(make())
         _REPEATING.get(trace.identity.digest, lambda: True)
     return trace
@@ -40,7 +41,11 @@ class Compiled:
         self._constants, self._outputs = trace.constants, trace.outputs
         leaves = jax.tree.leaves(args)
         if under_transform():
-            self._run = programs.transformable(trace.identity, flat, trace.constants, leaves)
+            # An identity speaks for a custom rule's first derivative, and no further.
+            known = trace.identity
+            is_shared = known.is_whole and (only_under_gradient() or not known.has_rules)
+            args = trace.constants, leaves
+            self._run = programs.transformable(known, flat, *args) if is_shared else flat
             return
         self._constants = placed(trace.constants, leaves)
         self._run = programs.program(trace.identity, flat, self._constants, leaves, **options)

@@ -1,12 +1,13 @@
 """Telling traced programs apart by what they compute, and not by the Python that made them."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import re
 import weakref
 from collections.abc import Mapping
-from types import FunctionType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import jax
@@ -32,12 +33,14 @@ class Identity:
         digest: Of its operations, and of the constants that are in it.
         embeds: Whether those constants include a user's arrays.
         is_whole: Whether the digest saw all of it. A library's own operation may hold Python.
+        has_rules: Whether it holds a custom derivative of the user's. The digest has the first.
         callbacks: What stands for the Python that it calls while it runs.
     """
 
     digest: str
     embeds: bool = False
     is_whole: bool = True
+    has_rules: bool = False
     callbacks: tuple = ()
 
     @classmethod
@@ -49,6 +52,7 @@ class Identity:
             hashlib.sha256(text.encode()).hexdigest(),
             any(part.embeds for part in inner),
             all(part.is_whole for part in inner),
+            any(part.has_rules for part in inner),
             tuple(callback for part in inner for callback in part.callbacks),
         )
 
@@ -73,10 +77,12 @@ def _callback(value: Any, depth: int = 0) -> Any:
         return value
     if isinstance(value, FunctionType):
         parts = _Same(value.__code__), _Same(value.__globals__), *captured(value)
+    elif isinstance(value, MethodType | BuiltinMethodType):  # each lookup makes a new one
+        parts = _Same(value.__self__), getattr(value, "__func__", value.__name__)
     elif isinstance(value, functools.partial):
         parts = value.func, *value.args, *value.keywords.items()
     elif dataclasses.is_dataclass(value) and type(value).__module__.startswith("jax."):
-        parts = vars(value).values()
+        parts = [getattr(value, field.name) for field in dataclasses.fields(value)]
     elif isinstance(value, tuple):
         parts = value
     else:
@@ -85,8 +91,6 @@ def _callback(value: Any, depth: int = 0) -> Any:
 
 
 def _content(value: Any) -> str:
-    if is_traced(value):
-        return str(id(value))
     if hasattr(value, "dtype") and is_key(value):
         value = jax.random.key_data(value)
     array = np.asarray(jax.device_get(value[...] if isinstance(value, jax.Ref) else value))
@@ -100,10 +104,15 @@ _KNOWN: weakref.WeakKeyDictionary[Any, dict[bool, Identity]] = weakref.WeakKeyDi
 def _inner(program: Any, derivatives: bool) -> Identity:
     known = _KNOWN.setdefault(program, {})
     if derivatives not in known:
-        jaxpr, constants = jaxprs.opened(program)
-        embedded = Identity(repr([*map(_content, constants)]), embeds=bool(constants))
-        known[derivatives] = Identity.of(embedded, identity_of(jaxpr, {}, derivatives))
+        known[derivatives] = _with_constants(program, {}, derivatives)
     return known[derivatives]
+
+
+def _with_constants(program: Any, floats: Mapping[int, int], derivatives: bool) -> Identity:
+    jaxpr, constants = jaxprs.opened(program)
+    contents = [None if is_traced(x) else _content(x) for x in constants]
+    embedded = Identity(repr(contents), embeds=bool(constants), is_whole=all(contents))
+    return Identity.of(embedded, identity_of(jaxpr, floats, derivatives))
 
 
 def _derivative(equation: JaxprEqn) -> Any:
@@ -119,10 +128,11 @@ def _derivative(equation: JaxprEqn) -> Any:
         results, pullback = jax.vjp(call, {index: operands[index] for index in varying})
         return results, pullback(results)
 
-    try:
-        return _inner(jax.make_jaxpr(gradient)(*types), derivatives=False)
-    except Exception:  # it has none, or none for some operand, and may never be asked for one
-        return Identity("no derivative", is_whole=False)
+    # A rule that is told which operands vary may have a program for each choice.
+    if not equation.params.get("symbolic_zeros"):
+        with contextlib.suppress(Exception):  # it may never be asked for what it does not have
+            return _inner(jax.make_jaxpr(gradient)(*types), derivatives=False)
+    return Identity("an unknown derivative", is_whole=False)
 
 
 def _parameter(value: Any, derivatives: bool) -> Any:
@@ -145,11 +155,14 @@ def _parameter(value: Any, derivatives: bool) -> Any:
 def _parameters(equation: JaxprEqn, derivatives: bool) -> list[Any]:
     name, params = equation.primitive.name, equation.params
     if name == "jit" and params["name"] == BUILT_IN:  # its rules and tables follow from its code
-        return [_inner(params["jaxpr"], derivatives=False).digest]
+        # JAX's own high-level operations keep their settings out of sight.
+        is_whole = not params["jaxpr"].jaxpr.is_high
+        return [Identity(_inner(params["jaxpr"], derivatives=False).digest, is_whole=is_whole)]
     if name in jaxprs.CUSTOM_CALLS:
         rule = _derivative(equation) if derivatives else None
-        return [_inner(params[jaxprs.CUSTOM_CALLS[name]], derivatives=False), rule]
-    found = [_parameter(value, derivatives) for value in params.values()]
+        forward = _inner(params[jaxprs.CUSTOM_CALLS[name]], derivatives=False)
+        return [forward, rule, Identity("", has_rules=True)]
+    found = [_parameter(x, derivatives) for name, x in params.items() if name != "callback"]
     if "callback" in params or name == "debug_print":
         found.append(Identity("", callbacks=(_callback(params.get("callback")),)))
     return found
@@ -166,9 +179,12 @@ def identity_of(jaxpr: Any, floats: Mapping[int, int], derivatives: bool) -> Ide
         text = f"{value!r} {var.aval}"
         return Identity(text, embeds=True) if np.ndim(var.val) else text
 
-    parts = [f"{name(var)} {var.aval!r}" for var in (*jaxpr.constvars, *jaxpr.invars)]
+    parts: list[Any] = [f"{name(var)} {var.aval!r}" for var in (*jaxpr.constvars, *jaxpr.invars)]
     for equation in jaxpr.eqns:
         if SECOND_TRACE not in str(equation.source_info.name_stack):
             parts += equation.primitive.name, *map(name, (*equation.invars, *equation.outvars))
-            parts += _parameters(equation, derivatives)
+            if branches := jaxprs.branches(equation):
+                parts += [_with_constants(branch, floats, derivatives) for branch in branches]
+            else:
+                parts += _parameters(equation, derivatives)
     return Identity.of(*parts, *map(name, jaxpr.outvars))

@@ -5,19 +5,19 @@ cannot be complete, so nothing rests on it: it only says that the code should be
 """
 
 import functools
+import inspect
 import operator
 import os
 import sysconfig
 import weakref
 from collections.abc import Callable
-from types import CodeType, FunctionType, MethodType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 import numpy as np
 
 import fluxlike.core
 from fluxlike.core.closures import contents, global_names
-from fluxlike.core.layer import Layer
 from fluxlike.core.tree import is_layer, statics
 from fluxlike.core.walk import layers_in
 
@@ -90,40 +90,54 @@ class OutsideValues:
             self._function(value, depth)
         elif is_layer(value):
             for path, layer in layers_in(value).items():
-                own = self._class(type(layer), depth) | names
+                own = self._class(type(layer), names | {"__call__", *_methods(type(layer))}, depth)
                 for attribute, item in statics(layer._blueprint.skeleton, path):
                     self._visit(item, attribute, own, depth + 1)
         elif isinstance(value, MethodType | functools.partial | tuple):
-            for item in _parts(value):
+            parts = _parts(value)
+            if not isinstance(value, tuple) and isinstance(parts[0], FunctionType):
+                names = frozenset(_names(parts[0].__code__))
+            for item in parts:
                 self._visit(item, name, names, depth + 1)
         elif isinstance(value, np.ndarray) and value.size <= _FEW_VALUES:
             self._watched.append((name, value.tobytes, value.tobytes()))
+        elif isinstance(value, dict) and names & value.keys() and not names & {"items", "values"}:
+            for item in names & value.keys():
+                self._watch(f"{name}[{item!r}]", functools.partial(value.get, item), names, depth)
         elif isinstance(value, list | dict) and len(value) <= _FEW_ITEMS:
             items = value.values() if isinstance(value, dict) else value
             self._series.append((name, items, list(items)))
             for item in items:
                 self._visit(item, name, names, depth + 1)
-        elif isinstance(value, dict):
-            for item in names & value.keys():
-                self._watch(f"{name}[{item!r}]", functools.partial(value.get, item), names, depth)
         elif not _is_library_module(value):
-            names |= self._class(value if isinstance(value, type) else type(value), depth)
-            attributes = getattr(value, "__dict__", {})
-            for item in sorted(names & attributes.keys()):
-                self._watch(f"{name}.{item}", functools.partial(attributes.get, item), names, depth)
+            self._object(value, name, names, depth)
 
-    def _class(self, cls: type, depth: int) -> frozenset:
-        if (known := self._visited.get((cls,))) is not None:
-            return known
-        methods = _methods(cls)
-        names = frozenset().union(*(_names(method.__code__) for method in methods.values()))
-        self._visited[cls,] = names
-        for name in {*methods, "__call__"} if issubclass(cls, Layer) else methods:
+    def _object(self, value: Any, name: str, names: frozenset, depth: int) -> None:
+        cls = value if isinstance(value, type) else type(value)
+        names, own = self._class(cls, names, depth), getattr(value, "__dict__", {})
+        for item in sorted(names):
+            shared = inspect.getattr_static(cls, item, None)
+            is_value = shared is not None and not hasattr(shared, "__get__")
+            if is_value or isinstance(shared, MemberDescriptorType):  # a property would run code
+                self._watch(
+                    f"{name}.{item}", functools.partial(getattr, value, item, None), names, depth
+                )
+            elif item in own:
+                self._watch(f"{name}.{item}", functools.partial(own.get, item), names, depth)
+
+    def _class(self, cls: type, names: frozenset, depth: int) -> frozenset:
+        """Watch the methods that code with these names may reach, and add their own names."""
+        methods, reached = _methods(cls), set[str]()
+        while new := {x for x in methods if x in names or x.startswith("__")} - reached:
+            reached |= new
+            names = names.union(*(_names(methods[x].__code__) for x in new))
+        for name in reached | (names & {"__call__"}):
             get = functools.partial(getattr, cls, name, None)
-            if isinstance(get(), FunctionType):  # and not a class method, which is new each time
+            # A class method is a new object each time.
+            if (cls, name) not in self._visited and isinstance(get(), FunctionType):
                 self._watched.append((f"{cls.__name__}.{name}", get, get()))
-        for method in methods.values():
-            self._visit(method, cls.__name__, frozenset(), depth + 1)
+            self._visited[cls, name] = cls
+            self._visit(methods.get(name), cls.__name__, frozenset(), depth + 1)
         return names
 
     def _function(self, function: FunctionType, depth: int) -> None:
@@ -141,13 +155,18 @@ class OutsideValues:
             self._watch(name, functools.partial(scope.get, name), names, depth)
         for name, cell in cells.items():
             self._watch(name, functools.partial(contents, cell), names, depth)
-        self._visit(function.__defaults__, "a default", names, depth)
+        defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
+        self._visit(defaults, "a default", names, depth)
 
 
 def _parts(value: Any) -> tuple:
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
-    return value[:_FEW_ITEMS] if isinstance(value, tuple) else (value.func, *value.args)
+    return (
+        value[:_FEW_ITEMS]
+        if isinstance(value, tuple)
+        else (value.func, *value.args, *value.keywords.values())
+    )
 
 
 def _is_library_module(value: Any) -> bool:

@@ -18,6 +18,7 @@ from fluxlike.runtime import target, tuning
 from fluxlike.runtime.progress import wait_for
 
 _PROGRAMS: Recent[Any] = Recent(512)
+_HOLDING: Recent[Any] = Recent(8)  # those that keep a user's arrays or callbacks alive
 # XLA compiles without Python's lock, so one program is traced while others are compiled.
 _WORKERS = ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "fluxlike-compile")
 _config: Any = jax.config
@@ -97,7 +98,8 @@ class Program:
                 if self._run is None and (instead := self._instead):
                     self._future, self._instead = instead(), None
         except Exception:
-            _PROGRAMS.discard(self._key)  # memory may be free the next time
+            for table in (_PROGRAMS, _HOLDING):
+                table.discard(self._key)  # memory may be free the next time
             raise
         return self._run
 
@@ -144,24 +146,21 @@ def _compiling(lowered: Any, options: tuning.Options, entry: disk.Entry | None) 
 
 
 def _start(
-    identity: Identity | None, jitted: Any, types: tuple, options: tuning.Compiler, key: Any
+    identity: Identity,
+    lowered: Callable[[], tuple[Any, tuning.Options]],
+    devices: list[jax.Device],
+    key: Any,
 ) -> Program:
-    devices = devices_of(jax.tree.leaves(types))
-
-    @functools.cache
-    def lowered() -> tuple[Any, tuning.Options]:
-        with target.tracing_for(devices[0]):
-            traced = jitted.trace(*types)
-            return traced.lower(), options.chosen(traced.jaxpr)
-
-    if identity is None or identity.embeds or identity.callbacks or not (folder := disk.folder()):
+    if identity.embeds or identity.callbacks or not (folder := disk.folder()):
         return Program(_compiling(*lowered(), None), key)
-    # A whole identity decides the lowered program, so one from the disk is not even lowered.
-    name = identity.digest if identity.is_whole else lowered()[0].as_text()
-    entry = disk.Entry(folder, f"{name} {options}", devices)
+    entry = disk.Entry(folder, identity.digest, devices)
     if (content := entry.read()) is None:
         return Program(_compiling(*lowered(), entry), key)
     return Program(_WORKERS.submit(entry.load, content), key, lambda: _compiling(*lowered(), entry))
+
+
+def _table(identity: Identity) -> Recent[Any]:
+    return _HOLDING if identity.embeds or any(identity.callbacks) else _PROGRAMS
 
 
 def program(
@@ -174,7 +173,7 @@ def program(
     """`f`, compiled for arguments like these. It is traced only if its identity is new.
 
     Args:
-        identity: It must decide all that `f` does. With None, the program is shared with no other.
+        identity: If it is whole, it must decide all that `f` does. With None, nothing is shared.
         f: Takes and gives arrays, in plain lists, tuples and dicts.
         args: Arrays, or stand-ins for them.
         options: For the compiler.
@@ -189,14 +188,23 @@ def program(
     jitted = jax.jit(program, **jit)
     if is_debugging():
         return Program(_finished(jitted), None)
-    if identity is None:
-        return _start(None, jitted, types, options, None)
-    if any(isinstance(x, jax.Ref) for x in jax.tree.leaves(types)):
-        identity = Identity.of(identity, Identity("", embeds=True))
-    places = [place_of(x) for x in jax.tree.leaves(types)]
-    known = Identity.of(identity, types, jit, settings())
-    key = known, options, *places  # a mesh prints without its devices
-    return _PROGRAMS.get(key, lambda: _start(known, jitted, types, options, key))
+    leaves = jax.tree.leaves(types)
+    devices = devices_of(leaves)
+
+    @functools.cache
+    def lowered() -> tuple[Any, tuning.Options]:
+        with target.tracing_for(devices[0]):
+            traced = jitted.trace(*types)
+            return traced.lower(), options.chosen(traced.jaxpr)
+
+    # A whole identity decides the lowered program, so one that is found is not even lowered.
+    text = "" if identity is None or identity.is_whole else lowered()[0].as_text()
+    if identity is None or "callback" in text:  # which is only a number there
+        return Program(_compiling(*lowered(), None), None)
+    holds = Identity(text, embeds=any(isinstance(x, jax.Ref) for x in leaves))
+    known = Identity.of(identity, holds, types, options, jit, settings())
+    key = known, *map(place_of, leaves)  # a mesh prints without its devices
+    return _table(known).get(key, lambda: _start(known, lowered, devices, key))
 
 
 def transformable(identity: Identity, f: Callable[..., Any], *args: Any) -> Callable[..., Any]:
@@ -207,4 +215,4 @@ def transformable(identity: Identity, f: Callable[..., Any], *args: Any) -> Call
         run = jaxpr_as_fun(traced)
         return jax.jit(lambda *args: run(*jax.tree.leaves(args)))
 
-    return _PROGRAMS.get((identity, kind_of(args)), make)
+    return _table(identity).get((identity, kind_of(args)), make)

@@ -1,6 +1,6 @@
 """Tracing Python as it is now, with the numbers and arrays that it reads taken out as data."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,18 +19,29 @@ from fluxlike.runtime import target
 _FLOATS: Recent[tuple[np.ndarray, np.ndarray]] = Recent(1024)
 
 
+def _uses(jaxpr: Any) -> Iterator[tuple[Any, Sequence[Any]]]:
+    """The operands of each operation, with its line of code. A loop's body keeps its floats."""
+    for part in jaxprs.with_branches(jaxpr):
+        yield from ((equation.source_info.traceback, equation.invars) for equation in part.eqns)
+        yield None, part.outvars
+
+
+def _is_float(dtype: Any) -> bool:
+    """A wider one comes from a block in 64-bit mode, and could not be passed from outside it."""
+    return jnp.issubdtype(dtype, jnp.floating) and jax.dtypes.canonicalize_dtype(dtype) == dtype
+
+
 def _floats(jaxpr: Any, by_line: bool) -> tuple[dict[int, int], np.ndarray]:
     """The number of each float literal by its id, and their values.
 
     `by_line`, equal ones from one line of code are one float, as in a map over many arrays.
     """
-    uses = [(eqn.source_info.traceback, eqn.invars) for eqn in jaxpr.eqns]
     places: dict[Any, int] = {}
     numbers, values = dict[int, int](), list[float]()
-    for line, variables in (*uses, (None, jaxpr.outvars)):
+    for line, variables in _uses(jaxpr):
         for position, var in enumerate(variables):
             is_scalar = isinstance(var, Literal) and not np.ndim(var.val) and id(var) not in numbers
-            if is_scalar and jnp.issubdtype(var.aval.dtype, jnp.floating):
+            if is_scalar and _is_float(var.aval.dtype):
                 value = float(var.val)
                 place = (line, position, repr(value)) if by_line else id(var)
                 numbers[id(var)] = places.setdefault(place, len(places))
@@ -90,6 +101,7 @@ class Trace:
         self._lifted = np.flatnonzero(lifted).tolist()
         fixed = self._values[~lifted].tobytes()
         self.identity = Identity.of(self._structure, self._lifted, fixed)
+        self._callbacks: tuple | None = None  # if they are known to be the same in each trace
         # The user may fill a NumPy array again.
         self._arrays = [np.array(x) if isinstance(x, np.ndarray) else x for x in closed]
         floats = self._values[lifted].astype(jax.dtypes.canonicalize_dtype(float))
@@ -98,7 +110,7 @@ class Trace:
     def evaluate(self, constants: Sequence[Any], *args: Any, bind: Any = jaxprs.bind) -> Any:
         """The outputs for other constants and arguments, operation by operation."""
         floats = {number: constants[-1][place] for place, number in enumerate(self._lifted)}
-        uses = [*(var for eqn in self.jaxpr.eqns for var in eqn.invars), *self.jaxpr.outvars]
+        uses = (var for _, variables in _uses(self.jaxpr) for var in variables)
         literals = {
             id(var): floats[self._numbers[id(var)]].astype(var.aval.dtype)
             for var in (uses if floats else ())
@@ -109,15 +121,18 @@ class Trace:
         return self.outputs.unflatten(outputs)
 
     def equals(self, other: "Trace") -> bool:
-        """Whether both compute the same, with the same values."""
+        """Whether a later trace computes the same as this one, with the same values."""
         return (
-            self._structure.digest == other._structure.digest
+            self._callbacks in (None, other.identity.callbacks)
+            and self._structure.digest == other._structure.digest
             and self._values.tobytes() == other._values.tobytes()
             and all(map(_are_equal, self._arrays, other._arrays))
         )
 
     def check_repeats(self, again: "Trace") -> None:
         """Refuse code that gave something else when it was traced `again` at once."""
+        if self.identity.callbacks == again.identity.callbacks:
+            self._callbacks = self.identity.callbacks
         if not self.equals(again):
             raise InputError(
                 "the code gives other values each time that it runs, as np.random, random and a "

@@ -1,8 +1,10 @@
 """Reading and running JAX's traced programs, in the same way for every version of JAX."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 # Operations that only call another program, and the parameter that holds it.
@@ -32,6 +34,20 @@ def carry_of(scan: JaxprEqn) -> slice:
     return slice(end - unstacked(scan.outvars, body.outvars), end)
 
 
+def branches(equation: JaxprEqn) -> Sequence[Any]:
+    """The programs that a `cond` chooses from by a value. Any other operation has none."""
+    is_choice = equation.primitive.name == "cond" and "branches_platforms" not in equation.params
+    return equation.params["branches"] if is_choice else ()
+
+
+def with_branches(jaxpr: Any) -> Iterator[Any]:
+    """A jaxpr, and those of its `branches` at any depth."""
+    yield jaxpr
+    for equation in jaxpr.eqns:
+        for branch in branches(equation):
+            yield from with_branches(opened(branch)[0])
+
+
 def bind(equation: JaxprEqn, operands: list) -> Sequence[Any]:
     """The results of one operation."""
     primitive = equation.primitive
@@ -56,8 +72,15 @@ def evaluate(
     def read(var: Any) -> Any:
         return values.get(id(var), var.val) if isinstance(var, Literal) else values[id(var)]
 
+    def run(branch: Any, *operands: Any) -> list[Any]:
+        return evaluate(*opened(branch), operands, literals=literals)
+
     for equation in jaxpr.eqns:
-        results = bind(equation, [read(var) for var in equation.invars])
+        operands = [read(var) for var in equation.invars]
+        if literals and (choices := [functools.partial(run, x) for x in branches(equation)]):
+            results = jax.lax.switch(operands[0], choices, *operands[1:])
+        else:
+            results = bind(equation, operands)
         values.update(zip(map(id, equation.outvars), results, strict=True))
     return [read(var) for var in jaxpr.outvars]
 

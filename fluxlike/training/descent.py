@@ -81,6 +81,9 @@ class TracedDescent:
     def _traced(self) -> Trace:
         return Trace(self._run, *self._types, device=self._device, every_float=True)
 
+    def check_repeats(self) -> None:
+        self.trace.check_repeats(self._traced())
+
     def is_current(self) -> bool:
         return self._traced().equals(self.trace)
 

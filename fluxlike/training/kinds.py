@@ -124,7 +124,7 @@ class Kinds:
         self._step, self._types, self._placement = step, types, placement
         self._kinds: dict[tuple, Kind] = {}
         self._digests: dict[tuple, set[str]] = {}  # of each kind's programs so far
-        self._last: tuple | None = None  # the key of the kind that was used last
+        self._last: tuple = ()  # the key of the kind that was used last
         self._descent: TracedDescent | None = None
         self._shapes, self._watch, self._syncs = Shapes(), Watch(), Watch(0.05, 1)
         self._outside = self._schedules = OutsideValues()
@@ -154,19 +154,23 @@ class Kinds:
         types = [programs.type_of(x, sharding) for x in leaves]
         args = self._step, self._types, treedef.unflatten(types), place.local, self._descent
         traced = TracedStep(*args)
+        is_new = traced.descent is not self._descent
+        self._look_around()
+        if is_new and self._schedules.has_code:
+            traced.descent.check_repeats()
         if not self._digests:
             traced.objective.check_trains()
         kind = Kind(traced, types, treedef, [self._types.status])
         kind.generation, self._descent = self.generation, traced.shared
-        self._look_around()
         self._shapes.note(types)
         digests = self._digests.setdefault(key, set())
         is_new = traced.identity.digest not in digests
         digests.add(traced.identity.digest)
         if is_new and len(digests) == _OFTEN + 1:
             warn(
-                "the step is compiled a fourth time, because the loss reads an integer, a flag or "
-                "code from outside that keeps changing. Pass such a value as a part of the batch"
+                "the step is compiled a fourth time, because the loss reads something from outside "
+                "that keeps changing and is compiled in, such as an integer, or a float in a loop "
+                "or in a custom derivative. Pass such a value as a part of the batch"
             )
         return kind
 
@@ -185,6 +189,8 @@ class Kinds:
                 return False
             if not all(loss.is_current() for loss in traced.objective.losses):
                 return False
+        if self._outside.changed() or self._schedules.changed():  # as by a counter in the loss
+            self._look_around()
         kind.generation = self.generation
         return True
 
@@ -200,18 +206,22 @@ class Kinds:
         elif self._unchecked:
             self.settle()
         else:
-            self.begin()
+            self._begin()
 
     def _has_changed(self) -> bool:
         """Whether there is a sign of a change since the last step. Then a generation starts."""
         if not (self._outside.changed() or self._schedules.changed()):
             return False
         self._look_around()
-        self.begin()
+        self.renew()
         return True
 
-    def begin(self) -> None:
-        """Start a generation."""
+    def renew(self) -> None:
+        """Start a generation, without the kinds whose traces cannot show every change."""
+        self._kinds = {key: x for key, x in self._kinds.items() if x.traced.identity.is_whole}
+        self._begin()
+
+    def _begin(self) -> None:
         self.generation, self._unchecked = self.generation + 1, None
 
     def settle_if_affordable(self) -> None:
@@ -224,9 +234,9 @@ class Kinds:
     def settle(self) -> None:
         """Raise if steps may have run on code that had changed."""
         first = self._unchecked
-        if first is None or self._last is None or self._has_changed():
+        if first is None or self._last not in self._kinds or self._has_changed():
             return
-        self.begin()
+        self._begin()
         if not self._is_current(self._kinds[self._last]):
             raise TrainingError(
                 f"the loss or the optimiser has changed, and steps from {first} on may have run "

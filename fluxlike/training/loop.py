@@ -66,7 +66,7 @@ class Fit:
         self._attach()
         if self._had_stopped():
             return self._history
-        run.engine.kinds.begin()
+        run.engine.kinds.renew()
         skipped = (
             run.engine.status().skipped
             if run.settings.skip or run.engine.step.scales_loss

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -91,6 +92,9 @@ class Inputs(NamedTuple):
     scale: Any  # by which float16 multiplies the loss, or None
 
 
+_loss = operator.attrgetter("loss")
+
+
 class TracedObjective:
     """An objective for one kind of batch, which it takes whole or in parts."""
 
@@ -108,7 +112,10 @@ class TracedObjective:
         ]
         self.constants = [loss.trace.constants for loss in self.losses]
         uses = objective.view.indices, objective.buffers, objective.accumulate, self.rows
-        self.identity = Identity.of(*(loss.identity for loss in self.losses), uses)
+        traces = Identity.of(*(loss.identity for loss in self.losses))
+        # A custom rule that its trace does not show may close over that trace's own values.
+        self._reruns = traces.has_rules and not traces.is_whole and not self._parts
+        self.identity = Identity.of(traces, Identity(repr(uses), embeds=self._reruns))
 
     def check_trains(self) -> None:
         jaxpr, indices = self.losses[0].trace.jaxpr, self._objective.view.indices
@@ -135,17 +142,22 @@ class TracedObjective:
             found, grads = self._accumulated(
                 inputs, [at_least_f32(jnp.zeros_like(x)) for x in params]
             )
+        elif self._reruns:
+            found, grads = self.forward(inputs), self._gradient(self._rerun, inputs, _loss)[1]
         else:
-            whole = lambda arrays: self.forward(inputs._replace(arrays=arrays))  # noqa: E731
-            found, grads = self._gradient(whole, inputs, lambda found: found.loss)
+            found, grads = self._gradient(self.forward, inputs, _loss)
         grads = grads if inputs.scale is None else [at_least_f32(g) / inputs.scale for g in grads]
         return found, [g.conj().astype(x.dtype) for g, x in zip(grads, params, strict=True)]
 
+    def _rerun(self, inputs: Inputs) -> Any:
+        result = self._objective.run(*inputs[1:5])
+        return result._replace(collected={}, carry=())
+
     def _gradient(
-        self, run: Callable[[list], Measurement], inputs: Inputs, loss_of: Callable[..., Any]
+        self, run: Callable[[Inputs], Measurement], inputs: Inputs, loss_of: Callable[..., Any]
     ) -> tuple[Measurement, list]:
         def scaled(params: list) -> tuple[jax.Array, Measurement]:
-            loss = loss_of(found := run(self.at(inputs, params).arrays))
+            loss = loss_of(found := run(self.at(inputs, params)))
             return loss if inputs.scale is None else loss * inputs.scale, found
 
         gradient, params = jax.grad(scaled, has_aux=True), self._objective.view.pick(inputs.arrays)
@@ -172,7 +184,7 @@ class TracedObjective:
                 total: Any = sum(weighed(index, term, rows) for index, term in terms)
                 return nan_unless(total, found.good)
 
-            return self._gradient(run, inputs._replace(arrays=arrays), share)
+            return self._gradient(lambda x: run(x.arrays), inputs._replace(arrays=arrays), share)
 
         return self._in_parts(inputs, visit, zeros)
 

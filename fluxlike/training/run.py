@@ -194,7 +194,7 @@ class Run:
             raise
         step = dataclasses.replace(step, cohorts=old_step.cohorts)
         self.engine.load(step, old._replace(optimizer=optimizer), layout)
-        self.engine.kinds.begin()
+        self.engine.kinds.renew()
 
     def widen_carry(self, like: tuple) -> None:
         """Give the carry those types that its own cannot hold, as a start of 0 cannot hold 0.5."""

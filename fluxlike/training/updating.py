@@ -17,7 +17,7 @@ from fluxlike.compiling.trace import Trace
 from fluxlike.compiling.watch import Watch
 from fluxlike.core import paths as core_paths
 from fluxlike.core.arrays import device_clash
-from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TrainingError, public
 from fluxlike.core.pass_state import under_transform
 from fluxlike.core.paths import flatten, substitute
 from fluxlike.core.tree import split
@@ -81,19 +81,30 @@ class _Programs:
     """An optimiser's programs for `update`. Only the user's own code in it can change."""
 
     def __init__(self, optimizer: Any) -> None:
-        self._outside, self._watch = OutsideValues(optimizer), Watch()
-        self._known: dict[tuple, Compiled] = {}
+        self._outside, self._watch = OutsideValues(optimizer), Watch(share=0.1)
+        self._known: dict[tuple, tuple[Trace | None, Compiled]] = {}
+        self._unchecked = 0  # updates since the last trace
 
     def run(self, opt: OptimiserState, step: Callable[..., tuple], args: tuple) -> tuple:
         if self._outside.changed():
-            self._outside, self._known = OutsideValues(opt._optimizer), {}
-        is_due = self._outside.has_code and (self._watch.has_paused() or self._watch.can_afford())
-        kind = opt._treedef, programs.kind_of(args), programs.is_debugging()
+            self._known = {}
+        has_code, kind = self._outside.has_code, (opt._treedef, programs.kind_of(args))
+        is_due = has_code and (self._watch.has_paused() or self._watch.can_afford())
         if is_due or kind not in self._known:
+            old, unchecked = self._known.get(kind, (None,))[0], self._unchecked
             with self._watch.tracing():
                 trace = Trace(step, *args, device=None, every_float=True)
-                self._known[kind] = Compiled(trace, *args)
-        results = self._known[kind](*args)
+                self._known[kind] = trace if has_code else None, Compiled(trace, *args)
+                self._outside, self._unchecked = OutsideValues(opt._optimizer), 0
+            if old and unchecked and not old.equals(trace):
+                raise TrainingError(
+                    f"the optimiser has changed, and the last {unchecked} updates may have run as "
+                    "it was before. Later ones follow it. To change a rate, use a function of the "
+                    "step's number or optax.inject_hyperparams"
+                )
+        else:
+            self._unchecked += 1
+        results = self._known[kind][1](*args)
         self._watch.turned()
         return results
 
@@ -170,7 +181,7 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
     try:
         if is_compiling():
             state, params = step(*args)
-        elif own or functions or under_transform():
+        elif own or functions or under_transform() or programs.is_debugging():
             state, params = run_traced(step, *args, every_float=True)
         else:
             if (key := opt._optimizer.update) not in _PROGRAMS:

@@ -33,6 +33,13 @@ CHANGES = {
     "a key": ("c = {'a': {'f': fl.mse}}", "c['a']['f'](m(x), 4 * x)", "c['a']['f'] = fl.mae"),
     "an array's contents": ("w = np.full(1025, 9.0)", "(w[-1] * m(x)).sum()", "w[-1] = 3"),
     "an item of a list": ("c = [9] * 20", "c[17] * m(x).sum()", "c[17] = 3"),
+    "a class's value": ("class C: k = 9\nc = C()", "c.k * m(x).sum()", "c.k = 3"),
+    "a slot": ("class C: __slots__ = ['k']\nc = C()\nc.k = 9", "c.k * m(x).sum()", "c.k = 3"),
+    "a partial's keyword": (
+        "import functools\nc = {'k': 9}\nf = functools.partial(lambda d: d['k'], d=c)",
+        "f() * m(x).sum()",
+        "c['k'] = 3",
+    ),
     "a function's code": ("f = lambda: 9", "f() * m(x).sum()", "f.__code__ = (lambda: 3).__code__"),
     "a layer's method": (
         "class A(fl.Layer):\n    def __call__(self): return 9\na = A()",
@@ -109,8 +116,8 @@ def test_steps_that_may_have_run_on_old_code_are_an_error_that_says_since_when(f
     trainer = fl.Trainer(scope["loss"], one(), optax.sgd(0))
     monkeypatch.setattr(Watch, "can_afford", lambda _: True)
     trainer.step(ONE), trainer.step(ONE)
-    for sign in ("can_afford", "has_paused"):
-        monkeypatch.setattr(Watch, sign, lambda _: False)
+    monkeypatch.setattr(Watch, "has_paused", lambda _: False)
+    monkeypatch.setattr(Watch, "can_afford", lambda x: x is trainer._engine.kinds._syncs)
     exec(change, scope)
     trainer.step(ONE), trainer.step(ONE)
     with pytest.raises(fl.TrainingError, match="steps from 3 on"):
@@ -119,6 +126,42 @@ def test_steps_that_may_have_run_on_old_code_are_an_error_that_says_since_when(f
             trainer.step(ONE)
         trainer.sync()
     assert trainer.step(ONE) == 3
+
+
+def test_update_follows_a_schedule_or_says_that_it_may_not_have(monkeypatch):
+    monkeypatch.setattr(Watch, "can_afford", lambda _: False)
+    monkeypatch.setattr(Watch, "has_paused", lambda _: False)
+    seen, hidden, w = [1.0], [1.0] * 999, np.ones(1)
+    opt = fl.setup(optax.sgd(lambda _: seen[0] * hidden[0]), w)
+    for seen[0] in (1.0, 1.0, 2.0, 2.0):
+        assert fl.update(opt, w, w)[1] == 1 - seen[0]
+    hidden[0] = 2.0
+    monkeypatch.setattr(Watch, "can_afford", lambda _: True)
+    with pytest.raises(fl.TrainingError, match="may have run as it was before"):
+        fl.update(opt, w, w)
+    assert fl.update(opt, w, w)[1] == -3
+
+
+def test_counters_beside_a_loss_or_in_it_start_no_trace(monkeypatch):
+    class Job:
+        def __init__(self):
+            self.calls, self.done, self.config = 0, 0, {"weight": 1, "step": 0}
+
+        def loss(self, m, x):
+            self.calls += 1
+            return self.config["weight"] * m(x).sum()
+
+        def advance(self, trainer):
+            self.done, self.config["step"] = self.done + 1, self.done
+            trainer.step(ONE)
+
+    monkeypatch.setattr(Watch, "can_afford", lambda _: False)
+    monkeypatch.setattr(Watch, "has_paused", lambda _: False)
+    job = Job()
+    trainer = fl.Trainer(job.loss, one(), optax.sgd(0))
+    for _ in range(9):
+        job.advance(trainer)
+    assert job.calls <= 2
 
 
 def test_a_predictor_gives_one_answer_or_raises(monkeypatch):

@@ -1,3 +1,4 @@
+import functools
 import gc
 import weakref
 
@@ -51,6 +52,7 @@ OPTIMISERS = {
     "sgd": lambda rate: optax.sgd(rate, momentum=9 * rate),
     "adamw": lambda rate: optax.chain(optax.clip(rate), optax.adamw(rate, weight_decay=2 * rate)),
     "schedule": lambda rate: optax.adam(optax.cosine_decay_schedule(rate, 7)),
+    "in a cond": lambda rate: optax.apply_if_finite(optax.sgd(rate), 3),
     "muon": lambda rate: optax.contrib.muon(rate),
 }
 
@@ -144,3 +146,71 @@ def test_programs_that_differ_only_in_a_derivative_or_a_callback_are_not_shared(
     assert (step_with(2, first), step_with(3, second)) == (-1, -2)
     jax.effects_barrier()
     assert first == second == [1]
+
+
+def on_the_host(slope):
+    f = jax.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (x, None), lambda _, g: (jax.pure_callback(lambda y: slope * y, g, g),))
+    return f
+
+
+def told_of_zeros(slope):
+    def rule(primals, tangents):
+        is_fixed = isinstance(tangents[1], jax.custom_derivatives.SymbolicZero)
+        return primals[0], (slope if is_fixed else 1) * tangents[0]
+
+    f = jax.custom_jvp(lambda x, y: x)
+    f.defjvp(rule, symbolic_zeros=True)
+    return lambda x: f(x, jnp.ones(()))
+
+
+def closing_over_its_input(slope):
+    def outer(x):
+        factor, f = slope * jnp.sign(jax.lax.stop_gradient(x)), jax.custom_vjp(lambda x: x)
+        f.defvjp(lambda x: (x, None), lambda _, g: (factor * g,))
+        return f(x)
+
+    return outer
+
+
+def solving(slope):
+    def root(x):
+        solve = lambda f, _: slope * jax.lax.stop_gradient(x)  # noqa: E731
+        return jax.lax.custom_root(lambda y: y - slope * x, x, solve, lambda _, y: y)
+
+    return root
+
+
+@pytest.mark.parametrize("make", [on_the_host, told_of_zeros, closing_over_its_input, solving])
+def test_a_derivative_that_the_trace_does_not_show_is_still_its_own(make):
+    def trained(f):
+        return fl.train(lambda m, x: f(m(x)).sum(), one(), [ONE], optax.sgd(1.0)).weight.item()
+
+    assert [trained(make(slope)) for slope in (2.0, 3.0)] == [-1, -2]
+
+
+def test_settings_inside_jaxs_own_operations_tell_programs_apart():
+    def place(side):
+        return fl.predict(lambda x: jnp.searchsorted(x, x, side=side), np.arange(2.0)).tolist()
+
+    assert (place("left"), place("right")) == ([0, 1], [1, 2])
+
+
+def test_a_replaced_callback_is_followed_by_the_next_fit():
+    def loss(m, x):
+        jax.debug.callback(log.append, x)
+        return m(jax.pure_callback(np.negative, x, x)).sum()
+
+    trainer, logs = fl.Trainer(loss, one(), optax.sgd(0)), ([], [])
+    for log in logs:  # noqa: B007 (the loss reads it)
+        assert trainer.fit([ONE] * 3)["loss"] == [-1]
+    jax.effects_barrier()
+    assert [len(log) for log in logs] == [3, 3]
+
+
+def test_a_float_in_a_block_in_64_bits_may_change():
+    def shifted(x, by):
+        with jax.enable_x64(True):
+            return (x.astype(jnp.float64) + by).astype(jnp.float32)
+
+    assert [fl.predict(functools.partial(shifted, by=by), ONE) for by in (1.0, 2.0)] == [2, 3]
