@@ -22,6 +22,7 @@ from fluxlike.passes.run import SECOND_TRACE
 BUILT_IN = "fluxlike_built_in"  # the name of a `jit` that holds only this package's code
 
 _ADDRESS = re.compile(r"0x[0-9a-f]+")
+_VALUES = str | int | float | np.generic | None | jax.core.ShapedArray | jax.tree_util.PyTreeDef
 _DEPTH = 8  # to which a callback is looked into
 
 
@@ -73,10 +74,17 @@ class _Same:
 def _callback(value: Any, depth: int = 0) -> Any:
     """Equal for two callbacks that run the same code on the same objects."""
     parts: Any
-    if isinstance(value, str | int | float | None | jax.core.ShapedArray | jax.tree_util.PyTreeDef):
-        return value
+    if isinstance(value, _VALUES):
+        return type(value), value
     if isinstance(value, FunctionType):
-        parts = _Same(value.__code__), _Same(value.__globals__), *captured(value)
+        held = captured(value)
+        if value.__globals__.get("__name__", "").startswith(
+            "jax."
+        ):  # its lists and dicts are new in each trace
+            held = [
+                (*x.items(),) if type(x) is dict else (*x,) if type(x) is list else x for x in held
+            ]
+        parts = _Same(value.__code__), _Same(value.__globals__), *held
     elif isinstance(value, MethodType | BuiltinMethodType):  # each lookup makes a new one
         parts = _Same(value.__self__), getattr(value, "__func__", value.__name__)
     elif isinstance(value, functools.partial):
@@ -162,9 +170,14 @@ def _parameters(equation: JaxprEqn, derivatives: bool) -> list[Any]:
         rule = _derivative(equation) if derivatives else None
         forward = _inner(params[jaxprs.CUSTOM_CALLS[name]], derivatives=False)
         return [forward, rule, Identity("", has_rules=True)]
-    found = [_parameter(x, derivatives) for name, x in params.items() if name != "callback"]
+    plain = {
+        key: type(x) if key == "effect" else x for key, x in params.items() if key != "callback"
+    }
+    found = [_parameter(value, derivatives) for value in plain.values()]
     if "callback" in params or name == "debug_print":
-        found.append(Identity("", callbacks=(_callback(params.get("callback")),)))
+        found.append(
+            Identity("", callbacks=(params.get("callback") and _callback(params["callback"]),))
+        )
     return found
 
 

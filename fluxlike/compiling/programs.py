@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,6 +22,7 @@ _PROGRAMS: Recent[Any] = Recent(512)
 _HOLDING: Recent[Any] = Recent(8)  # those that keep a user's arrays or callbacks alive
 # XLA compiles without Python's lock, so one program is traced while others are compiled.
 _WORKERS = ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "fluxlike-compile")
+_OTHER_LIBRARY = re.compile(r'custom_call @(?!Sharding\b|"?__cudnn)')
 _config: Any = jax.config
 
 
@@ -154,7 +156,12 @@ def _start(
     if identity.embeds or identity.callbacks or not (folder := disk.folder()):
         return Program(_compiling(*lowered(), None), key)
     entry = disk.Entry(folder, identity.digest, devices)
-    if (content := entry.read()) is None:
+    if (content := entry.read()) is None and _OTHER_LIBRARY.search(lowered()[0].as_text()):
+        # Lowering is what loads a library such as LAPACK, and a call without that would crash. So
+        # such a program has a name by which it is found only afterwards.
+        entry = disk.Entry(folder, f"{identity.digest} lowered", devices)
+        content = entry.read()
+    if content is None:
         return Program(_compiling(*lowered(), entry), key)
     return Program(_WORKERS.submit(entry.load, content), key, lambda: _compiling(*lowered(), entry))
 

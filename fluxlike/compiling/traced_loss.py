@@ -52,6 +52,14 @@ def with_rows(types: Any, old: int, new: int) -> Any:
     return jax.tree.map(one, types, is_leaf=is_layer)
 
 
+def refusal(reason: str) -> InputError:
+    return InputError(
+        f"accumulate cannot give the step of one batch for this loss, since {reason}. Use the "
+        "built-in losses with agg= and mask=, masked_mean, and means over the rows; or leave "
+        "accumulate out"
+    )
+
+
 def _functions(trace: Trace) -> dict[str, Callable[..., Any]]:
     """Those of a loss's `Collect`s, which run on the host."""
     return {name: collect.f for name, collect in trace.shapes.collected.items()}
@@ -100,16 +108,29 @@ class TracedLoss:
     def identity(self) -> Identity:
         return Identity.of(self.trace.identity, self._splits, _outline(self.trace))
 
-    def _makeups(self, trace: Trace, rows: int | None = None) -> dict[str, linearity.Makeup]:
+    def _makeups(self, trace: Trace, is_data: Callable[[Any], Any], rows: int | None = None) -> Any:
+        """A `Result` of makeups, if these arrays of the carry and the batch are what varies."""
         arrays, *data = self._types
         inputs = [linearity.constant()] * len(arrays)
         for part in jax.tree.leaves(data, is_layer):
-            is_data = not is_layer(part) and (rows is None or part.shape[:1] == (self.rows,))
-            inputs += [linearity.DATA if is_data else linearity.constant()] * len(
-                jax.tree.leaves(part)
-            )
-        found = linearity.makeups(trace.jaxpr, [*inputs, linearity.constant()], rows)
-        return trace.outputs.unflatten(found).numbers
+            kind = linearity.DATA if not is_layer(part) and is_data(part) else linearity.constant()
+            inputs += [kind] * len(jax.tree.leaves(part))
+        inputs.append(linearity.constant())
+        return trace.outputs.unflatten(
+            linearity.makeups(trace.jaxpr, trace.constants, inputs, rows)
+        )
+
+    def _has_rows(self, x: Any) -> bool:
+        return x.shape[:1] == (self.rows,)
+
+    @functools.cached_property
+    def from_rows(self) -> tuple[list[bool], list[bool]]:
+        """For each new buffer, and each array of the new carry, whether the rows decide it."""
+        found = self._makeups(self.trace, self._has_rows)
+        buffers, carry = (
+            [not x.is_constant for x in jax.tree.leaves(y)] for y in (found.buffers, found.carry)
+        )
+        return buffers, carry
 
     @functools.cached_property
     def _probed(self) -> dict[str, linearity.Probed] | Exception:
@@ -126,7 +147,7 @@ class TracedLoss:
                     raise InputError("it takes a loss of each row in a Python loop")
             except Exception as error:
                 return error
-            found.append(self._makeups(probe, rows))
+            found.append(self._makeups(probe, self._has_rows, rows).numbers)
         return {k: linearity.Probed(x, found[1][k], (few, many)) for k, x in found[0].items()}
 
     def _refuse_parts(self) -> None:
@@ -136,18 +157,14 @@ class TracedLoss:
         else:
             reason = self._probed["loss"].obstacle(counts.marks_in(self.trace.jaxpr))
         if reason:
-            raise InputError(
-                f"accumulate cannot give the step of one batch for this loss, since {reason}. Use "
-                "the built-in losses with agg= and mask=, masked_mean, and means over the rows; "
-                "or leave accumulate out"
-            ) from cause
+            raise refusal(reason) from cause
 
     @functools.cached_property
     def _splits(self) -> dict[str, _Split]:
         trace, marks = self.trace, counts.marks_in(self.trace.jaxpr)
         if self._in_parts:
             self._refuse_parts()
-        makeups = functools.cache(lambda: self._makeups(trace))
+        makeups = functools.cache(lambda: self._makeups(trace, lambda _: True).numbers)
 
         def split(name: str, output: int) -> _Split:
             own = linearity.mark_at(trace.jaxpr, output) if marks else None

@@ -10,6 +10,7 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
@@ -26,6 +27,7 @@ _REARRANGING = """broadcast_in_dim convert_element_type copy cumsum dynamic_slic
     transpose unstack""".split()
 _ADDING = "add add_any concatenate pad stack sub".split()  # linear in all their operands together
 _PRODUCTS = ("mul", "dot_general")
+_COMBINING = ("add", "sub", "mul", "div", MARK.name)
 # The parameter that names the axes along which an operation moves values.
 _MOVING = {"rev": "dimensions", "sort": "dimension"} | {
     f"cum{name}": "axis" for name in ("sum", "prod", "max", "min", "logsumexp")
@@ -43,6 +45,7 @@ class Makeup:
         bent: The reductions in that part.
         mixes: Whether that part draws on several rows.
         numbers: The constants that the rows have been computed with.
+        placed: Whether it depends on where in the batch a row is.
     """
 
     shares: Mapping[Hashable, float] = dataclasses.field(default_factory=dict)
@@ -50,6 +53,7 @@ class Makeup:
     bent: frozenset = frozenset()
     mixes: bool = False
     numbers: frozenset = frozenset()
+    placed: bool = False
 
     @property
     def is_constant(self) -> bool:
@@ -70,7 +74,7 @@ class Makeup:
         return dataclasses.replace(self, shares={k: x * factor for k, x in self.shares.items()})
 
 
-DATA = Makeup(other=True)
+DATA, _PLACES = Makeup(other=True), Makeup(other=True, placed=True)
 
 
 def constant(number: float = 1.0) -> Makeup:
@@ -86,6 +90,7 @@ def _added(parts: Sequence[Makeup]) -> Makeup:
         frozenset().union(*(part.bent for part in parts)),
         any(part.mixes for part in parts),
         frozenset().union(*(part.numbers for part in parts)),
+        any(part.placed for part in parts),
     )
 
 
@@ -93,7 +98,9 @@ def _bent(parts: Sequence[Makeup], *, mixes: bool = False, numbers: Any = ()) ->
     """Any function of the parts that is not linear."""
     whole = _added(parts)
     mixes = mixes or whole.mixes or bool(whole.reductions)
-    return Makeup({}, True, whole.bent | whole.reductions, mixes, whole.numbers | {*numbers})
+    return Makeup(
+        {}, True, whole.bent | whole.reductions, mixes, whole.numbers | {*numbers}, whole.placed
+    )
 
 
 def _reduction(key: Hashable, items: Makeup) -> Makeup:
@@ -130,16 +137,27 @@ class _Walk:
         shape = getattr(var.aval, "shape", ()) if self._rows else ()
         return [axis for axis, size in enumerate(shape) if size and size % self._rows == 0]
 
-    def program(self, program: Any, inputs: Sequence[Makeup], first: int | None) -> list[Makeup]:
+    def _given(self, var: Any, value: Any) -> Makeup:
+        """That of an array that the code made itself, as with `np.arange(len(x))`."""
+        if not (axes := self._row_axes(var)):
+            return constant()
+        value = np.asarray(jax.device_get(value))
+        return DATA if (value == value.take([0], axes[0])).all() else _PLACES
+
+    def program(
+        self, program: Any, inputs: Sequence[Makeup], first: int | None, constants: Sequence = ()
+    ) -> list[Makeup]:
         """The outputs' makeups. `first` numbers the first mark, or is None if none count."""
-        jaxpr = jaxprs.opened(program)[0]
-        known = {id(var): DATA if self._row_axes(var) else constant() for var in jaxpr.constvars}
+        jaxpr, own = jaxprs.opened(program)
+        pairs = zip(jaxpr.constvars, constants or own, strict=False)
+        known = {id(var): self._given(var, value) for var, value in pairs}
         known.update(zip(map(id, jaxpr.invars), inputs, strict=True))
 
         def read(var: Any) -> Makeup:
             if not isinstance(var, Literal):
                 return known[id(var)]
-            size = 1.0 if np.ndim(var.val) else abs(complex(var.val))
+            is_number = not np.ndim(var.val) and np.result_type(var.val) != jax.dtypes.float0
+            size = abs(complex(var.val)) if is_number else 1.0
             return constant(size if math.isfinite(size) else 1.0)
 
         for equation in jaxpr.eqns:
@@ -188,6 +206,12 @@ class _Walk:
         pairs = zip(equation.invars, operands, strict=True)
         numbers = [x.number for source, x in pairs if x.is_constant and is_inexact(source.aval)]
         mixes = len(axes) != 1 or self._moves_rows(equation)
+        if name == "iota" and equation.params["dimension"] in axes:
+            operands = [_PLACES]
+        # A row's place may serve to find that row, or to give it a random key of its own.
+        finds = name.startswith(("gather", "scatter")) and self._row_axes(equation.invars[0])
+        if finds or name == "random_fold_in":
+            operands = [operands[0], dataclasses.replace(operands[1], placed=False), *operands[2:]]
         return _bent(operands, mixes=mixes, numbers=numbers)
 
     def _moves_rows(self, equation: JaxprEqn) -> bool:
@@ -210,15 +234,34 @@ class _Walk:
             carry = [_added(pair) for pair in zip(carry, results, strict=False)]
             if self._rows and scan.params["length"] % self._rows == 0:  # each step is a row
                 carry = [x if x.is_constant else _bent([x], mixes=True) for x in carry]
-            outline = [(x.shares.keys(), x.other, x.bent, x.mixes) for x in carry]
+            outline = [(x.shares.keys(), x.other, x.bent, x.mixes, x.placed) for x in carry]
             if outline == before:
                 return [*carry, *results[len(carry) :]]
             before = outline
 
 
-def makeups(program: Any, inputs: Sequence[Makeup], rows: int | None = None) -> list[Makeup]:
+def makeups(
+    jaxpr: Any, constants: Sequence[Any], inputs: Sequence[Makeup], rows: int | None = None
+) -> list[Makeup]:
     """Those of a program's outputs. If it is a probe, `rows` is its prime."""
-    return _Walk(rows).program(program, inputs, 0)
+    return _Walk(rows).program(jaxpr, inputs, 0, constants)
+
+
+def combine_alike(first: Any, second: Any, ratio: float) -> bool:
+    """Whether two jaxprs put their scalars together alike, if one has `ratio` times the rows."""
+
+    def outline(jaxpr: Any) -> tuple[list, list]:
+        steps = [x for x in jaxpr.eqns if x.primitive.name in _COMBINING]
+        steps = [x for x in steps if is_inexact(y := x.outvars[0].aval) and not y.shape]
+        literals = [x.val for step in steps for x in step.invars[:2] if isinstance(x, Literal)]
+        return [step.primitive.name for step in steps], literals
+
+    (names, numbers), (other_names, others) = outline(first), outline(second)
+    powers = ratio ** np.array([0.0, 1, -1])
+    return (names, len(numbers)) == (other_names, len(others)) and all(
+        np.isclose(complex(a), complex(b) * powers, 1e-2, 0, equal_nan=True).any()
+        for a, b in zip(numbers, others, strict=True)
+    )
 
 
 def mark_at(program: Any, output: int) -> int | None:
@@ -265,6 +308,8 @@ class Probed(NamedTuple):
                 "it is not a linear combination of means and sums over the rows. A root, Dice over "
                 "the batch, a division by mask.sum() and a comparison between rows are not"
             )
+        if self.small.placed:
+            return "it depends on where in the batch a row is. Pass such weights or masks as data"
         for key, power in self._powers():
             if isinstance(key, tuple) and power != -1:
                 return "it has a hand-written sum over the rows, which is not divided by len(x)"

@@ -92,7 +92,7 @@ def merged(stacks: Sequence[Report], rows: Sequence[int]) -> Report:
         total = counts.sum(0)
         if kind == "ratio":
             return Term(kind, values.sum(0), total)
-        shares = counts.astype(values.dtype) / jnp.maximum(total, 1).astype(values.dtype)
+        shares = counts.astype(values.dtype) / jnp.maximum(total[None], 1).astype(values.dtype)
         return Term(kind, (values * shares).sum(0), None if kind == "rows" else total)
 
     terms = {name: [*map(term, *(x.terms[name] for x in stacks))] for name in stacks[0].terms}

@@ -218,7 +218,9 @@ class Kinds:
 
     def renew(self) -> None:
         """Start a generation, without the kinds whose traces cannot show every change."""
-        self._kinds = {key: x for key, x in self._kinds.items() if x.traced.identity.is_whole}
+        known = {key: x.traced.identity for key, x in self._kinds.items()}
+        clear = (key for key, x in known.items() if x.is_whole and not any(x.callbacks))
+        self._kinds = {key: self._kinds[key] for key in clear}
         self._begin()
 
     def _begin(self) -> None:

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.compiling.identity import Identity
-from fluxlike.compiling.traced_loss import Measurement, TracedLoss, with_rows
+from fluxlike.compiling.trace import Trace
+from fluxlike.compiling.traced_loss import KEY, Measurement, TracedLoss, refusal, with_rows
 from fluxlike.core import jaxprs
 from fluxlike.core.arrays import at_least_f32, is_half
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError
@@ -21,6 +22,7 @@ from fluxlike.editing.casts import cast_arrays
 from fluxlike.inputs.value_checks import nan_unless
 from fluxlike.kernels.precision import with_wide_sums
 from fluxlike.metrics import counts
+from fluxlike.metrics.linearity import combine_alike
 from fluxlike.metrics.measure import Result, batch_size, data_of, measure
 from fluxlike.metrics.report import Term, joined_rows, merged, value_of
 from fluxlike.runtime.seeding import checked_key
@@ -69,7 +71,8 @@ class Objective:
             return []
         if lengths := {x.shape[0] for x in data_of((carry, batch))} - {size}:
             raise ShapeError(
-                f"accumulate splits every array of a batch, and not all have {size} rows: {lengths}"
+                f"accumulate splits every array of a batch, and not all have {size} rows: "
+                f"{lengths}. Let the loss close over an array that has no row for each item"
             )
         small, larger = divmod(size, self.accumulate)
         edge = larger * (small + 1)
@@ -116,6 +119,16 @@ class TracedObjective:
         # A custom rule that its trace does not show may close over that trace's own values.
         self._reruns = traces.has_rules and not traces.is_whole and not self._parts
         self.identity = Identity.of(traces, Identity(repr(uses), embeds=self._reruns))
+        if self._parts:
+            self._check_parts(Trace(objective.run, *types, KEY, device=device))
+
+    def _check_parts(self, whole: Trace) -> None:
+        for loss in self.losses:
+            if not combine_alike(whole.jaxpr, loss.trace.jaxpr, self.rows / loss.rows):
+                raise refusal(f"it has other terms for {self.rows} rows than for {loss.rows}")
+        carry = zip(jax.tree.leaves(whole.shapes.carry), self.losses[0].from_rows[1], strict=True)
+        if any(varies and not x.shape for x, varies in carry):
+            raise refusal("its carry has one number for all the rows, which those decide")
 
     def check_trains(self) -> None:
         jaxpr, indices = self.losses[0].trace.jaxpr, self._objective.view.indices
@@ -201,7 +214,10 @@ class TracedObjective:
                 args: tuple = arrays, *data, jax.random.key_data(own_key)
                 return self.losses[number](inputs.constants[number], *args)
 
-            found, more = visit(run, substitute(inputs.arrays, kept, state[0]), size)
+            # Statistics pass from part to part. Any other buffer, such as a counter, moves once.
+            rows = zip(kept, state[0], self.losses[number].from_rows[0], strict=True)
+            moving = {index: x for index, x, varies in rows if varies}
+            found, more = visit(run, substitute(inputs.arrays, moving, moving.values()), size)
             added = [a + at_least_f32(b) for a, b in zip(state[1], more, strict=True)]
             return (found.buffers, added), found._replace(buffers=[])
 
@@ -215,8 +231,13 @@ class TracedObjective:
         report = merged([x.report for x in stacks], [size for _, size in self._parts])
         good = jnp.concatenate([jnp.isfinite(x.loss) for x in stacks]).all()
         loss = nan_unless(value_of(report.terms["loss"]), good)
-        carry = jax.tree.map(joined_rows, *(x.carry for x in stacks))
+        carry = jax.tree.map(_joined, *(x.carry for x in stacks))
         return Measurement(loss, report, buffers, carry, good), sums
+
+
+def _joined(*stacks: jax.Array) -> jax.Array:
+    """An array of the carry, from the parts'. They agree on one that has no rows."""
+    return joined_rows(*stacks) if stacks[0].ndim > 1 else stacks[0][0]
 
 
 def is_wider(new: Any, old: Any) -> bool:

@@ -130,7 +130,7 @@ def test_the_entries_that_were_used_longest_ago_make_room(cache, monkeypatch):
 
 def test_several_processes_share_one_cache_and_a_later_one_compiles_nothing(tmp_path):
     code = """
-import sys, numpy as np, optax, fluxlike as fl
+import jax, numpy as np, optax, fluxlike as fl
 from tests.helpers import compilations
 from fluxlike.runtime import tuning
 tuning.SECONDS_WORTH_KEEPING = 0
@@ -138,7 +138,8 @@ fl.seed(0)
 model, x = fl.Chain(fl.Dense(2, 4), fl.Dropout(0.5), fl.Dense(4, 2)), np.ones((5, 2), "float32")
 with compilations() as seen:
     model = fl.train(lambda m, x: fl.mse(m(x), x), model, fl.DataLoader(x, 4), optax.adam(0.1))
-    print(np.asarray(model(x)).tolist(), len(seen), sep=";")
+    found = fl.predict(lambda x: jax.numpy.linalg.slogdet(x[:2] + np.eye(2))[1], x)  # with LAPACK
+    print(np.asarray(model(x)).tolist(), found, ";", len(seen), sep="")
 """
 
     def run(_=None):

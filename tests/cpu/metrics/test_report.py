@@ -81,6 +81,8 @@ EXACT = {
     "sum": lambda y, t, mask, m: fl.huber_loss(y, t, mask=mask, agg=jnp.sum),
     "own masked": lambda y, t, mask, m: fl.masked_mean(jnp.cos(y - t), ~mask),
     "own mean": lambda y, t, mask, m: jnp.tanh(y * t).sum(-1).mean(),
+    "picked": lambda y, t, mask, m: y[jnp.arange(len(y)), t.argmax(-1)].mean(),
+    "against ones": lambda y, t, mask, m: fl.mse(y, np.ones(y.shape)),
     "penalty": lambda y, t, mask, m: jnp.sqrt((m.weight**2).sum()),
     "by row": lambda y, t, mask, m: fl.vmap(lambda *xs: Error()(*xs))(y, t, mask).mean(),
 }
@@ -95,6 +97,10 @@ DOUBTFUL = {
     "neighbours": lambda y, t, mask, m: fl.mse(y, jnp.roll(t, 1, 0)),
     "pairs": lambda y, t, mask, m: (y @ y.T).mean(),
     "largest": lambda y, t, mask, m: y.max(),
+    "first rows": lambda y, t, mask, m: fl.mse(y, t, mask=jnp.arange(len(y)) < 2),
+    "by place": lambda y, t, mask, m: (y.sum(-1) * 0.5 ** np.arange(len(y))).mean(),
+    "only if long": lambda y, t, mask, m: y.mean() + (fl.mse(y, t) if len(y) > 4 else 0),
+    "times long": lambda y, t, mask, m: fl.mse(y, t) * (len(y) > 4),
     "first row": lambda y, t, mask, m: y[0].mean(),
 }
 TRANSFORMS = {
@@ -129,7 +135,7 @@ def check_parts(terms, parts=2):
     assert_close((value, trainer.model), (expected, jax.tree.map(jnp.subtract, model, grads)), 1e-4)
 
 
-@pytest.mark.parametrize("name", DOUBTFUL)
+@pytest.mark.parametrize("name", [*DOUBTFUL, "picked", "against ones"])
 def test_accumulate_is_exact_or_refuses(name):
     check_parts([(1.0, name, "none")])
 
@@ -149,6 +155,39 @@ def test_accumulate_is_exact_or_refuses(name):
 )
 def test_accumulate_gives_one_batchs_step_for_any_linear_combination(terms, parts):
     check_parts(terms, parts)
+
+
+def test_a_counter_in_a_buffer_or_in_the_carry_moves_once_a_step_in_parts():
+    class Counting(fl.Layer):
+        buffers = ("calls",)
+
+        def __init__(self):
+            self.weight, self.calls = jnp.ones(()), jnp.ones(())
+
+        def __call__(self, x):
+            y = self.calls * self.weight * x
+            self.update(calls=self.calls + 1)
+            return y
+
+    def new(following):
+        def loss(m, c, x):
+            return c * m(x).mean(), following(c, x)
+
+        return fl.Trainer(loss, Counting(), optax.sgd(0), carry=1.0, accumulate=3)
+
+    trainer = new(lambda c, x: c + 1)
+    assert_close([trainer.step(np.ones(6)) for _ in range(2)], [1, 4])
+    with pytest.raises(ValueError, match="one number for all the rows"):
+        new(lambda c, x: x.mean()).step(np.ones(6))
+
+
+def test_a_penalty_on_the_gradient_of_a_class_loss_is_measured():
+    def loss(m, x, y):
+        value, slope = jax.value_and_grad(lambda x: fl.logitcrossentropy(m(x), y))(x)
+        return value + (slope**2).mean()
+
+    model, batch = fl.Dense(2, 3), (randn(4, 2), np.arange(4) % 3)
+    assert_close(fl.Trainer(loss, model, optax.sgd(0)).step(*batch), loss(model, *batch))
 
 
 def test_masked_mean_leaves_out_what_is_masked_in_value_and_gradient():
