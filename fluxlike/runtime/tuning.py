@@ -18,6 +18,9 @@ Options = tuple[tuple[str, Any], ...]
 SECONDS_WORTH_KEEPING = 0.02  # a program that compiles sooner is not written to the disk
 
 
+_LARGEST_REUSED = 31 << 20  # of the blocks that the C allocator keeps
+
+
 class Compiler(NamedTuple):
     """The options for compiling one program."""
 
@@ -27,7 +30,7 @@ class Compiler(NamedTuple):
     def chosen(self, jaxpr: Any) -> Options:
         """XLA complains of each array that exceeds a block, so the blocks fit the program."""
         needed = self.block_bytes and largest_bytes(jaxpr)
-        size = self.block_bytes if needed <= self.block_bytes else 2 * needed
+        size = next((x for x in (self.block_bytes, _LARGEST_REUSED) if needed <= x), 2 * needed)
         blocks = (("xla_multiheap_size_constraint_per_heap", size),)
         return self.options + blocks * (0 < size < 1 << 31)
 
