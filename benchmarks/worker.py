@@ -60,7 +60,8 @@ def main(entry, row, folder, platform):
     print(json.dumps(reply | {"parameters": contender.parameters}), file=replies)
     for command in map(str.strip, sys.stdin):
         if command == "calibrate":
-            count = reply = rounded(0.25 / timed(contender, count))
+            for _ in range(2):  # what a run costs besides its steps weighs most in a short one
+                count = reply = rounded(0.25 / timed(contender, count))
         elif command == "time":
             reply = timed(contender, count)
         elif command == "profile":

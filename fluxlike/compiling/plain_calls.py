@@ -4,7 +4,7 @@ Built-in code reads nothing but its arguments, so one trace serves every call wi
 `Signature`. A program only ever gives a result. Wherever there is something to raise or to warn
 of, the call runs as Python instead, and the parts inside it get their own turn.
 
-Inside one of our own programs, a layer's call is an inner program in the same way. So equal blocks
+Inside one of our own programs, such a call is an inner program in the same way. So equal blocks
 are traced once, and tracing a loss again costs little more than the user's own code.
 """
 
@@ -154,7 +154,7 @@ def _program(
 ) -> _CompiledCall | None:
     origins = tuple(map(probabilities.origin_of, call.arrays[len(call.homes) :]))
     mode, key = (pass_.training, pass_.key) if pass_ else (None, None)
-    caller = target.platform(), under_transform(), programs.settings()
+    caller = target.platform(), target.is_hurried(), under_transform(), programs.settings()
     keyed = None if key is None else (key.dtype, programs.place_of(key))
     variants = _variants((f, mode, keyed, caller, origins, *call.structure))
     has_room = len(variants) < _MOST_VARIANTS or target.platform()
@@ -224,8 +224,10 @@ def _run(program: _CompiledCall, call: Signature, pass_: Pass | None) -> Any:
 
 
 def _attempt(f: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    if target.platform():  # only the outermost layer becomes an inner program
-        is_worth_it = layer is not None and not WARNINGS_RAISE.get()
+    if target.platform():
+        # Only the outermost call becomes an inner program. That would fix a float that is given.
+        has_floats = any(isinstance(x, float | np.floating) for x in (*args, *kwargs.values()))
+        is_worth_it = not (WARNINGS_RAISE.get() or has_floats)
     else:
         is_worth_it = not under_transform() or mode_warning.only_under_gradient()
     if not is_worth_it or programs.is_debugging():

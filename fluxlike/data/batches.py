@@ -63,6 +63,7 @@ class Resident:
         self.treedef: Any
         self._arrays, self.treedef = jax.tree.flatten(data)
         self._device, self._pickers = device, dict[int, programs.Program]()
+        self._types: dict[int, tuple] = {}
         place = jax.sharding.make_single_device_sharding(device)
         self.whole = [programs.type_of(x, place) for x in self._arrays]
         self.order = jax.ShapeDtypeStruct(self.whole[0].shape[:1], np.int32, sharding=place)
@@ -73,7 +74,10 @@ class Resident:
 
     def types(self, size: int) -> tuple:
         """Stand-ins for a batch, as `whole` and `order` are for the data and an epoch's order."""
-        return self.treedef.unflatten(x.update(shape=(size, *x.shape[1:])) for x in self.whole)
+        if size not in self._types:
+            rows = (x.update(shape=(size, *x.shape[1:])) for x in self.whole)
+            self._types[size] = self.treedef.unflatten(rows)
+        return self._types[size]
 
     def picker(self, size: int) -> programs.Program:
         """`gather` for batches of one size. Asking for it starts its compilation."""

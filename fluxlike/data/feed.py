@@ -158,7 +158,11 @@ class Feed:
     def batch_on_device(self) -> tuple | None:
         """Stand-ins for a full batch, if the data is on the device and has more to join with it."""
         data: Any = self._data
-        if not _is_plain_loader(data) or len(data) < 2 or (whole := self._on_device(data)) is None:
+        if (
+            not _is_plain_loader(data)
+            or self.length == 1
+            or (whole := self._on_device(data)) is None
+        ):
             return None
         return whole.types(data.batchsize)
 

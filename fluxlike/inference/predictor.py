@@ -27,7 +27,7 @@ from fluxlike.inference.fold_norms import folded
 from fluxlike.inference.predict import as_layer, predict
 from fluxlike.inputs.convert import with_data_as_arrays
 from fluxlike.passes.run import checked_pass
-from fluxlike.runtime import transfer, tuning
+from fluxlike.runtime import target, transfer, tuning
 from fluxlike.runtime.seeding import checked_key, raw_key
 
 _CONSTANT_BYTES = 128 << 20  # every program holds its own copy of constants, and compiles them
@@ -87,7 +87,8 @@ class _CompiledRequest:
             self._run = compiled(out_shardings=place)
 
     def _traced(self, model: Layer) -> Trace:
-        return Trace(self._forward, model, _UNUSED_KEY, self._types, device=self._device)
+        with target.patient():
+            return Trace(self._forward, model, _UNUSED_KEY, self._types, device=self._device)
 
     def check_current(self) -> None:
         """Refuse to go on if the Python would now give this request another answer."""

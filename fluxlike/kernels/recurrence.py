@@ -20,7 +20,7 @@ from fluxlike.runtime import target
 
 State = tuple[jax.Array, ...]
 Gates = Callable[[jax.Array, Any, State, Any], State]
-GPU_UNROLL = 4  # more takes longer to compile than it saves
+GPU_UNROLL, _HURRIED_UNROLL = 8, 4  # the first is a little faster, and slower to compile
 
 
 def _advance(gates: Gates, kept: Any, pre: jax.Array, side: Any, state: State, extra: Any) -> State:
@@ -84,5 +84,6 @@ def _jvp(gates: Gates, unroll: int, primals: tuple, tangents: tuple) -> tuple:
 @on_any_mesh(None)
 def recur(gates: Gates, weight: jax.Array, extra: Any, inputs: tuple, state: State) -> tuple:
     """`plain`, unrolled on a GPU, where each turn of a loop costs a launch."""
-    unrolled, looped = (functools.partial(tuned, gates, unroll) for unroll in (GPU_UNROLL, 1))
+    most = _HURRIED_UNROLL if target.is_hurried() else GPU_UNROLL
+    unrolled, looped = (functools.partial(tuned, gates, unroll) for unroll in (most, 1))
     return target.by_platform(weight, extra, inputs, state, cuda=unrolled, default=looped)

@@ -56,7 +56,7 @@ class Tally:
                 lines = {len(line): line for line in self.sums.get(name, [])}
                 old = lines.get(new.shape[1], np.zeros(new.shape[1]))
                 # Batches are added in order, so that grouping never changes a sum.
-                lines[new.shape[1]] = np.vstack([old, new]).cumsum(0)[-1].tolist()
+                lines[new.shape[1]] = np.concatenate([[old], new]).cumsum(0)[-1].tolist()
             self.sums[name] = list(lines.values())
         for name, collected in report.collected.items():
             arrays = [x.astype(np.float32) if is_half(x) else x for x in collected]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 # JAX's own caches tell traces apart by this, as by its settings.
-_PLATFORM = jax.make_user_context(None)
+_PLATFORM, _PATIENT = jax.make_user_context(None), jax.make_user_context(False)
 
 
 def tracing_for(device: jax.Device | None) -> contextlib.AbstractContextManager:
@@ -21,6 +21,16 @@ def tracing_for(device: jax.Device | None) -> contextlib.AbstractContextManager:
 def platform() -> str | None:
     """The platform, while fluxlike traces one of its own programs."""
     return _PLATFORM.value
+
+
+def patient(is_patient: bool = True) -> contextlib.AbstractContextManager:
+    """Say that what is traced in the block will run so often that it repays a slow compilation."""
+    return _PATIENT(is_patient)
+
+
+def is_hurried() -> bool:
+    """Whether a kernel should prefer the form that is compiled soonest."""
+    return platform() is not None and not _PATIENT.value
 
 
 def by_platform(*args: Any, **forms: Callable[..., Any]) -> Any:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -88,7 +89,7 @@ class Engine:
 
     def _follow(self, step: Step, state: State, layout: State) -> None:
         self.step, self.types, self.layout = step, types_of(state, layout), layout
-        self.kinds = Kinds(step, self.types, self.placement)
+        self.kinds = Kinds(step, self.types, self.placement, is_long=self._is_long)
 
     def load(self, step: Step, state: State, layout: State) -> None:
         """Go on from another state, or with another step. Call it after `sync`."""
@@ -150,7 +151,11 @@ class Engine:
             if chosen.packed_size:
                 self._keep_last_results()
                 self._store = Store(self.state(), self.layout, self.placement, chosen.packed_size)
-            self._tuning, self._is_long = chosen, True
+            if chosen != self._tuning:
+                self._tuning, self._is_long = chosen, True
+                self.kinds.lengthen()
+                return self.kinds.find(leaves, treedef)
+            kind.steps_to_repay = math.inf  # this platform has only one kind of program
         return kind
 
     def plan(self, steps: int) -> None:
@@ -238,7 +243,8 @@ class Engine:
     def sync(self) -> None:
         """Wait for every step, and raise if one failed."""
         jax.block_until_ready(self._store.results or self._store.buffers)
-        self._read(len(self._sent))
+        if self._sent:
+            self._read(len(self._sent))
 
     def _read(self, count: int) -> None:
         self._keep_last_results()

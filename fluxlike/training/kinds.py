@@ -17,7 +17,7 @@ from fluxlike.compiling.watch import Watch
 from fluxlike.core.errors import TrainingError, warn
 from fluxlike.data.batches import Span, gather
 from fluxlike.distributed.placement import Placement
-from fluxlike.runtime import tuning
+from fluxlike.runtime import target, tuning
 from fluxlike.training.descent import TracedDescent
 from fluxlike.training.step import State, Step, TracedStep
 from fluxlike.training.store import Store
@@ -36,7 +36,7 @@ class Kind:
         self.batch_bytes = sum(x.size * x.dtype.itemsize for x in types)
         part, count = tuning.work(traced.objective.losses[0].trace.jaxpr), traced.objective.count
         self.work = part._replace(values=part.values * count, runs=part.runs * count)
-        self.steps_to_repay = self.work.steps_to_repay
+        self.steps_to_repay: float = self.work.steps_to_repay
 
     def one(self, store: Store, chosen: tuning.Tuning) -> programs.Program:
         """For one step: `program(buffers, constants, leaves)`."""
@@ -120,7 +120,7 @@ class Kinds:
     before its next use, and compiled only if it computes something new.
     """
 
-    def __init__(self, step: Step, types: State, placement: Placement) -> None:
+    def __init__(self, step: Step, types: State, placement: Placement, *, is_long: bool) -> None:
         self._step, self._types, self._placement = step, types, placement
         self._kinds: dict[tuple, Kind] = {}
         self._digests: dict[tuple, set[str]] = {}  # of each kind's programs so far
@@ -129,7 +129,11 @@ class Kinds:
         self._shapes, self._watch, self._syncs = Shapes(), Watch(), Watch(0.05, 1)
         self._outside = self._schedules = OutsideValues()
         self._unchecked: int | None = None  # the first step that ran with no trace just before it
-        self.generation = 0
+        self.generation, self.is_long = 0, is_long
+
+    def lengthen(self) -> None:
+        """From now on, trace the kernels that are fastest, however long they take to compile."""
+        self._kinds, self._digests, self.is_long = {}, {}, True
 
     @property
     def is_half(self) -> bool:
@@ -153,7 +157,8 @@ class Kinds:
         sharding = place.replicated if len(place.devices) == 1 else None
         types = [programs.type_of(x, sharding) for x in leaves]
         args = self._step, self._types, treedef.unflatten(types), place.local, self._descent
-        traced = TracedStep(*args)
+        with target.patient(self.is_long):
+            traced = TracedStep(*args)
         is_new = traced.descent is not self._descent
         self._look_around()
         if is_new and self._schedules.has_code:
@@ -182,7 +187,7 @@ class Kinds:
     def _is_current(self, kind: Kind) -> bool:
         if kind.generation == self.generation:
             return True
-        with self._watch.tracing():
+        with self._watch.tracing(), target.patient(self.is_long):
             traced, is_own = kind.traced, self._schedules.has_code
             if is_own and not traced.descent.is_current():
                 self._descent = None

@@ -10,12 +10,12 @@ from fluxlike.core.arrays import is_fixed
 from fluxlike.kernels.attention import plain
 from fluxlike.kernels.attention.plain import Extras
 from fluxlike.kernels.reverse_only import with_all_derivatives
+from fluxlike.runtime import target
 from fluxlike.runtime.backends import backend
 
 _FEWEST_SCORES = 1 << 22  # fewer would not repay the kernel's compilation
 _SHORTEST = 64  # or most of a tile would be padding
-# Against cuDNN. On shorter sequences, what it saves does not repay its slower compilation.
-_SHORTEST_WON, _LONGEST_WON = 512, 1024
+_LONGEST_WON = 1024
 
 
 def is_supported() -> bool:
@@ -46,7 +46,8 @@ def takes(q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, rate: float)
 
 def beats_cudnn(k: jax.Array, mask: jax.Array | None, causal: bool) -> bool:
     """For work that both take. A causal mask with padding is a dense one to cuDNN."""
-    is_won = k.shape[-1] == 64 and _SHORTEST_WON <= k.shape[1] <= _LONGEST_WON
+    # It takes seconds longer to compile, which only a long run repays.
+    is_won = k.shape[-1] == 64 and k.shape[1] <= _LONGEST_WON and not target.is_hurried()
     return (causal and mask is not None) or is_won
 
 
