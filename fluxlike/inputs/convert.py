@@ -79,10 +79,12 @@ def _not_numbers(value: Any, array: np.ndarray, name: str) -> Exception:
         return IntegerOverflow(
             f"{name} holds numbers that overflow every 64-bit type: {value!r:.60}"
         )
-    if hasattr(value, "columns") and array.ndim == 2 and odd is not None:
+    is_table = hasattr(value, "columns") or array.dtype == object  # a loader keeps no names
+    if is_table and array.ndim == 2 and odd is not None:
+        columns = list(getattr(value, "columns", range(array.shape[1])))
         return InputTypeError(
             f"{name} must hold only numbers, but its column "
-            f"{list(value.columns)[odd % array.shape[1]]!r} holds {items[odd]!r:.40}. "
+            f"{columns[odd % array.shape[1]]!r} holds {items[odd]!r:.40}. "
             "Encode that column, fill its gaps, or drop it"
         )
     if hasattr(value, "toarray"):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.compiling.functions import for_model
-from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
+from fluxlike.core.errors import BadValue, InputError, InputTypeError, ShapeError, public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.pass_state import under_transform
 from fluxlike.core.paths import flatten, substitute
@@ -279,8 +279,11 @@ def generate(
         run = for_model(loop, model, job, options=tuning.Compiler(decoding.options))
         result = jax.device_get(run(model, job))
         if (result[:, 0] < 0).any():
-            for row in rows:
-                model.decode(row[None], model.cache(1, len(row)))  # names a token out of range
+            for index, row in enumerate(rows):
+                try:
+                    model.decode(row[None], model.cache(1, len(row)))  # names a token out of range
+                except BadValue as error:
+                    raise InputError(f"prompt {index} is refused when run alone: {error}") from None
             raise InputError(
                 "the logits are not finite: the weights hold NaN, float16 overflowed, or the text "
                 "is longer than the model allows"

@@ -22,7 +22,7 @@ def _strong(x: jax.Array) -> jax.Array:
 
 
 def _copies(tree: Any) -> Any:
-    return jax.device_put(tree, may_alias=False)
+    return jax.device_put(tree, jax.tree.map(lambda x: x.sharding, tree), may_alias=False)
 
 
 def types_of(state: State, layout: State) -> State:

@@ -165,3 +165,9 @@ def test_a_data_set_may_fill_one_container_again_and_again(item):
 
     (batch,) = fl.DataLoader(Reusing(), 4)
     assert np.ravel(batch["x"] if isinstance(item, dict) else batch).tolist() == [0, 1, 2, 3]
+
+
+def test_a_column_of_text_in_a_loaders_table_is_pointed_out():
+    table = np.array([[1.0, "a"], [2.0, "b"]], object)
+    with pytest.raises(TypeError, match=r"column 1 holds 'a'\. Encode that column"):
+        fl.evaluate(lambda m, x: x.sum(), fl.Chain(), fl.DataLoader(table, 2))

@@ -143,7 +143,7 @@ def test_adapters_stacks_and_meshes_change_no_token(axes):
         ([1, 2], {}, "prompt 0 is 1"),
         ([[1], []], {}, "prompt 1 is empty"),
         ([[0.5]], {}, "integers"),
-        ([[1], [2, 19]], {}, "index 19 .* out of range"),
+        ([[1], [2, 19]], {}, "prompt 1 .*index 19 .* out of range"),
         ([[1]], {"stop": "."}, "token_to_id"),
         ([[1]], {"stop": [[1, 2]]}, "not sequences"),
         ([[1]], {"top_p": 0.9}, "pass temperature=1"),
