@@ -458,7 +458,7 @@ MISFITS = [
         lambda: fl.Parallel(jnp.subtract, fl.Dense(2, 2), fl.identity),
         "unused: model.layers.2",
     ),
-    ([*DENSE.fields.values()][:1], lambda: fl.Dense(2, 2), "is a list of 1"),
+    ([*DENSE.fields.values()][:1], lambda: fl.Dense(2, 2), "lists 1 arrays"),
     (julia.chain(DENSE, DENSE), lambda: fl.Stack(*pair()), "Flux has no Stack"),
     (julia.chain(DENSE, DENSE), lambda: fl.Ensemble(*pair()), "Flux has no Ensemble"),
     (DENSE, lambda: fl.SpectralNorm(fl.Dense(2, 2)), "Flux has no SpectralNorm"),
