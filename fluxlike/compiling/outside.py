@@ -59,29 +59,29 @@ class OutsideValues:
     """
 
     def __init__(self, *roots: Any) -> None:
-        self._watched: list[tuple[str, Callable[[], Any], Any]] = []
-        self._series: list[tuple[str, Any, list]] = []
+        self._watched: list[tuple[Callable[[], Any], Any]] = []
+        self._series: list[tuple[Any, list]] = []
         self._visited: dict[tuple, Any] = {}
         self.has_code = False
         for root in roots:
-            self._visit(root, "the code", frozenset(), 0)
+            self._visit(root, frozenset(), 0)
         self._visited.clear()
 
-    def changed(self) -> str | None:
-        """The name of one that has changed since."""
-        for name, get, old in self._watched:
+    def changed(self) -> bool:
+        """Whether any has changed since."""
+        for get, old in self._watched:
             if (new := get()) is not old and not _is_same(old, new):
-                return name
-        for name, items, old in self._series:
+                return True
+        for items, old in self._series:
             if len(items) != len(old) or not all(map(operator.is_, items, old)):
-                return name
-        return None
+                return True
+        return False
 
-    def _watch(self, name: str, get: Callable[[], Any], names: frozenset, depth: int) -> None:
-        self._watched.append((name, get, value := get()))
-        self._visit(value, name, names, depth + 1)
+    def _watch(self, get: Callable[[], Any], names: frozenset, depth: int) -> None:
+        self._watched.append((get, value := get()))
+        self._visit(value, names, depth + 1)
 
-    def _visit(self, value: Any, name: str, names: frozenset, depth: int) -> None:
+    def _visit(self, value: Any, names: frozenset, depth: int) -> None:
         key = id(value), None if isinstance(value, FunctionType) else names
         if isinstance(value, (*_PLAIN, type(None))) or depth > _DEPTH or key in self._visited:
             return
@@ -89,41 +89,39 @@ class OutsideValues:
         if isinstance(value, FunctionType):
             self._function(value, depth)
         elif is_layer(value):
-            for path, layer in layers_in(value).items():
+            for layer in layers_in(value).values():
                 own = self._class(type(layer), names | {"__call__", *_methods(type(layer))}, depth)
-                for attribute, item in statics(layer._blueprint.skeleton, path):
-                    self._visit(item, attribute, own, depth + 1)
+                for _, item in statics(layer._blueprint.skeleton):
+                    self._visit(item, own, depth + 1)
         elif isinstance(value, MethodType | functools.partial | tuple):
             parts = _parts(value)
             if not isinstance(value, tuple) and isinstance(parts[0], FunctionType):
                 names = frozenset(_names(parts[0].__code__))
             for item in parts:
-                self._visit(item, name, names, depth + 1)
+                self._visit(item, names, depth + 1)
         elif isinstance(value, np.ndarray) and value.size <= _FEW_VALUES:
-            self._watched.append((name, value.tobytes, value.tobytes()))
+            self._watched.append((value.tobytes, value.tobytes()))
         elif isinstance(value, dict) and names & value.keys() and not names & {"items", "values"}:
             for item in names & value.keys():
-                self._watch(f"{name}[{item!r}]", functools.partial(value.get, item), names, depth)
+                self._watch(functools.partial(value.get, item), names, depth)
         elif isinstance(value, list | dict) and len(value) <= _FEW_ITEMS:
             items = value.values() if isinstance(value, dict) else value
-            self._series.append((name, items, list(items)))
+            self._series.append((items, list(items)))
             for item in items:
-                self._visit(item, name, names, depth + 1)
+                self._visit(item, names, depth + 1)
         elif not _is_library_module(value):
-            self._object(value, name, names, depth)
+            self._object(value, names, depth)
 
-    def _object(self, value: Any, name: str, names: frozenset, depth: int) -> None:
+    def _object(self, value: Any, names: frozenset, depth: int) -> None:
         cls = value if isinstance(value, type) else type(value)
         names, own = self._class(cls, names, depth), getattr(value, "__dict__", {})
         for item in sorted(names):
             shared = inspect.getattr_static(cls, item, None)
             is_value = shared is not None and not hasattr(shared, "__get__")
             if is_value or isinstance(shared, MemberDescriptorType):  # a property would run code
-                self._watch(
-                    f"{name}.{item}", functools.partial(getattr, value, item, None), names, depth
-                )
+                self._watch(functools.partial(getattr, value, item, None), names, depth)
             elif item in own:
-                self._watch(f"{name}.{item}", functools.partial(own.get, item), names, depth)
+                self._watch(functools.partial(own.get, item), names, depth)
 
     def _class(self, cls: type, names: frozenset, depth: int) -> frozenset:
         """Watch the methods that code with these names may reach, and add their own names."""
@@ -135,28 +133,28 @@ class OutsideValues:
             get = functools.partial(getattr, cls, name, None)
             # A class method is a new object each time.
             if (cls, name) not in self._visited and isinstance(get(), FunctionType):
-                self._watched.append((f"{cls.__name__}.{name}", get, get()))
+                self._watched.append((get, get()))
             self._visited[cls, name] = cls
-            self._visit(methods.get(name), cls.__name__, frozenset(), depth + 1)
+            self._visit(methods.get(name), frozenset(), depth + 1)
         return names
 
     def _function(self, function: FunctionType, depth: int) -> None:
         code, scope = function.__code__, function.__globals__
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        cells = function.__closure__ or ()
         if not _is_users(function):  # a library's wrapper may hold the user's function
-            for cell in cells.values():
+            for cell in cells:
                 if callable(held := contents(cell)) or isinstance(held, tuple | list | dict):
-                    self._visit(held, code.co_name, frozenset(), depth)
+                    self._visit(held, frozenset(), depth)
             return
         self.has_code, names = True, frozenset(_names(code))
         alive = weakref.ref(function)
-        self._watched.append((code.co_name, lambda: getattr(alive(), "__code__", code), code))
+        self._watched.append((lambda: getattr(alive(), "__code__", code), code))
         for name in global_names(code):
-            self._watch(name, functools.partial(scope.get, name), names, depth)
-        for name, cell in cells.items():
-            self._watch(name, functools.partial(contents, cell), names, depth)
+            self._watch(functools.partial(scope.get, name), names, depth)
+        for cell in cells:
+            self._watch(functools.partial(contents, cell), names, depth)
         defaults = *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()
-        self._visit(defaults, "a default", names, depth)
+        self._visit(defaults, names, depth)
 
 
 def _parts(value: Any) -> tuple:

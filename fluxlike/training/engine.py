@@ -118,7 +118,7 @@ class Engine:
         return self._store.copy(field)
 
     def state(self) -> State:
-        return State(*map(self.copy, State._fields))
+        return self._store.state()
 
     def status(self) -> Status:
         return Status(*jax.device_get(self.copy("status")).tolist())

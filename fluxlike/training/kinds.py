@@ -75,10 +75,11 @@ class Kind:
             return packing.pack(state), *results
 
         label = room, len(span.order)
+        if known := self._programs.get((store.identity.digest, chosen, *label)):
+            return known
         where = span.data.whole, span.data.order, np.zeros(2, np.int32)
         compiler = chosen.compiler._replace(options=chosen.compiler.options + chosen.loop_options)
-        known = self._programs.get((store.identity.digest, chosen, *label))
-        return known or self._compile(label, steps, where, store, chosen, compiler)
+        return self._compile(label, steps, where, store, chosen, compiler)
 
     def _compile(
         self, label: tuple, f: Any, data: Any, store: Store, chosen: tuning.Tuning, compiler: Any
@@ -159,9 +160,8 @@ class Kinds:
         args = self._step, self._types, treedef.unflatten(types), place.local, self._descent
         with target.patient(self.is_long):
             traced = TracedStep(*args)
-        is_new = traced.descent is not self._descent
         self._look_around()
-        if is_new and self._schedules.has_code:
+        if traced.descent is not self._descent and self._schedules.has_code:
             traced.descent.check_repeats()
         if not self._digests:
             traced.objective.check_trains()

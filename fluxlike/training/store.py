@@ -71,7 +71,7 @@ class Store:
     def replace(self, field: str, value: Any) -> None:
         """Give one field of the state new arrays of the same types."""
         if self._is_packed:
-            self.load(State(*map(self.copy, State._fields))._replace(**{field: value}))
+            self.load(self.state()._replace(**{field: value}))
             return
         placed = _copies(self._placed(value, getattr(self.layout, field)))
         state = self.packing.unpack(self.buffers)._replace(**{field: placed})
@@ -87,6 +87,10 @@ class Store:
                 return _copies(getattr(self.packing.unpack(self.buffers), field))
             leaves = self._unpacker(field)(self.buffers)
         return jax.tree.unflatten(jax.tree.structure(getattr(self.types, field)), leaves)
+
+    def state(self) -> State:
+        """A copy of all of it."""
+        return State(*map(self.copy, State._fields))
 
     def _unpacker(self, field: str) -> programs.Program:
         def unpack(buffers: list) -> list:
