@@ -27,6 +27,11 @@ __all__ = ["OneHotArray", "onecold", "onehot", "onehotbatch"]
 
 _OF_THE_INDICES = ("committed", "device", "devices", "is_deleted", "is_ready")
 _EMPTY_AXES = (0, 0, 0, 0)
+_SPOILT = -2  # an index that a JAX function has computed on; -1 is an unknown label
+_COMPUTED_ON = (
+    "a JAX function computed on a one-hot array's indices, or on its last axes, which would "
+    "change its classes. Use fluxlike.fmap or fluxlike.vmap, or pass x.dense()"
+)
 _NO_DEFAULT: Any = type("NoDefault", (), {"__repr__": lambda _: "<none>"})()
 
 
@@ -64,20 +69,46 @@ def _is_shaped(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
 
 
-def _check_witness(indices: Any, witness: Any) -> None:
-    """Refuse indices that a JAX function has treated as if they were the one-hot values.
+def _check_witness(pairs: Any, witness: Any) -> None:
+    """Refuse pairs whose type or shape shows that a JAX function took them for one-hot values.
 
     The witness is an empty boolean array that has been through the same function. Arithmetic
     changes its type, and work on the last axes changes its shape.
     """
     if witness.dtype == jax.dtypes.float0:  # JAX's tangent of integers
         return
-    is_classes = witness.dtype == bool and jnp.issubdtype(indices.dtype, jnp.integer)
-    if not is_classes or witness.shape != (*indices.shape, *_EMPTY_AXES):
-        raise InputTypeError(
-            "a JAX function computed on a one-hot array's indices, or on its last axes, which "
-            "would change its classes. Use fluxlike.fmap or fluxlike.vmap, or pass x.dense()"
-        )
+    is_classes = witness.dtype == bool and jnp.issubdtype(pairs.dtype, jnp.integer)
+    if not is_classes or witness.shape != (*pairs.shape[:-1], *_EMPTY_AXES):
+        raise InputTypeError(_COMPUTED_ON)
+
+
+def _computed(f: Callable[..., Any], x: Any) -> Any:
+    """`f(module, x)`, which is NumPy's, concrete or a stand-in wherever `x` is."""
+    if isinstance(x, np.ndarray | np.generic):
+        return f(np, x)
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x.update(shape=jax.eval_shape(functools.partial(f, jnp), x).shape, sharding=None)
+    with jax.ensure_compile_time_eval():
+        return _jitted(f)(x)
+
+
+@functools.cache
+def _jitted(f: Callable[..., Any]) -> Callable[..., Any]:
+    return jax.jit(functools.partial(f, jnp))
+
+
+def _paired(xp: Any, indices: Any) -> Any:
+    """Each class, from 1, beside its complement. Moving keeps such pairs; computing does not."""
+    return xp.stack([indices + 1, ~(indices + 1)], -1)
+
+
+def _is_spoilt(xp: Any, indices: Any) -> Any:
+    return (indices == _SPOILT).any()
+
+
+def _unpaired(xp: Any, pairs: Any) -> Any:
+    first, second = pairs[..., 0], pairs[..., 1]
+    return xp.where((second == ~first) & (first >= 0), first - 1, _SPOILT)
 
 
 @named
@@ -89,8 +120,9 @@ class OneHotArray:
     `x @ matrix`, which looks rows up, work from the indices; other operations, `reshape` among
     them, give the dense array. To reshape it cheaply, reshape the labels before encoding them.
 
-    JAX's own tree functions and transforms see the indices. They can move it, and pick or join
-    along its leading axes; to compute with it there, use `fmap` or `vmap`, or pass `dense()`.
+    JAX's own tree functions and transforms can move it, and pick or join along its leading axes.
+    Computing with it there is an error, or under your own `jit` may give NaN: use `fmap` or `vmap`,
+    or pass `dense()`.
 
     Args:
         indices: The position of each 1: integers from 0 to `count - 1`, in any shape.
@@ -102,7 +134,8 @@ class OneHotArray:
         [30.0, 10.0]
     """
 
-    __slots__ = ("_witness", "count", "indices")
+    # It holds its indices, or JAX's leaves, and makes the one from the other when that is needed.
+    __slots__ = ("_indices", "_leaves", "count")
     _fluxlike_onehot = True
     # NumPy's and pandas's operators defer to ours, which stay on the device.
     __array_priority__ = __pandas_priority__ = 10_000
@@ -112,34 +145,52 @@ class OneHotArray:
         self.count = checks.integer("count", count)
         indices = host_or_jax(indices, "indices")
         value_checks.in_range(indices, self.count, "class")
-        self.indices = jnp.array(indices, jnp.int32)
+        self._indices: Any = jnp.array(indices, jnp.int32)
+        self._leaves: tuple = ()
 
     @classmethod
-    def _unchecked(cls, indices: Any, count: int) -> "OneHotArray":
+    def _unchecked(cls, indices: Any, count: int, leaves: tuple = ()) -> "OneHotArray":
         made = object.__new__(cls)
-        made.indices, made.count = indices, count
+        made._indices, made._leaves, made.count = indices, leaves, count
         return made
 
+    @property
+    def indices(self) -> Any:
+        """The position of each 1."""
+        if self._indices is not None or not self._leaves:
+            return self._indices
+        if not _is_shaped(pairs := self._leaves[0]) or pairs.dtype == jax.dtypes.float0:
+            return pairs[..., 0] if _is_shaped(pairs) else pairs
+        indices = _computed(_unpaired, pairs)
+        is_known = not (is_traced(indices) or isinstance(indices, jax.ShapeDtypeStruct))
+        if is_known and jax.device_get(_computed(_is_spoilt, indices)):
+            raise InputTypeError(_COMPUTED_ON)
+        self._indices = indices
+        return indices
+
     def tree_flatten_with_keys(self) -> tuple[list, int]:
-        witness = getattr(self, "_witness", None)
-        if witness is None and _is_shaped(self.indices):
-            shape = (*self.indices.shape, *_EMPTY_AXES)
+        leaves = self._leaves or (self._indices, None)
+        if not self._leaves and _is_shaped(self._indices):
+            shape = (*self._indices.shape, *_EMPTY_AXES)
             witness = np.zeros(shape, bool) if is_fixed(*shape) else jnp.zeros(shape, bool)
-        key = jax.tree_util.GetAttrKey
-        return [(key("indices"), self.indices), (key("_witness"), witness)], self.count
+            leaves = _computed(_paired, self._indices), witness
+            self._leaves = () if is_traced(*leaves) else leaves
+        keys = map(jax.tree_util.GetAttrKey, ("indices", "_witness"))
+        return [*zip(keys, leaves, strict=True)], self.count
 
     @classmethod
     def tree_unflatten(cls, count: int, children: Sequence[Any]) -> "OneHotArray":
-        indices, witness = children
-        if _is_shaped(indices) and _is_shaped(witness):  # and not axes, shardings or the like
-            _check_witness(indices, witness)
-        made = cls._unchecked(indices, count)
-        made._witness = witness  # type: ignore[attr-defined]
+        made = cls._unchecked(None, count, tuple(children))
+        if all(map(_is_shaped, children)):  # and not axes, shardings or the like
+            _check_witness(*children)
+            if is_traced(children[0]):  # later, another trace may be under way
+                made._indices = made.indices
         return made
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.indices.shape, self.count)
+        rows = self._leaves[0].shape[:-1] if self._leaves else self._indices.shape
+        return (*rows, self.count)
 
     @property
     def ndim(self) -> int:
@@ -175,8 +226,8 @@ class OneHotArray:
 
     def __getattr__(self, name: str) -> Any:
         if name in _OF_THE_INDICES:
-            return getattr(self.indices, name)
-        if name.startswith("_") or name in self.__slots__ or not hasattr(jax.Array, name):
+            return getattr(self._leaves[0] if self._indices is None else self._indices, name)
+        if name.startswith("_") or name == "count" or not hasattr(jax.Array, name):
             raise AttributeError(f"OneHotArray has no attribute {name!r}")
         if name in ("sum", "mean", "argmax"):
             return functools.partial(self._reduced, name)

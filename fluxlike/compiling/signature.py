@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from fluxlike.compiling.programs import place_of
+from fluxlike.compiling.recent import Recent
 from fluxlike.core.arrays import narrow
 from fluxlike.core.blueprint import Blueprint, flatten_layer
 from fluxlike.core.error_paths import located
@@ -27,6 +28,7 @@ _PLAIN_CONTAINERS = ("tuple", "list", "dict", "partial")
 _SETTINGS: dict[int, tuple[Skeleton, tuple[bytes, str]]] = {}
 # For a layer outside any pass, which cannot change: its signature without itself, or None.
 _SIGNATURES: weakref.WeakKeyDictionary[Any, "Signature | None"] = weakref.WeakKeyDictionary()
+_TOKENS: Recent[object] = Recent(4096)  # each stands for such a structure, and is quick to hash
 # Every layer's `__call__` has this code around it, unless someone has patched the class.
 _UNPATCHED = located(print).__code__
 
@@ -69,8 +71,10 @@ class Signature:
         self.long_series: list[type] = []
 
     def _copy(self, layers: list[Any]) -> "Signature":
-        new = Signature()
-        vars(new).update({name: items.copy() for name, items in vars(self).items()}, layers=layers)
+        """One to which arguments can be added. Those change only four of its lists."""
+        new = object.__new__(Signature)
+        vars(new).update(vars(self), layers=layers, given=[], arrays=self.arrays.copy())
+        new.structure, new.numbers = self.structure.copy(), self.numbers.copy()
         return new
 
     @classmethod
@@ -86,6 +90,7 @@ class Signature:
         found = cls()
         is_good = found.add_layer(layer)
         if found.passes <= {None}:
+            found.structure = [_TOKENS.get(tuple(found.structure), object)]
             # The entry must not hold the layer, or that would never be freed.
             _SIGNATURES[layer] = found._copy(found.layers[1:]) if is_good else None
         return found if is_good else None

@@ -104,7 +104,7 @@ def test_indexing_is_numpys(index, stays):
 
 def test_it_acts_as_an_array_and_stores_only_indices():
     hot = fl.OneHotArray(INDICES, 4)
-    assert [leaf.shape for leaf in jax.tree.leaves(hot) if leaf.size] == [(2, 3)]
+    assert [leaf.shape for leaf in jax.tree.leaves(hot) if leaf.size] == [(2, 3, 2)]
     assert (hot.shape, len(hot), len(list(hot)), float(jnp.sum(hot))) == ((2, 3, 4), 2, 2, 6)
     assert_close((hot.mean(0), hot.T, hot.astype(int)), (DENSE.mean(0), DENSE.T, DENSE))
     assert_close(np.asarray(eval(repr(pickle.loads(pickle.dumps(hot))), vars(fl))), DENSE)
@@ -242,6 +242,7 @@ SAME = {
     "jit": jax.jit(lambda x: x),
     "JAX's vmap": lambda x: jax.vmap(lambda y: y, 1)(x),
     "JAX's scan": running_sum(jax.lax.scan),
+    "a flip of the last rows": lambda x: jax.tree.map(lambda y: jnp.flip(y, -2), x),
     "joining": lambda x: jax.tree.map(lambda *ys: jnp.concatenate(ys), x, x),
 }
 REFUSED = {
@@ -252,6 +253,17 @@ REFUSED = {
     "in_axes": lambda x: jax.vmap(jnp.sum, -1)(x),
     "out_axes": lambda x: jax.vmap(lambda y: y, 0, -1)(x),
     "gradient": lambda x: fl.gradient(jnp.sum, x),
+}
+SPOILT = {  # these keep the type and the shape, so only the values show them
+    "zeros": lambda x: jax.tree.map(jnp.zeros_like, x),
+    "ones": lambda x: jax.tree.map(jnp.ones_like, x),
+    "a flip": lambda x: jax.tree.map(jnp.flip, x),
+    "a flip of the classes": lambda x: jax.tree.map(lambda y: jnp.flip(y, -1), x),
+    "a roll": lambda x: jax.tree.map(lambda y: jnp.roll(y, 1, -1), x),
+    "adding two": lambda x: jax.tree.map(jnp.add, x, x),
+    "the larger of two": lambda x: jax.tree.map(jnp.maximum, x, x[::-1]),
+    "the largest row": lambda x: jax.tree.map(lambda y: y.max(0), x),
+    "sorting": lambda x: jax.tree.map(lambda y: jnp.sort(y, 0), x),
 }
 
 
@@ -266,6 +278,15 @@ def test_a_tree_function_or_transform_gives_what_it_gives_for_the_dense_array(f)
 def test_one_that_would_compute_on_the_indices_is_refused(f):
     with pytest.raises((TypeError, ValueError), match=r"dense\(\)|inconsistent sizes"):
         f(fl.OneHotArray(INDICES, 4))
+
+
+@pytest.mark.parametrize("f", SPOILT.values(), ids=SPOILT)
+def test_or_its_result_is_refused_when_it_is_used(f):
+    hot = fl.OneHotArray(INDICES, 4)
+    for each in (hot, jax.device_get(hot)):
+        with pytest.raises(TypeError, match=r"dense\(\)"):
+            f(each).dense()
+    assert np.isnan(jax.jit(lambda x: f(x).dense())(hot)).any()
 
 
 def test_fmap_keeps_a_layers_one_hot_array_or_refuses():

@@ -103,7 +103,7 @@ def test_a_table_with_mixed_columns_works_or_names_the_column(move):
                 take(table)
     names = pandas(np.array(["a", "b"]))
     assert move({"names": names})["names"] is names
-    assert host(fl.onehotbatch(names, "ba"))[0].tolist() == [1, 0]
+    assert host(fl.onehotbatch(names, "ba").indices)[0].tolist() == [1, 0]
 
 
 def test_decimals_and_long_doubles_are_numbers_and_dates_are_not():
