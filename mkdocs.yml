@@ -25,6 +25,8 @@ nav:
   - Training:
       - data.md
       - training.md
+      - loops.md
+      - sweeps.md
       - project.md
       - compiling.md
       - precision.md

@@ -27,7 +27,9 @@ SMALL = {
     "Equinox, flattened once": PEERS + "equinox_flattened",
 }
 CALL = {"fluxlike model(x)": OURS + "call", "PyTorch eager": TORCH + "call"}
+SWEEP = {"fluxlike sweep of 64": OURS + "sweep", "fluxlike fit of one": OURS + "one_of_a_sweep"}
 LOOP = {
+    "fluxlike trainstep": OURS + "trainstep",
     "fluxlike gradient, update": OURS + "loop",
     "fluxlike, with in_training": OURS + "loop_in_training",
     **EAGER,
@@ -47,6 +49,7 @@ GROUPS = {
         {"mlp": SMALL},
         {"cnn": SMALL},
         {"call": CALL, "loop": LOOP, "predict": PREDICT},
+        {"sweep": SWEEP},
         {"mobilenet": STEP | EAGER, "mobilenet_predict": PREDICT},
     ],
     "gpu": [
@@ -65,6 +68,7 @@ GROUPS = {
         {
             "call": CALL,
             "loop": LOOP,
+            "sweep": SWEEP,
             "resnet_call": CALL,
             "resnet_predict": PREDICT
             | {"PyTorch compiled, CUDA graphs": TORCH + "predict_compiled"},

@@ -8,7 +8,7 @@ import numpy as np
 
 LEARNING_RATE = 3e-4
 BATCH = {"mlp": 128, "loop": 128, "cnn": 128, "lstm": 64, "resnet": 256, "mobilenet": 8}
-BATCH |= {"gpt2": 16, "bert": 32, "attention": 2}
+BATCH |= {"gpt2": 16, "bert": 32, "attention": 2, "sweep": 128}
 IN_BFLOAT16 = ("resnet", "gpt2", "bert")
 ON_PHOTOS = ("resnet", "mobilenet")  # of uint8
 REGRESSIONS = {"lstm": (256, 512), "attention": (8192, 768)}  # with the shape of a sample
@@ -77,6 +77,9 @@ class Task:
         if self.row in ON_PHOTOS:
             images = rng.integers(256, size=(batches * self.batch, 224, 224, 3), dtype=np.uint8)
             return images, rng.integers(10, size=len(images), dtype=np.int32)
+        if self.row == "sweep":
+            x = rng.standard_normal((self.batch * (500 if self.on_gpu else 50), 32), np.float32)
+            return x, np.tanh(x[:, :1])
         count = self.batch * (500 if self.on_gpu else 50 if self.row in MLPS else 10)
         x = rng.standard_normal(
             (count, 784) if self.row in MLPS else (count, 28, 28, 1), np.float32

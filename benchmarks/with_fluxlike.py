@@ -61,6 +61,8 @@ def build(row):
             fl.CrossCor((3, 3), 32, 64, fl.relu, pad=1), fl.MaxPool((2, 2)),
             fl.flatten, fl.Dense(7 * 7 * 64, 128, fl.relu), fl.Dense(128, 10),
         )  # fmt: skip
+    if row == "sweep":
+        return fl.Chain(fl.Dense(32, 128, fl.relu), fl.Dense(128, 128, fl.relu), fl.Dense(128, 1))
     if row == "lstm":
         return fl.Chain(fl.LSTM(512, 512), fl.LSTM(512, 512))
     if row == "attention":
@@ -110,7 +112,9 @@ def _loss(row):
             {"mask": x > 0} if row == "bert" else {"causal": True} if row == "attention" else {}
         )
         output = model(x / 255 if row in ON_PHOTOS else x, **keywords)
-        return fl.mse(output, y) if row in REGRESSIONS else fl.logitcrossentropy(output, y)
+        return (
+            fl.mse(output, y) if row in (*REGRESSIONS, "sweep") else fl.logitcrossentropy(output, y)
+        )
 
     return loss
 
@@ -175,6 +179,57 @@ def fit(task, *, streamed=False):
 
 def fit_from_the_host(task):
     return fit(task, streamed=True)
+
+
+def _whole_runs(task, train):
+    """`train(loss, model, data, steps)` is a new run each time, and its start is timed with it."""
+    model, loss = build(task.row) | _mover(task), _loss(task.row)
+    loader = fl.DataLoader(_mover(task)(task.data()), task.batch)
+    batch = next(iter(loader))
+
+    def run(steps):
+        nonlocal model
+        model = train(loss, model, loader, steps)
+
+    def probe():
+        run(len(loader))
+        return float(loss(model, *batch))
+
+    return Contender(_count(model), probe, run, granule=len(loader), fewest=20 * len(loader))
+
+
+def sweep(task):
+    """Each member has its own rate. The first is the one that is trained alone."""
+    optimizers = [optax.adam(LEARNING_RATE * 1.03**index) for index in range(64)]
+
+    def train(loss, model, data, steps):
+        return fl.sweep(loss, [model] * 64, data, optimizers, steps=steps, progress=False)[0][0]
+
+    return _whole_runs(task, train)
+
+
+def one_of_a_sweep(task):
+    def train(loss, model, data, steps):
+        return fl.train(loss, model, data, optax.adam(LEARNING_RATE), steps=steps, progress=False)
+
+    return _whole_runs(task, train)
+
+
+def trainstep(task):
+    model, loss = build(task.row) | _mover(task), _loss(task.row)
+    opt = fl.setup(optax.adam(LEARNING_RATE), model)
+    batches = _mover(task)(task.batches(*task.data()))
+
+    def step(batch):
+        nonlocal model, opt
+        value, model, opt = fl.trainstep(loss, model, batch, opt)
+        return value
+
+    def run(steps):
+        for batch in itertools.islice(itertools.cycle(batches), steps):
+            step(batch)
+
+    return Contender(_count(model), lambda: float(step(batches[0])), run, fewest=16)
 
 
 def loop(task, *, training=False):

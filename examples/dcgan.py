@@ -1,7 +1,6 @@
-"""A DCGAN on scikit-learn's digits: two models and two optimisers, stepped by hand."""
+"""A DCGAN on scikit-learn's digits: one model of two networks, and an optimiser for each."""
 
 import jax
-import jax.numpy as jnp
 import optax
 from sklearn.datasets import load_digits
 
@@ -20,52 +19,40 @@ def build():
         fl.Conv((4, 4), 1, 32, fl.leakyrelu, stride=2, pad=1), fl.Dropout(0.1),
         fl.Conv((4, 4), 32, 64, fl.leakyrelu, stride=2, pad=1), fl.flatten, fl.Dense(256, 1),
     )  # fmt: skip
-    return generator, critic
+    return {"generator": generator, "critic": critic}
 
 
-def judged(scores, label):
-    return fl.logitbinarycrossentropy(scores, jnp.full_like(scores, label))
+def generated(gan, count):
+    generator = gan["generator"]
+    return generator(jax.random.normal(generator.rng(), (count, 1, 1, NOISE)))
 
 
-# Both models are in each pass, so both are in training mode.
-@fl.in_training
-def critic_loss(models, real):
-    generator, critic = models
-    fake = generator(jax.random.normal(generator.rng(), (len(real), 1, 1, NOISE)))
-    return judged(critic(real), 1) + judged(critic(fake), 0)
+def judged(gan, images, label):
+    return fl.logitbinarycrossentropy(gan["critic"](images), label)
 
 
-@fl.in_training
-def generator_loss(models, count):
-    generator, critic = models
-    return judged(critic(generator(jax.random.normal(generator.rng(), (count, 1, 1, NOISE)))), 1)
+# Each loss gets both networks, so both are in training mode.
+def critic_loss(gan, real):
+    return judged(gan, real, 1) + judged(gan, generated(gan, len(real)), 0)
 
 
-@jax.jit
-def step(models, opts, real, key):
-    (generator, critic), (first, second) = models, jax.random.split(key)
-    (_, (generator, critic)), (grads,) = fl.withgradient(
-        lambda c: critic_loss((generator, c), real, key=first), critic
-    )
-    critic_opt, critic = fl.update(opts[1], critic, grads)
-    (_, (generator, _)), (grads,) = fl.withgradient(
-        lambda g: generator_loss((g, critic), len(real), key=second), generator
-    )
-    generator_opt, generator = fl.update(opts[0], generator, grads)
-    return (generator, critic), (generator_opt, critic_opt)
+def generator_loss(gan, real):
+    return judged(gan, generated(gan, len(real)), 1)
 
 
 def main(epochs=40):
     fl.seed(0)
     digits = load_digits().images[..., None] / 8 - 1
-    models = build() | fl.gpu
-    opts = tuple(fl.setup(optax.adam(1e-3, b1=0.5), model) for model in models)
-    data, key = fl.DataLoader(digits | fl.gpu, 64, shuffle=True, partial=False), jax.random.key(0)
+    gan, adam = build() | fl.gpu, optax.adam(1e-3, b1=0.5)
+    critic_opt = fl.setup(adam, gan, only="critic")
+    generator_opt = fl.setup(adam, gan, only="generator")
+    data = fl.DataLoader(digits | fl.gpu, 64, shuffle=True, partial=False)
     for _ in range(epochs):
         for real in data:
-            key, subkey = jax.random.split(key)
-            models, opts = step(models, opts, real, subkey)
-    images = fl.read(fl.predict(models[0], jax.random.normal(key, (256, 1, 1, NOISE))))
+            _, gan, critic_opt = fl.trainstep(critic_loss, gan, real, critic_opt)
+            _, gan, generator_opt = fl.trainstep(generator_loss, gan, real, generator_opt)
+    noise = jax.random.normal(jax.random.key(0), (256, 1, 1, NOISE))
+    images = fl.read(gan["generator"](noise))
     for rows in images[:6, ..., 0].swapaxes(0, 1):
         print("  ".join("".join(" .+#"[int(1.99 * (pixel + 1))] for pixel in row) for row in rows))
     gap = float(abs(images.mean(0) - digits.mean(0)).mean())

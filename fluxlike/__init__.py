@@ -7,8 +7,10 @@ from fluxlike.checkpoint import load, save
 from fluxlike.compiling.loops import scan
 from fluxlike.core.errors import CheckpointError, DeviceError, ShapeError, TrainingError
 from fluxlike.core.layer import Layer
-from fluxlike.data.loader import DataLoader, splitobs
+from fluxlike.core.other_names import advice as _advice
+from fluxlike.data.loader import DataLoader
 from fluxlike.data.padding import batchseq
+from fluxlike.data.splits import kfolds, splitobs
 from fluxlike.device import (
     allowscalar,
     backends,
@@ -138,6 +140,7 @@ from fluxlike.layers.initialisers import (
     truncated_normal,
     zeros,
 )
+from fluxlike.layers.resize import grid_sample
 from fluxlike.losses import (
     accuracy,
     binary_focal_loss,
@@ -166,29 +169,25 @@ from fluxlike.models.lora import lora, merge_lora
 from fluxlike.onehot import OneHotArray, onecold, onehotbatch
 from fluxlike.passes.gradient import gradient, withgradient
 from fluxlike.passes.in_training import in_training, record, recorded
+from fluxlike.passes.jacobian import hessian, jacobian
 from fluxlike.passes.transforms import vmap
 from fluxlike.runtime.seeding import seed
 from fluxlike.training.callbacks import Checkpoint, EarlyStopping, SaveBest
 from fluxlike.training.history import History
 from fluxlike.training.loggers import CSVLogger, TensorBoard
 from fluxlike.training.optimise import by_path
+from fluxlike.training.setting_up import adjust, setup
+from fluxlike.training.stepping import trainstep
+from fluxlike.training.sweeping import sweep
 from fluxlike.training.trainer import Trainer, train
-from fluxlike.training.updating import setup, update
-
-# What to write instead of a name that comes from PyTorch.
-_NAMES = {
-    **{"Linear": "Dense", "Sequential": "Chain", "Module": "Layer", "Parameter": "param"},
-    **{"Conv2d": "CrossCor", "BatchNorm2d": "BatchNorm", "MaxPool2d": "MaxPool", "ReLU": "relu"},
-    **{"Flatten": "flatten", "cross_entropy": "logitcrossentropy", "manual_seed": "seed"},
-}
+from fluxlike.training.updating import update
 
 if _typing.TYPE_CHECKING:  # at run time, `onehot` is the module, which can be called as well
     from fluxlike.onehot import onehot
 else:
 
     def __getattr__(name: str) -> _typing.NoReturn:
-        hint = f"; its name for that is {_NAMES[name]}" if name in _NAMES else ""
-        raise AttributeError(f"module 'fluxlike' has no attribute {name!r}{hint}")
+        raise AttributeError(f"module 'fluxlike' has no attribute {name!r}{_advice(name)}")
 
 
 __version__ = "0.1.0"
@@ -215,7 +214,7 @@ __all__ = [
     "logsigmoid", "logsoftmax", "logsumexp", "lora", "mae", "map_layers", "masked_mean", "memory",
     "merge_lora", "mish", "mse", "msle", "normalise", "onecold", "onehot", "onehotbatch", "ones",
     "orthogonal", "outputsize", "param", "params", "poisson_loss", "predict", "read", "read_async",
-    "ready",
+    "ready", "adjust", "grid_sample", "hessian", "jacobian", "kfolds", "sweep", "trainstep",
     "record", "recorded", "relu", "relu6", "replace", "restructure", "save", "scan", "seed", "selu",
     "setup", "shard", "siamese_contrastive_loss", "sigmoid", "softmax", "softplus", "softshrink",
     "softsign", "sparse_init", "splitobs", "squared_hinge_loss", "state", "summary", "swish",

@@ -2,10 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import fluxlike as fl
-from benchmarks.whole.jobs import PREDICTED, VOCABULARY
+from benchmarks.whole.jobs import FOLDS, PREDICTED, RATE_FACTORS, VOCABULARY
 
 # JAX's events, and ours. Lowering is Python too, so it counts as tracing.
 PHASES = {
@@ -42,10 +43,27 @@ def start(platform, spans):
     jax.monitoring.register_event_time_span_listener(note)
 
 
+def loss(model, x, y):
+    return fl.logitcrossentropy(model(x), y)
+
+
+def cross_validate(job, x, y, rate):
+    """Each row's held-out scores, at the rate that is best over all folds."""
+    optimizers, scores = [optax.adam(rate * factor) for factor in RATE_FACTORS], []
+    for training, (held_out, _) in fl.kfolds((x, y), FOLDS):
+        models = [fl.Chain(fl.Dense(4, 16, fl.relu), fl.Dense(16, 3)) for _ in optimizers]
+        data = fl.DataLoader(training, job.batch, shuffle=True)
+        results = fl.sweep(loss, models, data, optimizers, job.epochs)
+        scores.append([fl.read(model(held_out)) for model, _ in results])
+    return max(np.concatenate(scores, 1), key=lambda own: (own.argmax(-1) == y).sum())
+
+
 def run(name, job, x, y, rate, platform):
+    if name == "folds":
+        return cross_validate(job, x, y, rate)
     model = build(name) | (fl.gpu if platform == "gpu" else fl.cpu)
     model = fl.train(
-        lambda m, x, y: fl.logitcrossentropy(m(x), y),
+        loss,
         model,
         fl.DataLoader((x, y), job.batch, shuffle=True),
         optax.adam(rate),

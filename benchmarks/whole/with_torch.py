@@ -5,7 +5,7 @@ import torch._dynamo  # an optimiser would import it, and imports are not timed
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.whole.jobs import PREDICTED, VOCABULARY
+from benchmarks.whole.jobs import FOLDS, PREDICTED, RATE_FACTORS, VOCABULARY
 
 torch.set_flush_denormal(True)  # as XLA does
 
@@ -70,6 +70,8 @@ def build(name):
             *conv_norm(3, 32, 64, bias=True), nn.ReLU(), nn.MaxPool2d(2),
             nn.Flatten(), nn.Dropout(0.25), nn.Linear(7 * 7 * 64, 10),
         )  # fmt: skip
+    if name == "folds":
+        return nn.Sequential(nn.Linear(4, 16), nn.ReLU(), nn.Linear(16, 3))
     if name == "lstm":
         return nn.Sequential(LastStep(32, 256, batch_first=True), nn.Linear(256, 10))
     if name == "gpt":
@@ -86,21 +88,39 @@ def start(platform, spans):
     (torch.ones(1, device="cuda" if platform == "gpu" else "cpu") + 1).item()
 
 
+def cross_validate(job, x, y, rate):
+    """Each row's held-out scores, at the rate that is best over all folds."""
+    folds = torch.arange(job.rows).numpy() * FOLDS // job.rows
+
+    def held_out(rate, fold):
+        kept = folds != fold
+        return _train_and_predict("folds", job, x[kept], y[kept], x[~kept], rate, "cpu")
+
+    scores = [torch.cat([held_out(rate * n, k) for k in range(FOLDS)]) for n in RATE_FACTORS]
+    return max(scores, key=lambda own: (classes(own) == y).sum())
+
+
 def run(name, job, x, y, rate, platform):
+    if name == "folds":
+        return cross_validate(job, x, y, rate)
+    return _train_and_predict(name, job, x, y, None, rate, platform)
+
+
+def _train_and_predict(name, job, x, y, held_out, rate, platform):
     device = "cuda" if platform == "gpu" else "cpu"
     model = build(name).to(device)
     optimizer = torch.optim.Adam(model.parameters(), rate, fused=True)
     x, y = torch.from_numpy(x).to(device), torch.from_numpy(y).to(device).long()
     x = x.permute(0, 3, 1, 2) if x.ndim == 4 else x
     for _ in range(job.epochs):
-        for rows in torch.randperm(job.rows, device=device).split(job.batch):
+        for rows in torch.randperm(len(x), device=device).split(job.batch):
             optimizer.zero_grad()
             with torch.autocast(device, torch.bfloat16, enabled=name == "gpt"):
                 loss = F.cross_entropy(model(x[rows]).flatten(0, -2), y[rows].flatten())
             loss.backward()
             optimizer.step()
     with torch.no_grad():
-        scores = model.eval()(x[:PREDICTED])
+        scores = model.eval()(x[:PREDICTED] if held_out is None else torch.from_numpy(held_out))
     if platform == "gpu":
         torch.cuda.synchronize()
     return scores

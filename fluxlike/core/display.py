@@ -4,13 +4,19 @@ import difflib
 import functools
 import inspect
 import math
+import weakref
 from typing import Any
 
+import jax
+import numpy as np
+
+from fluxlike.core.arrays import is_traced
 from fluxlike.core.errors import InputTypeError
 from fluxlike.core.names import code
 from fluxlike.core.paths import flatten, matches
-from fluxlike.core.tree import is_layer, split
+from fluxlike.core.tree import is_array, is_layer, split
 
+_DERIVATIVES: weakref.WeakSet[Any] = weakref.WeakSet()  # the layers that `gradient` gave
 _INDENT = "    "
 _HIDDEN = ("key", "init", "init_hidden")  # they shaped the first weights, not the layer
 
@@ -53,6 +59,8 @@ def record_arguments(cls: type, args: tuple, kwargs: dict[str, Any]) -> dict[str
                 record[name] = [code(item) for item in value]
             case inspect.Parameter.VAR_KEYWORD:
                 record[name] = [f"{k}={code(x)}" for k, x in value.items() if k not in _HIDDEN]
+            case _ if is_array(value) and signature.parameters[name].default is True:
+                record[name] = "True"  # the first values of an optional part, such as a bias
             case _:
                 record[name] = recorded(value)
     return record
@@ -106,7 +114,32 @@ def header(layer: Any) -> str:
     return f"{_name(layer)}({', '.join(prefix + value for prefix, value in arguments)})"
 
 
+def note_derivatives(tree: Any) -> Any:
+    """Make the layers of a gradient print the sizes of their arrays."""
+    if is_layer(tree):
+        _DERIVATIVES.add(tree)
+    for part in filter(
+        is_layer, tree._children if is_layer(tree) else dict(split(tree)[1]).values()
+    ):
+        note_derivatives(part)
+    return tree
+
+
+def _norms(layer: Any) -> str:
+    """The norm of each of a layer's own trainable arrays, or of all those of a container."""
+    arrays, form = flatten(layer)
+    if is_traced(*arrays):
+        return "gradient"
+    values = {form.paths[i]: jax.device_get(arrays[i]) for i in form.trainable(arrays)}
+    norms = {path: np.linalg.norm(np.abs(x).astype(np.float64)) for path, x in values.items()}
+    if any(map(is_layer, layer._children)):
+        return f"gradient of norm {math.hypot(*norms.values()):.3g}"
+    return ", ".join(f"|d {path}| = {norm:.3g}" for path, norm in norms.items())
+
+
 def _counts(layer: Any) -> str:
+    if layer in _DERIVATIVES:
+        return _norms(layer)
     arrays, form = flatten(layer)
     totals = {"parameters": 0, "frozen": 0, "in buffers": 0}
     for array, use in zip(arrays, form.first_uses, strict=True):

@@ -4,7 +4,8 @@ import dataclasses
 import difflib
 import fnmatch
 import functools
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +13,10 @@ import jax
 from fluxlike.core.arrays import is_inexact
 from fluxlike.core.blueprint import Blueprint
 from fluxlike.core.errors import InputError, InputTypeError
-from fluxlike.core.tree import Slot, is_array, split
+from fluxlike.core.tree import FrozenDict, Slot, branch, is_array, is_layer, join, split
 from fluxlike.core.walk import Use, check_ties, walk
+
+_NEGATIVE = re.compile(r"(^|\.)-\d+($|\.)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,13 +56,50 @@ class Form:
     def paths(self) -> list[str]:
         return [use.path for use in self.first_uses]
 
-    def trainable(self, arrays: Sequence[Any]) -> list[int]:
-        """The indices of the arrays that training changes."""
+    def counted(self, globs: Iterable[Any]) -> list[Any]:
+        """The globs, of which each with a negative index now knows the paths that it stands for."""
+        return [
+            _Counted(x, self) if isinstance(x, str) and _NEGATIVE.search(x) else x for x in globs
+        ]
+
+    def trainable(self, arrays: Sequence[Any], globs: Sequence[str] | None = None) -> list[int]:
+        """The indices of the arrays that training changes, or of those that some globs cover."""
+        if globs is not None:
+            paths = set(matching(self.counted(globs), [use.path for use in self.uses]))
+            covered = {use.value.index for use in self.uses if use.path in paths}
+            return [index for index in self.trainable(arrays) if index in covered]
         return [
             index
             for index, use in enumerate(self.first_uses)
             if not use.buffer and not use.frozen and is_inexact(arrays[index])
         ]
+
+
+class _Counted(str):
+    """A glob such as `layers.-1`, with the paths that it reaches in one structure."""
+
+    paths: list[str]
+
+    def __new__(cls, glob: str, form: Form) -> "_Counted":
+        made = super().__new__(cls, glob)
+        made.paths = list(_reached(form.slots(), made.split("."), ""))
+        return made
+
+
+def _reached(node: Any, patterns: list[str], path: str) -> Iterator[str]:
+    if not patterns:
+        yield path
+        return
+    if patterns[0] == "**":
+        yield from _reached(node, patterns[1:], path)
+    if (opened := branch(vars(node) if is_layer(node) else node)) is None:
+        return
+    keys = [*map(str, opened.keys)]
+    # A layer keeps the order of its dicts, which JAX sorts elsewhere.
+    has_order = isinstance(node, tuple | list | FrozenDict) and patterns[0] not in keys
+    for index, (key, item) in enumerate(zip(keys, opened.items, strict=True), -len(keys)):
+        if fnmatch.fnmatchcase(key, patterns[0]) or (has_order and patterns[0] == str(index)):
+            yield from _reached(item, patterns[patterns[0] != "**" :], join(path, key))
 
 
 def flatten(tree: Any, *, tie: bool = True) -> tuple[list[Any], Form]:
@@ -94,6 +134,8 @@ def arrays_by_path(tree: Any) -> dict[str, Any]:
 
 def matches(glob: str, path: str, *, beneath: bool = True) -> bool:
     """Whether a glob covers a path: whole segments, and by default everything `beneath` them."""
+    if isinstance(glob, _Counted):
+        return any(path == x or (beneath and path.startswith(f"{x}.")) for x in glob.paths)
 
     def rest(patterns: list[str], segments: list[str]) -> bool:
         if not patterns:
@@ -116,6 +158,12 @@ def matching(globs: Sequence[str], paths: Iterable[str], *, beneath: bool = True
             raise unknown_path(glob, paths)
         found |= hits
     return [path for path in paths if path in found]
+
+
+def exact_path(form: Form, path: Any) -> Any:
+    """A path with no negative index, if there is one that it stands for."""
+    found = getattr(form.counted([path])[0], "paths", [])
+    return found[0] if len(found) == 1 and "*" not in path else path
 
 
 def unknown_path(path: object, known: Iterable[str]) -> ValueError:

@@ -20,7 +20,7 @@ from fluxlike.inputs.convert import from_foreign, unhidden
 from fluxlike.onehot import OneHotArray
 from fluxlike.runtime.seeding import next_raw_key
 
-_ARRAYS = (np.ndarray, jax.Array, OneHotArray)
+ARRAYS = (np.ndarray, jax.Array, OneHotArray)
 
 
 def map_parts(f: Callable[[str, Any], Any], data: Any, path: str = "") -> Any:
@@ -40,7 +40,7 @@ def parts_of(data: Any) -> dict[str, Any]:
     return found
 
 
-def _source(path: str, part: Any) -> Any:
+def as_source(path: str, part: Any) -> Any:
     part = unhidden(from_foreign(part), join("data", path))
     if isinstance(part, range) or (
         isinstance(part, list) and part and isinstance(part[0], int | float | list)
@@ -59,7 +59,7 @@ def _source(path: str, part: Any) -> Any:
     return part
 
 
-def _length(data: Any) -> int:
+def length_of(data: Any) -> int:
     lengths = {join("data", path): len(part) for path, part in parts_of(data).items()}
     if len(set(lengths.values())) > 1:
         raise ShapeError(f"all parts must have one length on their first axis, got {lengths}")
@@ -107,15 +107,15 @@ def _rows_on_device(part: Any, rows: np.ndarray) -> Any:
     return jax.tree.map(lambda x: x[rows], part)
 
 
-def _take(part: Any, rows: np.ndarray) -> Any:
+def take(part: Any, rows: np.ndarray) -> Any:
     if isinstance(part, np.ndarray):
         return np.asarray(part[rows])
-    if isinstance(part, _ARRAYS):
+    if isinstance(part, ARRAYS):
         return _rows_on_device(part, rows)
     return _collate([_snapshot(part[i]) for i in rows.tolist()])
 
 
-def _seed(seed: int | None) -> list[int]:
+def entropy_of(seed: int | None) -> list[int]:
     return next_raw_key().tolist() if seed is None else [checks.integer("seed", seed, least=0)]
 
 
@@ -152,17 +152,17 @@ class DataLoader(Stream):
         seed: int | None = None,
         transform: Callable[[Any, np.random.Generator], Any] | None = None,
     ) -> None:
-        self.data = map_parts(_source, data)
+        self.data = map_parts(as_source, data)
         # A list of numbers has been copied into an array, so the list is kept too.
         has_lists = any(isinstance(part, list) for part in parts_of(data).values())
         self._given = (data, self.data) if has_lists else (None, None)
         self.batchsize = checks.integer("batchsize", batchsize)
-        _length(self.data)  # refuses parts that are empty or of unequal length
+        length_of(self.data)  # refuses parts that are empty or of unequal length
         self._shuffle = checks.flag("shuffle", shuffle)
         self._partial = checks.flag("partial", partial)
         self._transform = None if transform is None else checks.function("transform", transform)
         self._seeded = seed is not None
-        self._entropy = _seed(seed) if shuffle or transform else []
+        self._entropy = entropy_of(seed) if shuffle or transform else []
         self._epochs = itertools.count()
         self._device: jax.Device | None = None
         if not len(self):
@@ -174,10 +174,10 @@ class DataLoader(Stream):
     def _count(self) -> int:
         """The number of items now: a list or a data set may have grown."""
         given, made = self._given
-        if made is self.data and _length(given) != _length(made):
-            self.data = map_parts(_source, given)
+        if made is self.data and length_of(given) != length_of(made):
+            self.data = map_parts(as_source, given)
             self._given = given, self.data
-        return _length(self.data)
+        return length_of(self.data)
 
     def __len__(self) -> int:
         return (
@@ -221,72 +221,10 @@ class Epoch:
     def batch(self, index: int, share: np.ndarray | None = None) -> Any:
         """A batch, or only some of its rows."""
         rows = self.rows(index) if share is None else self.rows(index)[share]
-        batch = map_parts(lambda _, part: _take(part, rows), self._loader.data)
+        batch = map_parts(lambda _, part: take(part, rows), self._loader.data)
         if self._loader._transform is None:
             return batch
         changed = self._loader._transform(batch, np.random.default_rng([1 + index, *self._seed]))
         if changed is None:
             raise InputTypeError("the transform returned None; it must return the batch")
         return changed
-
-
-class _Subset:
-    """Some items of a data set, which are still read only when they are used."""
-
-    def __init__(self, source: Any, rows: np.ndarray) -> None:
-        self._source, self._rows = source, rows
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> Any:
-        return self._source[int(self._rows[index])]
-
-
-@public
-def splitobs(
-    data: Any, at: float | Sequence[float], *, shuffle: bool = False, seed: int | None = None
-) -> tuple:
-    """Split data along its first axis, such as into a training set and a test set.
-
-    Args:
-        data: An array `(N, ...)`, or anything else that a `DataLoader` takes.
-        at: The size of the first part, or a sequence with the size of each part but the last. A
-            float is a fraction of the items, and an integer is a count.
-        shuffle: Whether to deal the items out at random. Otherwise they keep their order.
-        seed: Fixes the shuffle. None draws from the stream that `fluxlike.seed` sets.
-
-    Returns:
-        A tuple with a part for each size in `at`, and one for the rest. Each has the data's own
-            structure. A data set or a memory map is still read only when it is used.
-
-    Examples:
-        >>> (x, y), (x_test, y_test) = fl.splitobs((np.arange(10), np.ones(10)), at=0.8)
-        >>> x_test.tolist()
-        [8, 9]
-    """
-    data = map_parts(_source, data)
-    count = _length(data)
-    shares = at if isinstance(at, Sequence) else [at]
-    sizes = [
-        n if isinstance(n, int | np.integer) else checks.real("at", n, 0, 1) * count for n in shares
-    ]
-    edges = [0, *(round(edge) for edge in itertools.accumulate(sizes)), count]
-    if any(start >= stop for start, stop in itertools.pairwise(edges)):
-        raise InputError(
-            f"at={at!r} leaves an empty part of {count} items; the last part is the rest"
-        )
-    order = np.random.default_rng(_seed(seed)).permutation(count) if shuffle else np.arange(count)
-
-    def piece(part: Any, start: int, stop: int) -> Any:
-        if isinstance(part, list):
-            return [part[i] for i in order[start:stop]]
-        if isinstance(part, _ARRAYS) and not shuffle:
-            return part[start:stop]
-        in_memory = isinstance(part, _ARRAYS) and not isinstance(part, np.memmap)
-        return _take(part, order[start:stop]) if in_memory else _Subset(part, order[start:stop])
-
-    return tuple(
-        map_parts(lambda _, part, span=span: piece(part, *span), data)  # type: ignore[misc]
-        for span in itertools.pairwise(edges)
-    )

@@ -40,6 +40,7 @@ def shard(model: T, mesh: Mesh, specs: Mapping[str, PartitionSpec]) -> T:
     if not isinstance(mesh, Mesh) or not isinstance(specs, Mapping):
         raise InputTypeError("expected shard(model, mesh, {glob: PartitionSpec}), with a jax Mesh")
     arrays, form = concrete(model, "shard")
+    specs = dict(zip(form.counted(specs), specs.values(), strict=True))
     matching(list(specs), [use.path for use in form.uses])
     chosen: dict[int, PartitionSpec] = {}
     for glob, spec in specs.items():

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 def _covered(form: Form, globs: Sequence[str]) -> set[str]:
     """The paths of the layers and arrays that globs reach; with no globs, all of them."""
-    return set(matching(globs or ["**"], [use.path for use in form.places] or [""]))
+    return set(matching(form.counted(globs) or ["**"], [use.path for use in form.places] or [""]))
 
 
 def _set_frozen(model: T, globs: Sequence[str], frozen: bool) -> T:
@@ -102,7 +102,7 @@ def testmode(model: T, *globs: str, on: bool = True) -> T:
         [1.0, 1.0, 1.0]
     """
     arrays, form = flatten(model)
-    covered = matching(globs, layers_in(model)) if globs else layers_in(model)
+    covered = matching(form.counted(globs), layers_in(model)) if globs else layers_in(model)
     return with_marks(arrays, form, lambda path, _: {"testmode": on} if path in covered else {})
 
 

@@ -10,7 +10,7 @@ from fluxlike.core import hidden
 from fluxlike.core.arrays import is_inexact, is_key, is_traced
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
 from fluxlike.core.layer import Layer
-from fluxlike.core.paths import Form, flatten, matches, matching
+from fluxlike.core.paths import Form, exact_path, flatten, matches, matching
 from fluxlike.core.tree import Slot, join, split
 from fluxlike.core.walk import check_ties, layers_in, walk
 from fluxlike.editing.rewrite import append_slots, rewrite, swapped, uses_of_parts
@@ -34,6 +34,14 @@ def _fitted(path: str, value: Any, old: Any) -> jax.Array:
         array = array.astype(old.dtype)  # a copy if it is NumPy's, which the caller may change
     bound = isinstance(old, jax.Array) and not is_traced(old, array) and old.committed
     return jax.device_put(array, old.sharding) if bound else jnp.asarray(array)
+
+
+def _by_exact_path(form: Form, changes: Mapping[str, Any]) -> dict[str, Any]:
+    given: dict[str, str] = {}
+    for path in changes:
+        if (other := given.setdefault(exact_path(form, path), path)) != path:
+            raise InputError(f"{other} and {path} are one place; give one value")
+    return {exact: changes[path] for exact, path in given.items()}
 
 
 def _warn_of_thawing(arrays: list, form: Form, changes: Mapping[str, Any]) -> None:
@@ -80,6 +88,7 @@ def replace(model: T, changes: Mapping[str, Any]) -> T:
             "replace takes {path: value}; to copy from another model, pass state(other)"
         )
     arrays, form = flatten(model)
+    changes = _by_exact_path(form, changes)
     places = {use.path: use.value for use in form.places}
     stacks = tuple(join(p, "layers") for p, x in places.items() if hasattr(x, "_with_members"))
     swaps: dict[str, Any] = {}
@@ -124,7 +133,7 @@ def map_layers(f: Callable[[Any], Any], model: T, *which: type | str) -> T:
     arrays, form = flatten(model)
     layers, uses = layers_in(model), uses_of_parts(form)
     kinds: Any = tuple(item for item in which if isinstance(item, type)) if which else Layer
-    globs: Any = [item for item in which if not isinstance(item, type)]
+    globs = form.counted(item for item in which if not isinstance(item, type))
     found = [path for path, layer in layers.items() if isinstance(layer, kinds)]
     _warn_of_unmatched([item for item in which if isinstance(item, type)], layers, found)
     chosen = {uses[path][0] for path in (*found, *matching(globs, layers, beneath=False))}

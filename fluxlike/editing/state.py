@@ -7,7 +7,7 @@ import jax
 
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public
 from fluxlike.core.layer import remake
-from fluxlike.core.paths import Form, flatten, matching, without_new_ties
+from fluxlike.core.paths import Form, flatten, without_new_ties
 from fluxlike.core.tree import Slot, is_onehot, join
 from fluxlike.core.walk import fields
 from fluxlike.editing.rewrite import rewrite, with_arrays
@@ -32,11 +32,7 @@ def params(model: Any, *globs: str) -> list[jax.Array]:
         [(3, 2), (2,)]
     """
     arrays, form = flatten(model)
-    if not globs:
-        return [arrays[index] for index in form.trainable(arrays)]
-    paths = set(matching(globs, [use.path for use in form.uses]))
-    chosen = {use.value.index for use in form.uses if use.path in paths}
-    return [arrays[index] for index in form.trainable(arrays) if index in chosen]
+    return [arrays[index] for index in form.trainable(arrays, globs or None)]
 
 
 @public

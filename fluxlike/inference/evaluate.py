@@ -12,6 +12,7 @@ import numpy as np
 from fluxlike.compiling import programs
 from fluxlike.compiling.functions import placed
 from fluxlike.compiling.identity import Identity
+from fluxlike.compiling.members import for_each, member_of, member_types
 from fluxlike.compiling.traced_loss import KEY, TracedLoss
 from fluxlike.core.arrays import device_clash
 from fluxlike.core.errors import InputError, InputTypeError, public
@@ -24,7 +25,7 @@ from fluxlike.inputs import checks
 from fluxlike.inputs.convert import with_data_as_arrays
 from fluxlike.metrics.measure import Result, measure
 from fluxlike.metrics.report import give_warnings
-from fluxlike.metrics.tally import Tally
+from fluxlike.metrics.tally import Tallies, Tally
 from fluxlike.runtime import tuning
 from fluxlike.runtime.seeding import checked_key, raw_key
 
@@ -34,25 +35,33 @@ def batch_key(key_data: Any, index: Any) -> jax.Array:
 
 
 class _Kind:
-    """A function's trace and its program, for one kind of batch and carry."""
+    """A function's trace and its program, for one kind of batch and carry.
 
-    def __init__(self, run: Callable[..., Result], arrays: list, data: tuple) -> None:
+    If they are a `stack`, the arrays and the carry are those of several members.
+    """
+
+    def __init__(self, run: Callable[..., Result], arrays: list, data: tuple, stack: bool) -> None:
         treedef: Any
         leaves, treedef = jax.tree.flatten(data)
         device = programs.devices_of([*arrays, *leaves])[0]
-        types = jax.tree.map(programs.type_of, (arrays, *data))
+        *own, batch = jax.tree.map(programs.type_of, (arrays, *data))
+        types = *(member_types(own) if stack else own), batch
         self.loss = loss = TracedLoss(run, types, device, training=False)
 
         def flat(constants: list, arrays: list, leaves: list, key_data: Any, index: Any) -> tuple:
             key_data = jax.random.key_data(batch_key(key_data, index))
             carry, batch = treedef.unflatten(leaves)
-            found = loss(constants, arrays, carry, batch, key_data)
-            return (found.loss, found.report, found.good), jax.tree.leaves(found.carry)
+
+            def one(own: tuple) -> tuple:
+                found = loss(constants, own[0], own[1], batch, key_data)
+                return (found.loss, found.report, found.good), jax.tree.leaves(found.carry)
+
+            return for_each(one, (arrays, carry)) if stack else one((arrays, carry))
 
         self._constants = placed(loss.trace.constants, [*arrays, *leaves])
         self._carry: Any = jax.tree.structure(loss.trace.shapes.carry)
         self._program = programs.program(
-            Identity.of("evaluate", loss.identity),
+            Identity.of("evaluate", loss.identity, stack),
             flat,
             *(self._constants, arrays, leaves, KEY, np.int32(0)),
             options=tuning.quick(device),
@@ -65,10 +74,15 @@ class _Kind:
 
 
 class Evaluator:
-    """The mean of a function of a model over batches, as the function was when first needed."""
+    """The mean of a function of a model over batches, as the function was when first needed.
 
-    def __init__(self, f: Callable[..., Any], form: Form, carry: tuple = ()) -> None:
-        self._f, self._form, self._carry = f, form, carry
+    With a number of `members`, the arrays and the carry are stacks, and each mean is a list.
+    """
+
+    def __init__(
+        self, f: Callable[..., Any], form: Form, carry: tuple = (), *, members: int = 0
+    ) -> None:
+        self._f, self._form, self._carry, self._members = f, form, carry, members
         self._kinds: dict[tuple, _Kind] = {}
 
     def _run(self, arrays: list, carry: tuple, batch: tuple, key: Any) -> Result:
@@ -78,7 +92,7 @@ class Evaluator:
     def _kind(self, arrays: list, data: tuple) -> _Kind:
         if (key := programs.kind_of(data)) not in self._kinds:
             try:
-                self._kinds[key] = _Kind(self._run, arrays, data)
+                self._kinds[key] = _Kind(self._run, arrays, data, bool(self._members))
             except ValueError as error:
                 clash = device_clash(error, model=arrays, batch=data[1])
                 raise clash or error from error.__cause__
@@ -88,15 +102,18 @@ class Evaluator:
         self, arrays: list, feed: Feed, placement: Placement, key_data: Any
     ) -> tuple[float | None, dict]:
         """The mean loss, if there is one, and the metrics."""
-        tally, waiting, warned = Tally(), collections.deque[tuple](), set[str]()
+        tally = Tallies(self._members) if self._members else Tally()
+        waiting, warned = collections.deque[tuple](), set[str]()
         carry, key_data = self._carry, jax.device_get(key_data)
 
         def settle() -> None:
             index, data, rows, functions, results = waiting.popleft()
             loss, report, good = jax.tree.map(lambda x: x[None], jax.device_get(results))
             give_warnings(report.warnings, warned)
-            if good is not None and not good:  # Python names the bad value
-                self._run(*placement.readable((arrays, *data, batch_key(key_data, index))))
+            if good is not None and not good.all():  # Python names the bad value
+                own = arrays, data[0]
+                own = member_of(own, int(good.argmin())) if self._members else own
+                self._run(*placement.readable((*own, data[1], batch_key(key_data, index))))
             tally.add(np.zeros(1) if loss is None else loss, report, rows, functions)
 
         with contextlib.closing(feed.epoch(0, [0])) as pieces:

@@ -19,7 +19,12 @@ from fluxlike.metrics.probabilities import note_output
 from fluxlike.onehot import OneHotArray
 
 
-def new_bias(bias: bool, shape: int | tuple[int, ...], dtype: Any) -> jax.Array | None:
+def new_bias(bias: Any, shape: int | tuple[int, ...], dtype: Any) -> jax.Array | None:
+    """Zeros, None, or the array that is given. A JAX array is used as it is, which makes a tie."""
+    if np.ndim(bias):
+        if np.shape(bias) != (wanted := tuple(np.atleast_1d(shape).tolist())):
+            raise ShapeError(f"bias must have shape {wanted}, got {np.shape(bias)}")
+        return param(shape, bias, dtype=dtype)
     return param(shape, zeros, dtype=dtype) if checks.flag("bias", bias) else None
 
 
@@ -46,7 +51,7 @@ class Dense(Layer):
         in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
         out_features: The size of the output's last axis.
         activation: A function applied to the result.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape
             `(in_features, out_features)`. That is the transpose of PyTorch's and Flux's weight.
         key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
@@ -62,7 +67,7 @@ class Dense(Layer):
         out_features: Size,
         activation: Activation = identity,
         *,
-        bias: bool = True,
+        bias: Any = True,
         init: Init = glorot_uniform,
         key: jax.Array | None = None,
     ) -> None:
@@ -92,7 +97,7 @@ class Scale(Layer):
         *shape: The sizes of those axes, which the weight and the bias have too. A size of 1 shares
             one value along its axis.
         activation: A function applied to the result.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape `shape`.
         key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
 
@@ -105,7 +110,7 @@ class Scale(Layer):
         self,
         *shape: Size,
         activation: Activation = identity,
-        bias: bool = True,
+        bias: Any = True,
         init: Init = ones,
         key: jax.Array | None = None,
     ) -> None:
@@ -143,7 +148,7 @@ class Bilinear(Layer):
         in2: The size of the second input's last axis.
         out_features: The size of the output's last axis.
         activation: A function applied to the result.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape
             `(out_features, in1, in2)`.
         key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
@@ -160,7 +165,7 @@ class Bilinear(Layer):
         out_features: Size,
         activation: Activation = identity,
         *,
-        bias: bool = True,
+        bias: Any = True,
         init: Init = glorot_uniform,
         key: jax.Array | None = None,
     ) -> None:

@@ -31,7 +31,7 @@ class Cell(Layer):
         in_features: Size,
         out_features: Size,
         *,
-        bias: bool = True,
+        bias: Any = True,
         init: Init = glorot_uniform,
         init_hidden: Init = glorot_uniform,
         key: jax.Array | None = None,
@@ -101,7 +101,7 @@ class RNNCell(Cell):
         in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
         out_features: The size of the output, and of the state `h`.
         activation: The function that gives the new state from that sum.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, for
             `weight_input`, of shape `(in_features, out_features)`.
         init_hidden: The same for `weight_hidden`, of shape `(out_features, out_features)`.
@@ -119,7 +119,7 @@ class RNNCell(Cell):
         out_features: Size,
         activation: Activation = tanh,
         *,
-        bias: bool = True,
+        bias: Any = True,
         init: Init = glorot_uniform,
         init_hidden: Init = glorot_uniform,
         key: jax.Array | None = None,
@@ -147,7 +147,7 @@ class LSTMCell(Cell):
     Args:
         in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
         out_features: The size of the output, and of `h` and `c`.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, for
             `weight_input`, of shape `(in_features, 4 * out_features)`.
         init_hidden: The same for `weight_hidden`, of shape `(out_features, 4 * out_features)`.
@@ -180,7 +180,7 @@ class GRUCell(Cell):
     Args:
         in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
         out_features: The size of the output, and of the state `h`.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         hidden_bias: Whether to learn a second bias, `bias_hidden`, that is added to `h @ Un`, as in
             PyTorch.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, for
@@ -200,7 +200,7 @@ class GRUCell(Cell):
         in_features: Size,
         out_features: Size,
         *,
-        bias: bool = True,
+        bias: Any = True,
         hidden_bias: bool = False,
         init: Init = glorot_uniform,
         init_hidden: Init = glorot_uniform,
@@ -235,7 +235,7 @@ class GRUv3Cell(Cell):
     Args:
         in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
         out_features: The size of the output, and of the state `h`.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, for
             `weight_input`, of shape `(in_features, 3 * out_features)`.
         init_hidden: An initialiser for `weight_hidden` and `weight_candidate`. Their shapes differ,
@@ -254,7 +254,7 @@ class GRUv3Cell(Cell):
         in_features: Size,
         out_features: Size,
         *,
-        bias: bool = True,
+        bias: Any = True,
         init: Init = glorot_uniform,
         init_hidden: Init = glorot_uniform,
         key: jax.Array | None = None,

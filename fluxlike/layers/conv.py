@@ -38,7 +38,7 @@ class _Convolution(Layer):
         pad: Pad = 0,
         dilation: PerAxis = 1,
         groups: int = 1,
-        bias: bool = True,
+        bias: Any = True,
         init: Init = glorot_uniform,
         key: jax.Array | None = None,
     ) -> None:
@@ -108,7 +108,7 @@ class Conv(_Convolution):
         dilation: The step between the kernel's taps: one integer, or one for each axis.
         groups: Splits the channels into this many groups, each convolved alone. It must divide both
             channel counts.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape
             `(*kernel, in_channels / groups, out_channels)`.
         key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
@@ -134,7 +134,7 @@ class CrossCor(_Convolution):
         dilation: The step between the kernel's taps: one integer, or one for each axis.
         groups: Splits the channels into this many groups, each convolved alone. It must divide both
             channel counts.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape
             `(*kernel, in_channels / groups, out_channels)`.
         key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
@@ -161,7 +161,7 @@ class DepthwiseConv(Conv):
             axis, or `"same"`. That is a total of `(kernel - 1) * dilation`, with the larger half at
             the low end.
         dilation: The step between the kernel's taps: one integer, or one for each axis.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape
             `(*kernel, 1, out_channels)`.
         key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
@@ -181,7 +181,7 @@ class DepthwiseConv(Conv):
         stride: PerAxis = 1,
         pad: Pad = 0,
         dilation: PerAxis = 1,
-        bias: bool = True,
+        bias: Any = True,
         init: Init = glorot_uniform,
         key: jax.Array | None = None,
     ) -> None:
@@ -221,7 +221,7 @@ class ConvTranspose(_Convolution):
         dilation: The step between the kernel's taps: one integer, or one for each axis.
         groups: Splits the channels into this many groups, each convolved alone. It must divide both
             channel counts.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, of shape
             `(*kernel, out_channels / groups, in_channels)`.
         key: A JAX random key for the initial weights. None draws from the stream that `seed` sets.
@@ -245,7 +245,7 @@ class ConvTranspose(_Convolution):
         outpad: PerAxis = 0,
         dilation: PerAxis = 1,
         groups: int = 1,
-        bias: bool = True,
+        bias: Any = True,
         init: Init = glorot_uniform,
         key: jax.Array | None = None,
     ) -> None:

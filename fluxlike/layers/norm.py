@@ -21,7 +21,7 @@ from fluxlike.kernels.norm import standardise, statistics_scope
 from fluxlike.kernels.precision import broadcast
 from fluxlike.kernels.reduce import average, group_moments, masked, moments, plain_moments, squared
 from fluxlike.layers.activation_functions import Activation, identity
-from fluxlike.layers.basic import activate, plus_bias
+from fluxlike.layers.basic import activate, new_bias, plus_bias
 from fluxlike.layers.initialisers import ones, param, zeros
 from fluxlike.metrics.probabilities import note_output
 from fluxlike.passes.mode_warning import training_or_warn
@@ -93,11 +93,13 @@ class _Norm(Layer):
         activation: Activation,
         affine: bool,
         eps: float,
-        bias: bool = True,
+        bias: Any = True,
     ) -> None:
         self.shape = shape
         self.weight = param(shape, ones) if checks.flag("affine", affine) else None
-        self.bias = param(shape, zeros) if checks.flag("bias", bias) and affine else None
+        if not affine and np.ndim(bias):
+            raise InputError("with affine=False there is no bias to give values to")
+        self.bias = new_bias(bias if affine else False, shape, jnp.float32)
         self.activation = checks.function("activation", activation)
         self.eps = checks.real("eps", eps)
 
@@ -377,7 +379,7 @@ class LayerNorm(_Norm):
         size: The size of the last axis, or a tuple with the sizes of the last axes.
         activation: A function applied to the result.
         affine: Whether to learn a scale and a shift of shape `size`, which start at one and zero.
-        bias: Whether `affine` includes the shift.
+        bias: Whether `affine` includes the shift, or an array of its first values.
         eps: Added to the variance, so that nothing is divided by zero.
 
     Examples:
@@ -391,7 +393,7 @@ class LayerNorm(_Norm):
         activation: Activation = identity,
         *,
         affine: bool = True,
-        bias: bool = True,
+        bias: Any = True,
         eps: float = 1e-5,
     ) -> None:
         super().__init__(_shape(size), activation, affine, eps, bias)

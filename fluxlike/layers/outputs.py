@@ -9,7 +9,7 @@ from fluxlike.core.display import header
 from fluxlike.core.errors import InputTypeError, public
 from fluxlike.core.layer import Layer, scope_of
 from fluxlike.core.pass_state import Scope, Topic
-from fluxlike.core.paths import matches, matching
+from fluxlike.core.paths import flatten, matches, matching
 from fluxlike.core.tree import is_array, join
 from fluxlike.core.walk import layers_in
 from fluxlike.layers.containers import Chain
@@ -59,7 +59,7 @@ def activations(
         return tuple(outputs)
     if not isinstance(chain, Layer):
         raise InputTypeError(f"activations takes a layer, got {chain!r:.60}")
-    globs = [at] if isinstance(at, str) else list(at)
+    globs = flatten(chain)[1].counted([at] if isinstance(at, str) else at)
     keywords |= {} if mask is None else {"mask": mask}
     if any(map(scope_of, layers_in(chain).values())):
         return _outputs(chain, globs, x, keywords)
@@ -77,7 +77,7 @@ def _outputs(model: Layer, globs: list[str], x: Any, keywords: dict[str, Any]) -
             return
         path = join(paths[scope.pass_, scope.path], member)
         ran[path] = None
-        if any(matches(str(glob), path, beneath=False) for glob in globs):
+        if any(isinstance(x, str) and matches(x, path, beneath=False) for x in globs):
             scope.pass_.check_reach(f"{path}, whose output activations() wants,")
             arrays = jax.tree.map(lambda y: y if is_array(y) else None, output)
             scope.pass_.log.append((Topic("output", path=path), arrays))

@@ -212,7 +212,7 @@ class RNN(Recurrence):
         out_features: The size of the output, and of the state `h`.
         activation: The function that gives the new state from that sum.
         return_state: Whether a call returns `(outputs, last_state)`, and not the outputs alone.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, for
             `weight_input`, of shape `(in_features, out_features)`.
         init_hidden: The same for `weight_hidden`, of shape `(out_features, out_features)`.
@@ -230,7 +230,7 @@ class RNN(Recurrence):
         activation: Activation = tanh,
         *,
         return_state: bool = False,
-        bias: bool = True,
+        bias: Any = True,
         init: Init = glorot_uniform,
         init_hidden: Init = glorot_uniform,
         key: jax.Array | None = None,
@@ -258,7 +258,7 @@ class _Gated(Recurrence):
         out_features: Size,
         *,
         return_state: bool = False,
-        bias: bool = True,
+        bias: Any = True,
         init: Init = glorot_uniform,
         init_hidden: Init = glorot_uniform,
         key: jax.Array | None = None,
@@ -279,7 +279,7 @@ class LSTM(_Gated):
         in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
         out_features: The size of the output, and of `h` and `c`.
         return_state: Whether a call returns `(outputs, last_state)`, and not the outputs alone.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, for
             `weight_input`, of shape `(in_features, 4 * out_features)`.
         init_hidden: The same for `weight_hidden`, of shape `(out_features, 4 * out_features)`.
@@ -304,7 +304,7 @@ class GRU(Recurrence):
         in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
         out_features: The size of the output, and of the state `h`.
         return_state: Whether a call returns `(outputs, last_state)`, and not the outputs alone.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         hidden_bias: Whether to learn a second bias, inside the product with the reset gate, as in
             PyTorch.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, for
@@ -323,7 +323,7 @@ class GRU(Recurrence):
         out_features: Size,
         *,
         return_state: bool = False,
-        bias: bool = True,
+        bias: Any = True,
         hidden_bias: bool = False,
         init: Init = glorot_uniform,
         init_hidden: Init = glorot_uniform,
@@ -350,7 +350,7 @@ class GRUv3(_Gated):
         in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
         out_features: The size of the output, and of the state `h`.
         return_state: Whether a call returns `(outputs, last_state)`, and not the outputs alone.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, for
             `weight_input`, of shape `(in_features, 3 * out_features)`.
         init_hidden: An initialiser for `weight_hidden` and `weight_candidate`. Their shapes differ,

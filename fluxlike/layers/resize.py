@@ -1,4 +1,4 @@
-"""Layers that enlarge the spatial axes of `(N, *spatial, channels)`."""
+"""Enlarging and resampling the spatial axes of `(N, *spatial, channels)`."""
 
 import math
 from collections.abc import Sequence
@@ -9,16 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.compiling.plain_calls import compiled
+from fluxlike.compiling.plain_calls import call_function, compiled
 from fluxlike.core.arrays import at_least_f32, is_fixed
-from fluxlike.core.errors import InputError, ShapeError
+from fluxlike.core.errors import InputError, ShapeError, public
 from fluxlike.core.layer import Layer
 from fluxlike.inputs import checks, masks, value_checks
 from fluxlike.inputs.convert import as_float
 from fluxlike.kernels.interpolation import interpolate
 from fluxlike.kernels.precision import copies
+from fluxlike.kernels.sampling import sample
 from fluxlike.layers.shapes import check_image
 
+_PADDINGS = ("zeros", "border")
 _RANKS = {"nearest": None, "linear": 1, "bilinear": 2, "trilinear": 3}
 
 
@@ -198,3 +200,42 @@ class PixelShuffle(Layer):
         paired = [axis for i in range(1, rank + 1) for axis in (i, x.ndim - i)]
         x = x.transpose(0, *paired, rank + 1)
         return x.reshape(batch, *(n * self.factor for n in spatial), channels // block)
+
+
+def _grid_sample(x: Any, grid: Any, padding: str, align_corners: bool) -> jax.Array:
+    x, grid = as_float(x), as_float(grid)
+    if x.ndim != 4 or grid.ndim != 4 or grid.shape[::3] != (x.shape[0], 2) or 0 in x.shape[1:3]:
+        raise ShapeError(
+            f"grid_sample takes images (N, H, W, C) and a grid (N, H', W', 2), got shapes "
+            f"{x.shape} and {grid.shape}"
+        )
+    return sample(x, grid, 0, _PADDINGS.index(padding), align_corners)
+
+
+@public
+def grid_sample(
+    x: Any, grid: Any, *, padding: str = "zeros", align_corners: bool = True
+) -> jax.Array:
+    """Read images between their pixels, bilinearly, as a spatial transformer or a warp does.
+
+    Args:
+        x: Images `(N, H, W, C)`.
+        grid: Where to read each output pixel, `(N, H', W', 2)`. As in PyTorch, each is `(x, y)`:
+            first along the width and then along the height, from -1 at the top left to 1.
+        padding: What lies outside the image: `"zeros"`, or the nearest pixel of the `"border"`.
+        align_corners: Whether -1 and 1 are the centres of the corner pixels, as in Flux. Otherwise
+            they are those pixels' outer corners, which is PyTorch's default.
+
+    Returns:
+        Images `(N, H', W', C)`, with gradients for both `x` and `grid`.
+
+    Examples:
+        >>> image = np.array([[0.0, 1.0], [2.0, 3.0]]).reshape(1, 2, 2, 1)
+        >>> fl.grid_sample(image, [[[[0.0, -1.0], [1.0, 1.0]]]]).ravel().tolist()
+        [0.5, 3.0]
+    """
+    if padding not in _PADDINGS:
+        raise InputError(f'padding must be "zeros" or "border", got {padding!r}')
+    return call_function(
+        _grid_sample, x, grid, padding, checks.flag("align_corners", align_corners)
+    )

@@ -10,7 +10,7 @@ from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.arrays import at_least_f32
 from fluxlike.core.errors import InputTypeError
 from fluxlike.core.layer import Layer
-from fluxlike.core.paths import flatten, unknown_path
+from fluxlike.core.paths import exact_path, flatten, unknown_path
 from fluxlike.editing.freeze import thaw
 from fluxlike.editing.replace import replace
 from fluxlike.inputs import checks
@@ -34,7 +34,7 @@ class _Reparametrised(Layer):
     def __init__(self, layer: Layer, which: str, axis: int) -> None:
         if not isinstance(layer, Layer):
             raise InputTypeError(f"expected a layer with a weight, got {layer!r:.60}")
-        self.layer, self.which = layer, which
+        self.layer, self.which = layer, exact_path(flatten(layer)[1], which)
         self.axis = normalize_axis_index(axis, self._stored()[0].ndim)
 
     def _stored(self) -> tuple[jax.Array, bool]:

@@ -80,3 +80,26 @@ class Tally:
             error.add_note(f"Raised while computing the metric {name!r} from its collected rows")
             raise
         return value.item() if value.size == 1 else value.tolist()
+
+
+class Tallies(Tally):
+    """A tally for each member of a group. Reports have the members on their second axis."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self._members = [Tally() for _ in range(count)]
+
+    def add(
+        self, losses: np.ndarray, report: Report, rows: int, functions: Functions, taken: Any = ...
+    ) -> None:
+        treedef: Any
+        leaves, treedef = jax.tree.flatten(report)
+        taken = np.ones(losses.shape, bool) if taken is ... else taken
+        for index, tally in enumerate(self._members):
+            own = treedef.unflatten(x[:, index] for x in leaves)
+            tally.add(losses[:, index], own, rows, functions, taken[:, index])
+
+    def results(self) -> dict[str, Any]:
+        """A list for each name."""
+        each = [tally.results() for tally in self._members]
+        return {name: [own[name] for own in each] for name in each[0]}

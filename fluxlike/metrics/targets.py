@@ -132,6 +132,10 @@ def pairs(prediction: Any, target: Any, mask: Any, *, binary: bool = False) -> I
     """The arguments of an elementwise loss."""
     prediction = at_least_f32(as_float(prediction, mask=mask))
     target = host_or_jax(target, "the target", mask)
+    if prediction.ndim and not target.ndim:  # one number for every item
+        target = (np if isinstance(target, np.ndarray) else jnp).broadcast_to(
+            target, prediction.shape
+        )
     if prediction.shape != target.shape:
         raise ShapeError(
             f"the prediction has shape {prediction.shape} and the target {target.shape}. They must "
@@ -160,6 +164,8 @@ def classes(prediction: Any, target: Any, mask: Any, axis: int) -> Items:
     if isinstance(target, OneHotArray) and target.shape == scores.shape:
         target = target.indices  # its classes are on its last axis, wherever the prediction's are
     target = host_or_jax(target, "the target", mask)
+    if items and not target.ndim:  # one class for every item
+        target = (np if isinstance(target, np.ndarray) else jnp).broadcast_to(target, items)
     if target.shape not in (shape, items):
         raise ShapeError(
             f"for a prediction of shape {shape}, the target must be integer classes of shape "

@@ -11,6 +11,7 @@ import numpy as np
 
 from fluxlike.core.arrays import is_half, is_inexact, is_key, is_traced
 from fluxlike.core.blueprint import rescoped
+from fluxlike.core.display import note_derivatives
 from fluxlike.core.errors import InputTypeError, ShapeError, TrainingError, public
 from fluxlike.core.layer import scope_of
 from fluxlike.core.pass_state import Scope, open_passes, under_transform
@@ -58,19 +59,21 @@ class _Argument:
             return self.constant[0]
         return self.form.build(substitute(self.arrays, self.indices, inputs))
 
-    def gradient(self, cotangents: list[jax.Array]) -> Any:
+    def gradient(self, cotangents: list[jax.Array], leading: tuple[int, ...]) -> Any:
+        """`leading` is the shape of the output, which a Jacobian has before each array's."""
         if self.constant:
             return None
         descents = [x.conj() if x.dtype.kind == "c" else x for x in cotangents]
         found = dict(zip(self.indices, descents, strict=True))
         arrays = (
-            found[index] if index in found else None if use.owner is None else _zero(array)
+            found[index] if index in found else None if use.owner is None else _zero(array, leading)
             for index, (array, use) in enumerate(
                 zip(self.arrays, self.form.first_uses, strict=True)
             )
         )
         grads = _without_constants(self.form.build(without_new_ties(arrays, self.form)))
-        return rescoped(grads, _not_following) if open_passes() else grads
+        grads = rescoped(grads, _not_following) if open_passes() else grads
+        return note_derivatives(grads)
 
 
 def _not_following(_: str, layer: Any) -> Scope | None:
@@ -85,9 +88,9 @@ def _without_constants(node: Any) -> Any:
     return node if callable(node) else map_items(lambda _, item: _without_constants(item), node)
 
 
-@functools.partial(jax.jit, keep_unused=True)  # so that it is made where the array is
-def _zero(array: Any) -> jax.Array:
-    return array if is_key(array) else jnp.zeros_like(array)
+@functools.partial(jax.jit, static_argnums=1, keep_unused=True)  # made where the array is
+def _zero(array: Any, leading: tuple[int, ...]) -> jax.Array:
+    return jax.lax.broadcast(array if is_key(array) else jnp.zeros_like(array), leading)
 
 
 _one = jax.jit(jnp.ones_like, keep_unused=True)
@@ -111,43 +114,70 @@ def withgradient(f: Callable[..., Any], *args: Any) -> tuple[Any, tuple]:
         >>> float(value), float(dx)
         (9.0, 6.0)
     """
-    return _differentiated(f, args)[:2]
+    derivative = Derivative(f, args, _loss)
+    return derivative.result, derivative.gradients()
 
 
-def _differentiated(f: Callable[..., Any], args: tuple) -> tuple[Any, tuple, list[str]]:
-    """The result, the gradients, and the paths in the result of buffers that a pass wrote."""
-    arguments = [_Argument(arg) for arg in args]
-    if arguments and all(argument.constant for argument in arguments):
-        raise InputTypeError(
-            f"no argument holds a model or floating-point numbers, so there is no gradient at "
-            f"{args[0]!r:.60}. Write 5.0 for 5, x.astype(float) for integers, or x.dense() for a "
-            "one-hot array"
-        )
-    crossing, outermost = Crossing(), not under_transform()
-    forms, new_buffers = [], list[str]()
+def _loss(result: Any) -> jax.Array:
+    # Through `in_training`, a loss with extras comes as ((loss, extras), model).
+    nested = isinstance(result, tuple) and result and isinstance(result[0], tuple)
+    return loss_and_extras(result[0] if nested else result)[0]
 
-    def objective(inputs: list[list[jax.Array]]) -> tuple[jax.Array, Any]:
-        values = [arg.value(part) for arg, part in zip(arguments, inputs, strict=True)]
-        with differentiating(values, outermost=outermost) as written, crossing.entered() as effects:
-            result = f(*values)
-            arrays, form = flatten(result, tie=False)  # extras may hold strings and functions
-        forms.append(form)
-        if ids := set(map(id, written)):
-            new_buffers.extend(use.path for use in form.uses if id(arrays[use.value.index]) in ids)
-        # Through `in_training`, a loss with extras comes as ((loss, extras), model).
-        nested = isinstance(result, tuple) and result and isinstance(result[0], tuple)
-        return loss_and_extras(result[0] if nested else result)[0], (arrays, effects)
 
-    inputs = [argument.inputs for argument in arguments]
-    loss, pullback, (arrays, effects) = jax.vjp(objective, inputs, has_aux=True)
-    # Tracing costs time and hides values from a debugger, so only half precision pays for it.
-    seen = jax.tree.leaves((inputs, pullback, [argument.arrays for argument in arguments]))
-    half = any(is_array(x) and is_half(x) for x in seen)
-    one = _one(loss)
-    (cotangents,) = with_wide_sums(pullback, one) if half else pullback(one)
-    crossing.commit(effects)
-    grads = tuple(arg.gradient(part) for arg, part in zip(arguments, cotangents, strict=True))
-    return forms[0].build(arrays), grads, new_buffers
+class Derivative:
+    """One run of `f(*args)`, and the way back from the part of its result that `output_of` picks.
+
+    Attributes:
+        result: All that `f` gave.
+        new_buffers: The paths in the result of buffers that a pass wrote.
+    """
+
+    def __init__(
+        self, f: Callable[..., Any], args: tuple, output_of: Callable[[Any], jax.Array]
+    ) -> None:
+        self._arguments = arguments = [_Argument(arg) for arg in args]
+        if arguments and all(argument.constant for argument in arguments):
+            raise InputTypeError(
+                f"no argument holds a model or floating-point numbers, so there is no gradient at "
+                f"{args[0]!r:.60}. Write 5.0 for 5, x.astype(float) for integers, or x.dense() for "
+                "a one-hot array"
+            )
+        crossing, outermost = Crossing(), not under_transform()
+        forms, self.new_buffers = [], list[str]()
+
+        def objective(inputs: list[list[jax.Array]]) -> tuple[jax.Array, Any]:
+            values = [arg.value(part) for arg, part in zip(arguments, inputs, strict=True)]
+            with (
+                differentiating(values, outermost=outermost) as written,
+                crossing.entered() as effects,
+            ):
+                result = f(*values)
+                arrays, form = flatten(result, tie=False)  # extras may hold strings and functions
+            forms.append(form)
+            if ids := set(map(id, written)):
+                self.new_buffers += (x.path for x in form.uses if id(arrays[x.value.index]) in ids)
+            return output_of(result), (arrays, effects)
+
+        inputs = [argument.inputs for argument in arguments]
+        self.output, self._pullback, (arrays, effects) = jax.vjp(objective, inputs, has_aux=True)
+        # Tracing costs time and hides values from a debugger, so only half precision pays for it.
+        seen = jax.tree.leaves((inputs, self._pullback, [x.arrays for x in arguments]))
+        self._has_half = any(is_array(x) and is_half(x) for x in seen)
+        crossing.commit(effects)
+        self.result = forms[0].build(arrays)
+
+    def pull(self, cotangent: jax.Array) -> list[list[jax.Array]]:
+        """For each argument, the cotangents of its inputs."""
+        back = self._pullback
+        return (with_wide_sums(back, cotangent) if self._has_half else back(cotangent))[0]
+
+    def of_arguments(self, cotangents: list[list[jax.Array]]) -> tuple:
+        """Those, each in its argument's structure."""
+        pairs = zip(self._arguments, cotangents, strict=True)
+        return tuple(argument.gradient(own, self.output.shape) for argument, own in pairs)
+
+    def gradients(self) -> tuple:
+        return self.of_arguments(self.pull(_one(self.output)))
 
 
 def _changed_buffers(result: Any, model: Any) -> list[str]:
@@ -191,11 +221,12 @@ def gradient(f: Callable[..., Any], *args: Any) -> tuple:
         >>> grads.weight.tolist(), grads.bias.tolist()
         ([[1.0], [1.0]], [1.0])
     """
-    result, grads, written = _differentiated(f, args)
+    derivative = Derivative(f, args, _loss)
+    result, written = derivative.result, derivative.new_buffers
     if lost := written or [path for arg in args for path in _changed_buffers(result, arg)]:
         raise TrainingError(
             f"the training pass changed {lost[0].removeprefix('1.')}, and gradient would drop the "
-            f"model that holds it. Write `{TRAINING_STEP}`. To drop it on purpose, let the "
-            "function return only the loss"
+            f"model that holds it. Use trainstep, or write `{TRAINING_STEP}`. To drop it on "
+            "purpose, let the function return only the loss"
         )
-    return grads
+    return derivative.gradients()

@@ -17,6 +17,10 @@ from fluxlike.core.walk import layers_in
 TRAINING_STEP = (
     "(value, model), (grads,) = withgradient(lambda m: in_training(loss)(m, key=key), model)"
 )
+_ONE_MODEL = (
+    "pass both as one model (a, b), to trainstep with setup(optimizer, (a, b), only='0') or to "
+    "in_training(f)((a, b))"
+)
 
 
 class _Gradient(NamedTuple):
@@ -73,9 +77,12 @@ def training_or_warn(layer: Layer) -> bool:
     around = [other._blueprint for other in layers_in(models).values()]
     if any(other is blueprint for other in around):
         why = "while its model is differentiated"
-        fix = f"write `{TRAINING_STEP}`, and keep that model"
+        fix = (
+            "take the step with `value, model, opt = trainstep(loss, model, batch, opt)`. For the "
+            f"gradient alone write `{TRAINING_STEP}`, and keep that model"
+        )
     elif any(pass_.training for pass_ in open_passes()):
-        why, fix = "inside another model's training pass", "pass both: in_training(f)((a, b))"
+        why, fix = "inside another model's training pass", _ONE_MODEL
         around = [blueprint]
     else:
         return False

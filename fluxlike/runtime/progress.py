@@ -34,17 +34,22 @@ def wait_for(future: concurrent.futures.Future, doing: str, since: float) -> Any
 
 
 class Progress:
-    """A bar with the loss, the speed and the device, for a terminal or a notebook only."""
+    """A bar with the loss, the speed and the device, for a terminal or a notebook only.
 
-    def __init__(self, shown: bool, steps: int | None, epochs: int | None, device: str) -> None:
-        visible = shown and _is_watched()
-        self._bar = (
-            _Bar(total=steps, unit="step", dynamic_ncols=True, bar_format=_FORMAT)
-            if visible
-            else None
-        )
-        self._epochs, self._device = epochs, device
+    It covers so many `rounds` of equal length, each of which is begun with `start`.
+    """
+
+    def __init__(self, shown: bool, *, rounds: int = 1) -> None:
+        self._is_shown, self._rounds = shown and _is_watched(), rounds
+        self._bar: _Bar | None = None
         self._values: dict[str, float] = {}
+
+    def start(self, steps: int | None, epochs: int | None, device: str) -> None:
+        if self._is_shown and self._bar is None:
+            total = steps and steps * self._rounds
+            self._bar = _Bar(total=total, unit="step", dynamic_ncols=True, bar_format=_FORMAT)
+        self._epochs, self._device = epochs, device
+        self._earlier = 0 if self._bar is None else self._bar.n
 
     def show(self, epoch: int, before: int, steps: int, values: Callable[[], Mapping]) -> None:
         if self._bar is None:
@@ -59,7 +64,7 @@ class Progress:
             f"epoch {epoch}" + (f"/{self._epochs}" if self._epochs else ""), refresh=False
         )
         self._bar.set_postfix_str(", ".join([self._device, *notes]), refresh=False)
-        self._bar.update(before + steps - self._bar.n)
+        self._bar.update(self._earlier + before + steps - self._bar.n)
 
     def close(self) -> None:
         if self._bar is not None:

@@ -88,6 +88,30 @@ def tuning_for(devices: Sequence[jax.Device], *, half: bool, long: bool) -> Tuni
     return LONG._replace(compiler=compiler) if len(devices) == 1 else Tuning(compiler)
 
 
+_HOST_ROOM = 2 << 30  # bytes for the members of a sweep, on a device that does not tell its own
+
+
+def members_at_once(device: jax.Device, loss: Any, state_bytes: int, growth: float) -> int:
+    """How many members of a sweep to map a step over, if a batch may have so much `growth`.
+
+    A large step fills the device alone. The CPU has no quick kernel for a map of convolutions.
+    """
+    size, stats = work(loss), device.memory_stats()
+    if size.values > _LIGHT_VALUES or (device.platform == "cpu" and _convolves(loss)):
+        return 1
+    room = (stats["bytes_limit"] - stats["bytes_in_use"]) // 2 if stats else _HOST_ROOM
+    # The state is there with its gradient and its copies, and each value with its cotangent.
+    return max(int(room // (4 * state_bytes + 8 * size.values * growth)), 1)
+
+
+def _convolves(jaxpr: Any) -> bool:
+    return any(
+        x.primitive.name == "conv_general_dilated"
+        or any(map(_convolves, jaxprs_in_params(x.params)))
+        for x in jaxpr.eqns
+    )
+
+
 class Decoding(NamedTuple):
     """A platform's choices for `generate`. A GPU is seldom asked whether to go on: that stops it.
 

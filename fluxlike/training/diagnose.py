@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,14 @@ _HUGE = 1e18
 
 class BadBatch(TrainingError, ValueError):
     """A step failed on a wrong value in its data."""
+
+
+class Failure(NamedTuple):
+    """Why a step failed."""
+
+    kind: type[TrainingError]
+    step: int
+    cause: str
 
 
 def _flaws(tree: Any) -> Iterator[tuple[str, float, tuple[int, ...]]]:
@@ -103,8 +111,8 @@ def diagnose(
     key: jax.Array,
     step: int,
     rows: np.ndarray | None,
-) -> TrainingError:
-    """The error for a failed step. `rows` says which items of the data the batch holds."""
+) -> Failure:
+    """Replay a failed step. `rows` says which items of the data the batch holds."""
     kind, cause, start, data = TrainingError, None, 0, (carry, batch)
     try:
         with warnings.catch_warnings():
@@ -124,4 +132,4 @@ def diagnose(
         "the loss and its gradient are finite when replayed, so the optimiser's update probably is "
         "not. Check its learning rate and schedule"
     )
-    return kind(f"training stopped at step {step}: {cause}. The trainer keeps the last good model")
+    return Failure(kind, step, cause)

@@ -3,10 +3,9 @@
 import collections
 import contextlib
 import itertools
-import math
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +14,15 @@ import numpy as np
 from fluxlike.compiling import programs
 from fluxlike.compiling.traced_loss import with_rows
 from fluxlike.core.arrays import different_devices, is_key
-from fluxlike.core.errors import TrainingError
 from fluxlike.data.batches import Batch, Span
 from fluxlike.data.feed import Joining
 from fluxlike.distributed.placement import Placement
 from fluxlike.metrics.report import give_warnings, value_of
 from fluxlike.metrics.tally import Tally
-from fluxlike.runtime import tuning
-from fluxlike.training.diagnose import diagnose
+from fluxlike.training.diagnose import Failure, diagnose
 from fluxlike.training.interrupt import uninterrupted
-from fluxlike.training.kinds import Kind, Kinds
-from fluxlike.training.step import State, Status, Step
+from fluxlike.training.kinds import Kind, Kinds, Pace
+from fluxlike.training.step import State, Status, Step, TracedStep
 from fluxlike.training.store import Store, types_of
 
 _POLL_STEPS, _POLL_SECONDS = 16, 0.02
@@ -49,16 +46,17 @@ class _Sent(NamedTuple):
         return self.kind.traced.objective.rows if self.data.rows is None else len(self.data.rows)
 
 
+def _is_joined(data: Batch | Span) -> TypeGuard[Span]:
+    return isinstance(data, Span) and data.is_joined
+
+
 def _stacks(records: Sequence[_Sent]) -> Iterator[tuple]:
     """For each series of like dispatches: the first, and all their results, on the host."""
     pairs = zip(records, jax.device_get([record.results for record in records]), strict=True)
     for _, series in itertools.groupby(pairs, lambda x: (x[0].kind, x[0].tally, x[0].rows)):
         alike, results = zip(*series, strict=True)
         # A single step's results have no axis of steps.
-        rows = [
-            slice(x.data.count) if own[0].ndim else None
-            for x, own in zip(alike, results, strict=True)
-        ]
+        rows = [slice(x.data.count) if _is_joined(x.data) else None for x in alike]
 
         def joined(*arrays: np.ndarray, rows: list = rows) -> np.ndarray:
             return np.concatenate([x[own] for x, own in zip(arrays, rows, strict=True)])
@@ -72,33 +70,35 @@ def _count(tally: Tally, record: _Sent, losses: np.ndarray, report: Any) -> None
 
 
 class Engine:
-    """A run's state on the devices, on which steps are dispatched without waiting.
+    """A run's state on the devices, on which steps are dispatched without waiting."""
 
-    It starts with programs that are quick to compile, and changes to faster ones when the steps
-    that it has taken and `planned` repay that.
-    """
-
-    def __init__(self, step: Step, state: State, layout: State, placement: Placement) -> None:
-        self.placement, self.planned, self._taken = placement, 0, 0
+    def __init__(
+        self,
+        step: Step,
+        state: State,
+        layout: State,
+        placement: Placement,
+        trace: Callable[..., TracedStep] = TracedStep,
+    ) -> None:
+        self.placement, self._pace, self._trace = placement, Pace(placement.devices), trace
         self._sent: collections.deque[_Sent] = collections.deque()
         self._polled, self._warned = time.monotonic(), set[str]()
-        self._tuning = tuning.tuning_for(placement.devices, half=False, long=False)
-        self._is_long, self._last_count = False, 0
+        self._last_count = 0
         self._follow(step, state, layout)
         self.load(step, state, layout)
 
     def _follow(self, step: Step, state: State, layout: State) -> None:
         self.step, self.types, self.layout = step, types_of(state, layout), layout
-        self.kinds = Kinds(step, self.types, self.placement, is_long=self._is_long)
+        self.kinds = Kinds(step, self.types, self.placement, self._pace, self._trace)
 
     def load(self, step: Step, state: State, layout: State) -> None:
         """Go on from another state, or with another step. Call it after `sync`."""
-        store = Store(state, layout, self.placement, self._tuning.packed_size)
+        store = Store(state, layout, self.placement, self._pace.tuning.packed_size)
         if step != self.step or jax.tree.flatten(store.types) != jax.tree.flatten(self.types):
             self._follow(step, state, layout)
         self._store = store
         self._sent.clear()
-        self.steps = int(Status(*jax.device_get(state.status)).steps)
+        self.steps = self._status_of(state.status).steps
 
     def set_carry(self, carry: tuple) -> None:
         """Call it after `sync`."""
@@ -121,7 +121,10 @@ class Engine:
         return self._store.state()
 
     def status(self) -> Status:
-        return Status(*jax.device_get(self.copy("status")).tolist())
+        return self._status_of(self.copy("status"))
+
+    def _status_of(self, vector: Any) -> Status:
+        return Status(*jax.device_get(vector).tolist())
 
     def metrics(self) -> dict[str, jax.Array]:
         """Those of the last step, on the device."""
@@ -146,28 +149,21 @@ class Engine:
 
     def _kind(self, leaves: list, treedef: Any) -> Kind:
         kind = self.kinds.find(leaves, treedef)
-        if not self._is_long and max(self._taken, self.planned) >= kind.steps_to_repay:
-            chosen = tuning.tuning_for(self.placement.devices, half=self.kinds.is_half, long=True)
-            if chosen.packed_size:
-                self._keep_last_results()
-                self._store = Store(self.state(), self.layout, self.placement, chosen.packed_size)
-            if chosen != self._tuning:
-                self._tuning, self._is_long = chosen, True
-                self.kinds.lengthen()
-                return self.kinds.find(leaves, treedef)
-            kind.steps_to_repay = math.inf  # this platform has only one kind of program
+        if (size := self._pace.tuning.packed_size) != self._store.packed_size:
+            self._keep_last_results()
+            self._store = Store(self.state(), self.layout, self.placement, size)
         return kind
 
     def plan(self, steps: int) -> None:
         """Say how many more steps are to come."""
-        self.planned = self._taken + steps
+        self._pace.planned = self._pace.taken + steps
 
     def joining(self, batch: tuple, every: int | None) -> Joining | None:
         """How steps on batches like this one are joined, with a stop after `every` so many."""
-        kind, most = self._kind(*jax.tree.flatten(batch)), self._tuning.steps_a_dispatch
+        kind, most = self._kind(*jax.tree.flatten(batch)), self._pace.tuning.steps_a_dispatch
         if most == 1 or not kind.work.is_light:
             return None
-        return Joining(min(most, every or most), bool(self._tuning.unroll))
+        return Joining(min(most, every or most), bool(self._pace.tuning.unroll))
 
     def prepare(self, data: Batch | Span, short: int | None) -> None:
         """Start to compile for this data, and meanwhile for a later batch of `short` rows."""
@@ -177,21 +173,21 @@ class Engine:
         types = jax.tree.map(programs.type_of, batch)
         self._check_device(jax.tree.leaves(batch))
         kind = self._kind(*jax.tree.flatten(types))
-        if isinstance(data, Span) and data.is_joined:
-            kind.many(self._store, self._tuning, data)
+        if _is_joined(data):
+            kind.many(self._store, self._pace.tuning, data)
         else:
-            kind.one(self._store, self._tuning)
+            kind.one(self._store, self._pace.tuning)
         if short is None:
             return
         with contextlib.suppress(Exception):  # which that batch will raise, when it comes
             leaves, treedef = jax.tree.flatten(with_rows(types, kind.traced.objective.rows, short))
-            self.kinds.find(leaves, treedef).one(self._store, self._tuning)
+            self._kind(leaves, treedef).one(self._store, self._pace.tuning)
 
     def run(self, data: Batch | Span, tally: Tally | None = None) -> jax.Array:
         """Dispatch steps, and give their losses. `tally` gets the results when they are read."""
-        if isinstance(data, Span) and data.is_joined:
+        if _is_joined(data):
             count, kind = data.count, self._kind(*jax.tree.flatten(data.data.types(data.size)))
-            program = kind.many(self._store, self._tuning, data)
+            program = kind.many(self._store, self._pace.tuning, data)
             inputs: Any = data.where()
         else:
             if isinstance(data, Batch) and self.placement.chosen:
@@ -200,15 +196,15 @@ class Engine:
             inputs, treedef = jax.tree.flatten(batch.arguments)
             self._check_device(inputs)
             count, kind = 1, self._kind(inputs, treedef)
-            program = kind.one(self._store, self._tuning)
+            program = kind.one(self._store, self._pace.tuning)
         results = self._store.advance(program, kind.constants, inputs)
         if tally is not None or not self.step.skip:
             # Holding every loss would move the program's buffers about, and make XLA record its
             # CUDA graph again for each step.
             kept = None if tally is None else results
             self._sent.append(_Sent(self.steps, data, kind, tally, kept))
-        self.steps, self._taken, self._last_count = self.steps + count, self._taken + count, count
-        self.kinds.turned()
+        self.steps, self._last_count = self.steps + count, count
+        self.kinds.turned(count)
         return results[0]
 
     def _check_device(self, leaves: list) -> None:
@@ -251,24 +247,35 @@ class Engine:
         records = list(itertools.islice(self._sent, count))
         # A failure halts every later step, so the last loss speaks for all before it.
         stacks = list(_stacks([r for r in records if r.tally is not None or r is records[-1]]))
-        failed = bool(stacks) and not self.step.skip and np.isnan(stacks[-1][1]).any()
+        may_fail = bool(stacks) and not self.step.skip
         with uninterrupted():
             for record, *results in stacks:
                 if record.tally is not None:
                     _count(record.tally, record, *results)
-            if failed:
-                status, state = self.status(), self.state()
-                vector = status._replace(halted=0).vector()
-                self.load(self.step, state._replace(status=vector), self.layout)
-            else:
-                for _ in records:
-                    self._sent.popleft()
+            for _ in records:
+                self._sent.popleft()
+            failures = self._failures(np.isnan(stacks[-1][1]).any(0)) if may_fail else []
         for _, _, report in stacks:
             give_warnings(report.warnings, self._warned)
-        if failed:
-            raise self._explain(records, state, status)
+        for member, state in failures:
+            self._tell(member, self._explain(records, state))
 
-    def _explain(self, records: list[_Sent], state: State, status: Status) -> TrainingError:
+    def _failures(self, has_failed: np.ndarray) -> list[tuple[int, State]]:
+        """The last good state, if a step has failed. Later steps go on from it."""
+        if not has_failed:
+            return []
+        status, state = self.status(), self.state()
+        self.load(self.step, state._replace(status=status._replace(halted=0).vector()), self.layout)
+        return [(0, state)]
+
+    def _tell(self, member: int, failure: Failure) -> None:
+        raise failure.kind(
+            f"training stopped at step {failure.step}: {failure.cause}. The trainer keeps the last "
+            "good model"
+        )
+
+    def _explain(self, records: list[_Sent], state: State) -> Failure:
+        status = Status(*jax.device_get(state.status).tolist())
         record = next((r for r in reversed(records) if r.first <= status.steps), records[0])
         data = record.data
         batch = data.batch(status.steps - record.first) if isinstance(data, Span) else data

@@ -1,7 +1,7 @@
 """A step's traces and programs for each kind of batch, kept in line with the user's Python."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -29,32 +29,32 @@ class Kind:
     """A traced step, with its programs for a store."""
 
     def __init__(self, traced: TracedStep, types: list, treedef: Any, beside: list) -> None:
-        self.traced, self._types, self._treedef = traced, types, treedef
+        self.traced, self.types, self.treedef = traced, types, treedef
         self.constants = [placed(own, beside) for own in traced.constants]
         self.generation = 0  # in which it was last known to be current
-        self._programs: dict[tuple, programs.Program] = {}
+        self.programs: dict[tuple, programs.Program] = {}
         self.batch_bytes = sum(x.size * x.dtype.itemsize for x in types)
         part, count = tuning.work(traced.objective.losses[0].trace.jaxpr), traced.objective.count
         self.work = part._replace(values=part.values * count, runs=part.runs * count)
-        self.steps_to_repay: float = self.work.steps_to_repay
+        self.steps_to_repay = self.work.steps_to_repay
 
     def one(self, store: Store, chosen: tuning.Tuning) -> programs.Program:
         """For one step: `program(buffers, constants, leaves)`."""
-        traced, treedef, packing = self.traced, self._treedef, store.packing
+        traced, treedef, packing = self.traced, self.treedef, store.packing
 
         def step(buffers: list, constants: list, leaves: list) -> tuple:
             state, *results = traced(constants, packing.unpack(buffers), treedef.unflatten(leaves))
             return packing.pack(state), *results
 
-        known = self._programs.get((store.identity.digest, chosen))
-        return known or self._compile((), step, self._types, store, chosen, chosen.compiler)
+        known = self.programs.get((store.identity.digest, chosen))
+        return known or self._compile((), step, self.types, store, chosen, chosen.compiler)
 
     def many(self, store: Store, chosen: tuning.Tuning, span: Span) -> programs.Program:
         """For a span's steps: `program(buffers, constants, (data, order, [start, count]))`.
 
         Its results have a row for each step, and may have more that mean nothing.
         """
-        traced, treedef, packing = self.traced, self._treedef, store.packing
+        traced, treedef, packing = self.traced, self.treedef, store.packing
         room, size = span.count if chosen.unroll else chosen.steps_a_dispatch, span.size
 
         def steps(buffers: list, constants: list, where: tuple) -> tuple:
@@ -75,7 +75,7 @@ class Kind:
             return packing.pack(state), *results
 
         label = room, len(span.order)
-        if known := self._programs.get((store.identity.digest, chosen, *label)):
+        if known := self.programs.get((store.identity.digest, chosen, *label)):
             return known
         where = span.data.whole, span.data.order, np.zeros(2, np.int32)
         compiler = chosen.compiler._replace(options=chosen.compiler.options + chosen.loop_options)
@@ -85,7 +85,7 @@ class Kind:
         self, label: tuple, f: Any, data: Any, store: Store, chosen: tuning.Tuning, compiler: Any
     ) -> programs.Program:
         everywhere = store.layout.status
-        program = self._programs[store.identity.digest, chosen, *label] = programs.program(
+        program = self.programs[store.identity.digest, chosen, *label] = programs.program(
             Identity.of("step", self.traced.identity, store.identity, chosen, label),
             *(f, store.buffers, self.constants, data),
             options=compiler,
@@ -114,6 +114,23 @@ def _brief(x: Any) -> Any:
     return (x.shape, x.dtype, getattr(x, "weak_type", False)) if hasattr(x, "shape") else type(x)
 
 
+class Pace:
+    """How a run's programs are compiled: quickly, until its steps repay making faster ones."""
+
+    def __init__(self, devices: Sequence[jax.Device]) -> None:
+        self._devices, self.taken, self.planned = devices, 0, 0
+        self.tuning, self.is_long = tuning.tuning_for(devices, half=False, long=False), False
+        self._has_choice = tuning.tuning_for(devices, half=False, long=True) != self.tuning
+
+    def is_repaid(self, kind: Kind) -> bool:
+        """Whether it is time to `lengthen`."""
+        is_due = max(self.taken, self.planned) >= kind.steps_to_repay
+        return is_due and self._has_choice and not self.is_long
+
+    def lengthen(self, *, half: bool) -> None:
+        self.tuning, self.is_long = tuning.tuning_for(self._devices, half=half, long=True), True
+
+
 class Kinds:
     """The kinds of batch that a step has met.
 
@@ -121,8 +138,16 @@ class Kinds:
     before its next use, and compiled only if it computes something new.
     """
 
-    def __init__(self, step: Step, types: State, placement: Placement, *, is_long: bool) -> None:
+    def __init__(
+        self,
+        step: Step,
+        types: State,
+        placement: Placement,
+        pace: Pace,
+        trace: Callable[..., TracedStep] = TracedStep,
+    ) -> None:
         self._step, self._types, self._placement = step, types, placement
+        self._pace, self._trace = pace, trace
         self._kinds: dict[tuple, Kind] = {}
         self._digests: dict[tuple, set[str]] = {}  # of each kind's programs so far
         self._last: tuple = ()  # the key of the kind that was used last
@@ -130,14 +155,16 @@ class Kinds:
         self._shapes, self._watch, self._syncs = Shapes(), Watch(), Watch(0.05, 1)
         self._outside = self._schedules = OutsideValues()
         self._unchecked: int | None = None  # the first step that ran with no trace just before it
-        self.generation, self.is_long = 0, is_long
+        self.generation = 0
 
-    def lengthen(self) -> None:
-        """From now on, trace the kernels that are fastest, however long they take to compile."""
-        self._kinds, self._digests, self.is_long = {}, {}, True
+    def follow(self, step: Step) -> None:
+        """Go on with another loss or optimiser, for the same state."""
+        self._descent = self._descent if step.optimizer is self._step.optimizer else None
+        self._step, self._kinds = step, {}
+        self._begin()
 
     @property
-    def is_half(self) -> bool:
+    def _is_half(self) -> bool:
         types = self._step.objective.compute_dtype, *(x.dtype for x in self._types.arrays)
         return any(dtype in (jnp.bfloat16, jnp.float16) for dtype in types)
 
@@ -149,6 +176,10 @@ class Kinds:
         kind = self._kinds.get(key)
         if kind is None or not self._is_current(kind):
             kind = self._kinds[key] = self._make(key, leaves, treedef)
+        if self._pace.is_repaid(kind):  # and so are the kernels that are slow to compile
+            self._pace.lengthen(half=self._is_half)
+            self._kinds, self._digests = {}, {}
+            return self.find(leaves, treedef)
         self._last = key
         return kind
 
@@ -158,8 +189,8 @@ class Kinds:
         sharding = place.replicated if len(place.devices) == 1 else None
         types = [programs.type_of(x, sharding) for x in leaves]
         args = self._step, self._types, treedef.unflatten(types), place.local, self._descent
-        with target.patient(self.is_long):
-            traced = TracedStep(*args)
+        with target.patient(self._pace.is_long):
+            traced = self._trace(*args)
         self._look_around()
         if traced.descent is not self._descent and self._schedules.has_code:
             traced.descent.check_repeats()
@@ -187,7 +218,7 @@ class Kinds:
     def _is_current(self, kind: Kind) -> bool:
         if kind.generation == self.generation:
             return True
-        with self._watch.tracing(), target.patient(self.is_long):
+        with self._watch.tracing(), target.patient(self._pace.is_long):
             traced, is_own = kind.traced, self._schedules.has_code
             if is_own and not traced.descent.is_current():
                 self._descent = None
@@ -199,7 +230,9 @@ class Kinds:
         kind.generation = self.generation
         return True
 
-    def turned(self) -> None:
+    def turned(self, steps: int) -> None:
+        """Note that so many steps were dispatched."""
+        self._pace.taken += steps
         self._watch.turned()
 
     def look(self, step: int) -> None:
@@ -248,5 +281,6 @@ class Kinds:
             raise TrainingError(
                 f"the loss or the optimiser has changed, and steps from {first} on may have run "
                 "as it was before. Later ones follow it. Pass a value that changes as a part of "
-                "the batch, or assign trainer.loss again after changing it"
+                "the batch, or after changing it assign trainer.loss again, or give trainstep a "
+                "new lambda"
             )

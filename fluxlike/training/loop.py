@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from fluxlike.core.errors import TooFewValues, TrainingError, warn
 from fluxlike.data.batches import Batch, Span
 from fluxlike.data.feed import Feed
-from fluxlike.inference.evaluate import Evaluator
+from fluxlike.inputs import checks
 from fluxlike.metrics.tally import Tally
 from fluxlike.runtime.progress import Progress
 from fluxlike.training.cursor import FitState
@@ -18,7 +18,26 @@ from fluxlike.training.history import STEP_METRIC, History
 from fluxlike.training.interrupt import gate, uninterrupted
 from fluxlike.training.run import Run
 
+ALL_SKIPPED = (
+    "were skipped, as their loss or gradient was not finite, so nothing was trained. float16 skips "
+    "up to 15 while it finds its loss scale"
+)
 _AGREE_STEPS = 16  # how often several processes ask each other whether to stop
+
+
+class Length(NamedTuple):
+    """How long a `fit` is, and how often it makes an entry."""
+
+    epochs: int | None
+    steps: int | None
+    every: int | None
+
+    @classmethod
+    def checked(cls, epochs: Any, steps: Any, every: Any) -> "Length":
+        steps = None if steps is None else checks.integer("steps", steps, least=0)
+        epochs = None if epochs is None else checks.integer("epochs", epochs, least=0)
+        every = None if every is None else checks.integer("every", every)
+        return cls(1 if epochs is None and steps is None else epochs, steps, every)
 
 
 class Fit:
@@ -32,12 +51,12 @@ class Fit:
         feed: Feed,
         held_out: Feed | None,
         callbacks: Sequence[Callable[..., Any]],
-        every: int | None,
+        length: Length,
     ) -> None:
         self._trainer, self._run, self._fit_state = trainer, run, fit_state
         self._feed, self._held_out = feed, held_out
-        self._callbacks, self._every = callbacks, every
-        self._evaluator: tuple[tuple, Evaluator] | None = None
+        self._callbacks, self._length, self._every = callbacks, length, length.every
+        self._evaluator: tuple[tuple, Callable[..., tuple]] | None = None
         self._history, self._done, self._epochs = History(), 0, 0
         self._failed = self._is_prepared = False
 
@@ -59,10 +78,15 @@ class Fit:
                 "another data set of that size. If it holds other data, finish the epoch first"
             )
         if not same:
-            cursor.signature, cursor.position, cursor.tally = feed.signature, 0, Tally()
+            cursor.signature, cursor.position, cursor.tally = (
+                feed.signature,
+                0,
+                self._run.new_tally(),
+            )
 
-    def __call__(self, epochs: int | None, steps: int | None, progress: bool) -> History:
+    def __call__(self, bar: Progress) -> History:
         fit_state, run, feed = self._fit_state, self._run, self._feed
+        epochs, steps, _ = self._length
         self._attach()
         if self._had_stopped():
             return self._history
@@ -76,12 +100,11 @@ class Fit:
         self._total = min((n for n in (steps, ahead) if n is not None), default=None)
         left = (feed.length or 0) - fit_state.cursor.position
         self._short = feed.short_batch if 1 < left <= (self._total or left) else None
-        place = run.placement
         run.engine.plan(self._total or 0)
-        self._bar = Progress(progress and place.leads, self._total, epochs, str(place))
+        self._bar = bar
+        bar.start(self._total, epochs, str(run.placement))
         fit_state.fitting, fit_state.stop_asked, fit_state.stopped = True, False, False
         with contextlib.ExitStack() as stack:
-            stack.callback(self._bar.close)
             for callback in self._callbacks:
                 if hasattr(callback, "during"):
                     stack.enter_context(callback.during(self._trainer))
@@ -91,10 +114,7 @@ class Fit:
                     break
         run.engine.kinds.settle()
         if skipped is not None and 0 < self._done == run.engine.status().skipped - skipped:
-            warn(
-                f"all {self._done} steps were skipped, as their loss or gradient was not finite, "
-                "so nothing was trained. float16 skips up to 15 while it finds its loss scale"
-            )
+            warn(f"all {self._done} steps {ALL_SKIPPED}")
         return self._history
 
     def _had_stopped(self) -> bool:
@@ -177,7 +197,7 @@ class Fit:
                 self._fit_state.history._record(values)
                 cursor.steps.append(self._run.engine.steps)
                 cursor.provisional = list(values) if provisional else []
-                cursor.tally = cursor.tally if provisional else Tally()
+                cursor.tally = cursor.tally if provisional else self._run.new_tally()
             if ended:
                 cursor.epoch, cursor.position = cursor.epoch + 1, 0
 
@@ -206,7 +226,7 @@ class Fit:
             return {}
         now = run.engine.kinds, run.engine.kinds.generation
         if self._evaluator is None or self._evaluator[0] != now:
-            self._evaluator = now, Evaluator(run.settings.loss, run.form, run.settings.carry)
+            self._evaluator = now, run.evaluator()
         # One fixed key, apart from the steps' own, makes entries comparable.
         key_data = ~np.array(run.key, np.uint32)
         arrays = run.snapshot(averaged=run.settings.ema is not None)

@@ -24,7 +24,8 @@ from fluxlike.kernels.precision import with_wide_sums
 from fluxlike.metrics import counts
 from fluxlike.metrics.linearity import combine_alike
 from fluxlike.metrics.measure import Result, batch_size, data_of, measure
-from fluxlike.metrics.report import Term, joined_rows, merged, value_of
+from fluxlike.metrics.report import Collect, Term, joined_rows, merged, value_of
+from fluxlike.passes.gradient import loss_and_extras
 from fluxlike.runtime.seeding import checked_key
 from fluxlike.training.optimise import View
 
@@ -36,15 +37,29 @@ class WiderCarry(Exception):
         self.like = like
 
 
+def _collecting(loss: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(loss)
+    def collecting(*args: Any) -> tuple:
+        value = loss_and_extras(result := loss(*args))[0]
+        arrays, form = flatten(result, tie=False)  # it may hold strings and functions
+        return value, {"result": Collect(form.build, *(x[None] for x in [value, *arrays]))}
+
+    return collecting
+
+
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """A user's loss in a training pass, as a function of the arrays of a model of one form."""
+    """A user's loss in a training pass, as a function of the arrays of a model of one form.
+
+    If it is `verbatim`, what the loss gives is no metrics: it is collected whole, as `"result"`.
+    """
 
     loss: Callable[..., Any]
     form: Form
     view: View
     compute_dtype: Any
     accumulate: int
+    verbatim: bool = False
 
     @property
     def buffers(self) -> list[int]:
@@ -58,7 +73,8 @@ class Objective:
             cast = cast_arrays(arrays, self.form, self.compute_dtype)
             used = substitute(cast, kept, [arrays[index] for index in kept])
         model, key = self.form.build(used), checked_key(key)
-        result, after = measure(self.loss, model, carry, batch, key, training=True)
+        loss = _collecting(self.loss) if self.verbatim else self.loss
+        result, after = measure(loss, model, carry, batch, key, training=True)
         if result.loss is None:
             raise InputTypeError("the function must return a loss, or (loss, {name: metric})")
         new = flatten(after)[0]

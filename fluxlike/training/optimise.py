@@ -23,14 +23,15 @@ class View(NamedTuple):
     indices: tuple[int, ...]  # of the view's leaves among the model's arrays
 
     @classmethod
-    def of(cls, arrays: Sequence[Any], form: Form) -> "View":
+    def of(cls, arrays: Sequence[Any], form: Form, only: Sequence[str] | None = None) -> "View":
         for path, value in statics(form.outside.skeleton):
             if isinstance(value, float):
                 warn(f"{path} is a Python number, so it is not trained; an array would be")
-        slots = {index: Slot(index) for index in form.trainable(arrays)}
+        slots = {index: Slot(index) for index in form.trainable(arrays, only)}
         if not slots:
+            what = "the model" if only is None else f"only={list(only)}"
             raise InputError(
-                "the model has nothing to train: its arrays are frozen, buffers or integers"
+                f"{what} has nothing to train: its arrays are frozen, buffers or integers"
             )
         treedef: Any
         leaves, treedef = jax.tree.flatten(form.build(map(slots.get, range(len(arrays)))))
@@ -131,15 +132,16 @@ def by_path(values: Mapping[str, Any], default: Any = _REQUIRED) -> Callable[[An
     def labels(params: Any) -> Any:
         # The optimiser sees gaps where arrays are frozen, tied or in another group.
         gaps = jax.tree.leaves_with_path(params, lambda x: x is None or isinstance(x, _GAPS))
-        matching(list(values), [path_of(keys) for keys, _ in gaps])
         form = flatten(params)[1]
+        globs = dict(zip(form.counted(values), values.values(), strict=True))
+        matching(list(globs), [path_of(keys) for keys, _ in gaps])
         uses: dict[str, list[str]] = {}
         for use in form.uses:
             uses.setdefault(form.paths[use.value.index], []).append(use.path)
 
         def value(keys: tuple, _: Any) -> Any:
             paths = uses.get(path_of(keys), [path_of(keys)])
-            for glob, chosen in values.items():
+            for glob, chosen in globs.items():
                 if any(matches(glob, path) for path in paths):
                     return chosen
             if default is _REQUIRED:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from fluxlike.core.arrays import is_inexact
 from fluxlike.core.closures import captured
+from fluxlike.core.errors import warn
 
 
 class Leaf(NamedTuple):
@@ -120,6 +121,38 @@ def matched(old: list[Leaf], new: list[Leaf]) -> list[Leaf | None]:
         found.append(pool[turn] if 0 <= turn < len(pool) else None)
         turns[key] += 1
     return found
+
+
+def sources(old: list[Leaf], new: list[Leaf]) -> list[Leaf | None]:
+    """The old leaves that another optimiser takes over. Its own settings are not among them."""
+    pairs = zip(new, matched(old, new), strict=True)
+    return [None if leaf.role.endswith(".hyperparams") else source for leaf, source in pairs]
+
+
+def clocks(found: list[Leaf]) -> list[int]:
+    """The positions of the counts that say where a schedule stands."""
+    counts = (i for i, x in enumerate(found) if x.role.endswith(".count") and "Schedule" in x.role)
+    return [index for index in counts if index not in ages(found)]
+
+
+def inherited(old: Any, new: Any, treedef: Any, updates: Any, same_rules: bool) -> Any:
+    """A new optimiser's state, with the moments and counts of the old one."""
+    before, after = leaves(old, treedef), leaves(new, treedef)
+    taken, late = sources(before, after), clocks(after)
+    used = {source.path for source in taken if source}
+    dropped = {x.role for x in before if x.path not in used and x.param is not None}
+    if dropped:
+        warn(f"the new optimiser has no place for {', '.join(sorted(dropped))}, which is dropped")
+    elif not same_rules and any(source and source.param is not None for source in taken):
+        warn(
+            "the new optimiser follows another rule, but takes the old one's moments; "
+            "reset() clears them, and so does a new setup"
+        )
+    values = [
+        source.value if source else leaf.value + updates if index in late else leaf.value
+        for index, (leaf, source) in enumerate(zip(after, taken, strict=True))
+    ]
+    return with_values(new, values)
 
 
 def rules(optimizer: Any) -> list[str]:

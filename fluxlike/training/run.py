@@ -9,14 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.arrays import at_least_f32, is_half, narrow
-from fluxlike.core.errors import InputTypeError, warn
-from fluxlike.core.paths import Form, substitute
+from fluxlike.core.errors import InputError, InputTypeError, warn
+from fluxlike.core.paths import Form, flatten, substitute
 from fluxlike.distributed.placement import Placement
+from fluxlike.inference.evaluate import Evaluator, carried
+from fluxlike.inputs import checks
+from fluxlike.metrics.tally import Tally
 from fluxlike.runtime.transfer import concrete
 from fluxlike.training import optimiser_state
 from fluxlike.training.engine import Engine
 from fluxlike.training.objective import Objective, WiderCarry, is_wider
-from fluxlike.training.optimise import View
+from fluxlike.training.optimise import View, checked_optimizer
+from fluxlike.training.setting_up import OptimiserState
 from fluxlike.training.start import Start
 from fluxlike.training.step import State, Status, Step
 
@@ -35,18 +39,73 @@ class Settings:
     ema: float | None
     grad_norm: bool
     carry: tuple
+    only: tuple[str, ...] | None
+
+    @classmethod
+    def checked(
+        cls,
+        loss: Callable[..., Any],
+        optimizer: Any,
+        *,
+        compute_dtype: Any = None,
+        accumulate: int = 1,
+        on_nonfinite: str = "raise",
+        ema: float | None = None,
+        carry: Any = None,
+        grad_norm: bool = False,
+    ) -> "Settings":
+        """The optimiser may be what `setup` gives."""
+        if on_nonfinite not in ("raise", "skip"):
+            raise InputError(f'on_nonfinite must be "raise" or "skip", got {on_nonfinite!r}')
+        dtype = None if compute_dtype is None else jnp.dtype(compute_dtype)
+        if dtype is not None and dtype.name not in ("bfloat16", "float16", "float32"):
+            raise InputError(f"compute_dtype must be bfloat16, float16 or float32, got {dtype}")
+        if ema is not None and checks.real("ema", ema, 0, 1) == 1:
+            raise InputError("with ema=1 the average never moves; use a decay such as 0.999")
+        is_set_up = isinstance(optimizer, OptimiserState)
+        return cls(
+            checks.function("the loss", loss),
+            optimizer._optimizer if is_set_up else checked_optimizer(optimizer),
+            dtype,
+            checks.integer("accumulate", accumulate),
+            on_nonfinite == "skip",
+            ema and float(ema),
+            checks.flag("grad_norm", grad_norm),
+            jax.device_get(carried(carry)),
+            optimizer._only if is_set_up else None,
+        )
 
 
 class Run:
     """A run's step and state, which follow each change of its model, loss or optimiser."""
 
-    def __init__(
-        self, settings: Settings, placement: Placement, model: Any, key: list[int]
-    ) -> None:
+    engine: Engine  # from `start` on
+
+    def __init__(self, settings: Settings, placement: Placement, key: list[int]) -> None:
         self.settings, self.placement, self.key = settings, placement, key
         self._starts: dict[tuple, Start] = {}
         self.resting: dict[str, jax.Array] = {}  # the averages of arrays that are no longer trained
-        self.engine = Engine(*self.prepare(model, Status(*key)), placement)
+
+    def start(self, model: Any, opt: OptimiserState | None) -> None:
+        self.engine = Engine(*self.first_state(model, opt), self.placement)
+
+    def first_state(self, model: Any, opt: OptimiserState | None) -> tuple[Step, State, State]:
+        """`prepare` for a new run, which goes on from the moments in `opt` if there is one."""
+        if opt is not None:
+            opt._view(*flatten(model))  # refuses the state of another model
+        step, state, layout = self.prepare(model, Status(*self.key))
+        if opt is None:
+            return step, state, layout
+        pairs = zip(*map(jax.tree.leaves, (opt.state, state.optimizer)), strict=True)
+        given = [x if x.dtype == like.dtype else x.astype(like.dtype) for x, like in pairs]
+        optimizer = optimiser_state.with_values(state.optimizer, given)
+        return step, state._replace(optimizer=optimizer), layout
+
+    def new_tally(self) -> Tally:
+        return Tally()
+
+    def evaluator(self) -> Callable[..., tuple]:
+        return Evaluator(self.settings.loss, self.form, self.settings.carry)
 
     @property
     def form(self) -> Form:
@@ -62,7 +121,7 @@ class Run:
             array = place.put(array, place.for_state(array.shape, self._layout_of(use.path, array)))
             widened = settings.compute_dtype is not None and is_half(array) and not use.frozen
             arrays[index] = array.astype(jnp.float32) if widened else array
-        view = View.of(arrays, form)
+        view = View.of(arrays, form, settings.only)
         params = view.pick(arrays)
         if any(map(is_half, params)):
             warn(
@@ -188,7 +247,9 @@ class Run:
                     step.optimizer
                 )
                 updates = status.steps - status.skipped
-                optimizer = _inherited(old.optimizer, state.optimizer, treedef, updates, same)
+                optimizer = optimiser_state.inherited(
+                    old.optimizer, state.optimizer, treedef, updates, same
+                )
         except BaseException:
             self.settings = settings
             raise
@@ -232,27 +293,3 @@ def carry_over(kept: Mapping[str, Any], paths: Collection[str], fresh: list) -> 
         kept[p] if optimiser_state.kind(kept.get(p)) == optimiser_state.kind(x) else x
         for p, x in pairs
     ]
-
-
-def _inherited(old: Any, new: Any, treedef: Any, updates: int, same_rules: bool) -> Any:
-    """A new optimiser's state, with the moments and counts of the old one."""
-    before, after = optimiser_state.leaves(old, treedef), optimiser_state.leaves(new, treedef)
-    sources = [
-        None if leaf.role.endswith(".hyperparams") else source
-        for leaf, source in zip(after, optimiser_state.matched(before, after), strict=True)
-    ]
-    used = {source.path for source in sources if source}
-    dropped = {x.role for x in before if x.path not in used and x.param is not None}
-    if dropped:
-        warn(f"the new optimiser has no place for {', '.join(sorted(dropped))}, which is dropped")
-    elif used and not same_rules and any(source and source.param is not None for source in sources):
-        warn(
-            "the new optimiser follows another rule, but takes the old one's moments; "
-            "reset() clears them"
-        )
-    ages = optimiser_state.ages(after)
-    values = []
-    for index, (leaf, source) in enumerate(zip(after, sources, strict=True)):
-        is_clock = leaf.role.endswith(".count") and index not in ages and "Schedule" in leaf.role
-        values.append(source.value if source else leaf.value + updates if is_clock else leaf.value)
-    return optimiser_state.with_values(new, values)

@@ -128,10 +128,11 @@ class TracedStep:
         self.identity = Identity.of(self.objective.identity, self.descent.identity, settings)
 
     def __call__(
-        self, constants: list, state: State, batch: tuple
+        self, constants: list, state: State, batch: tuple, key_data: Any = None
     ) -> tuple[State, jax.Array, Report]:
-        step, status = self._step, Status(*state.status)
-        view, key_data = step.objective.view, jax.random.key_data(status.key())
+        """The pass has the key that follows from the status, unless one is given."""
+        step, status, view = self._step, Status(*state.status), self._step.objective.view
+        key_data = jax.random.key_data(status.key()) if key_data is None else key_data
         scale = jnp.exp2(status.scale.astype(jnp.float32)) if step.scales_loss else None
         inputs = Inputs(constants[1:], state.arrays, state.carry, batch, key_data, scale)
         found, grads = self.objective(inputs)

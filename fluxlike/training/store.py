@@ -36,7 +36,7 @@ class Store:
 
     def __init__(self, state: State, layout: State, placement: Placement, packed_size: int) -> None:
         self.types, self.layout, self._placement = types_of(state, layout), layout, placement
-        self.packing = tuning.Packing(state, packed_size)
+        self.packed_size, self.packing = packed_size, tuning.Packing(state, packed_size)
         self.identity = Identity.of(self.packing.groups, [len(jax.tree.leaves(x)) for x in state])
         shardings = jax.tree.leaves(layout)
         self.shardings = [shardings[group[0]] for group in self.packing.groups]

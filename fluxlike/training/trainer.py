@@ -1,16 +1,17 @@
 """`Trainer`: a model, a loss and an optimiser as one compiled program."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from fluxlike import checkpoint
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TrainingError, public
 from fluxlike.core.layer import Layer
+from fluxlike.core.names import code
 from fluxlike.core.paths import matching
 from fluxlike.core.tree import split
 from fluxlike.core.walk import warn_of_twins
@@ -19,16 +20,18 @@ from fluxlike.data.feed import Feed
 from fluxlike.distributed.placement import Placement, without_mesh
 from fluxlike.inference.evaluate import carried
 from fluxlike.inputs import checks
+from fluxlike.runtime.progress import Progress
 from fluxlike.runtime.seeding import raw_key
 from fluxlike.runtime.transfer import concrete
 from fluxlike.training import resume
 from fluxlike.training.cursor import FitState
 from fluxlike.training.engine import Engine
 from fluxlike.training.history import History
-from fluxlike.training.loop import Fit
+from fluxlike.training.loop import Fit, Length
 from fluxlike.training.objective import shapes_of
 from fluxlike.training.optimise import checked_optimizer
 from fluxlike.training.run import Run, Settings
+from fluxlike.training.setting_up import OptimiserState
 
 T = TypeVar("T")
 Callback = Callable[["Trainer", History], Any]
@@ -42,7 +45,8 @@ class Trainer:
             number, `(total, count)` or a `Collect`.
         model: A layer, or any structure of layers and arrays.
         optimizer: Any optax optimiser, such as `optax.adam(1e-3)`. It gets the extras `value`,
-            `grad` and `value_fn`.
+            `grad` and `value_fn`. With what `setup` gives, the run starts from a copy of that
+            state, and trains the part that it was set up for.
         key: A JAX random key for dropout and shuffles. None draws from the stream that `seed` sets.
         compute_dtype: The type to run the model in: `jnp.bfloat16`, or `jnp.float16` with loss
             scaling. The weights that are trained stay in float32. None uses the model's own types.
@@ -78,7 +82,7 @@ class Trainer:
         self,
         loss: Callable[..., Any],
         model: Any,
-        optimizer: optax.GradientTransformation,
+        optimizer: optax.GradientTransformation | OptimiserState,
         *,
         key: jax.Array | None = None,
         compute_dtype: Any = None,
@@ -92,32 +96,41 @@ class Trainer:
     ) -> None:
         if isinstance(loss, Layer) and not isinstance(model, Layer | tuple | list | dict):
             raise InputTypeError("the loss comes first: Trainer(loss, model, optimizer)")
-        if on_nonfinite not in ("raise", "skip"):
-            raise InputError(f'on_nonfinite must be "raise" or "skip", got {on_nonfinite!r}')
-        dtype = None if compute_dtype is None else jnp.dtype(compute_dtype)
-        if dtype is not None and dtype.name not in ("bfloat16", "float16", "float32"):
-            raise InputError(f"compute_dtype must be bfloat16, float16 or float32, got {dtype}")
         if checks.flag("shard_params", shard_params) and devices is None:
             raise InputError("shard_params needs devices to split over: devices=jax.devices()")
-        if ema is not None and checks.real("ema", ema, 0, 1) == 1:
-            raise InputError("with ema=1 the average never moves; use a decay such as 0.999")
         arrays, form = concrete(model, "train", error=InputTypeError, split=devices is None)
         warn_of_twins(split(model)[1])
         place = Placement.around(arrays) if devices is None else Placement.on(devices, shard_params)
         with without_mesh():
-            settings = Settings(
-                checks.function("the loss", loss),
-                checked_optimizer(optimizer),
-                dtype,
-                checks.integer("accumulate", accumulate),
-                on_nonfinite == "skip",
-                ema and float(ema),
-                checks.flag("grad_norm", grad_norm),
-                jax.device_get(carried(carry)),
+            settings = Settings.checked(
+                loss,
+                optimizer,
+                compute_dtype=compute_dtype,
+                accumulate=accumulate,
+                on_nonfinite=on_nonfinite,
+                ema=ema,
+                carry=carry,
+                grad_norm=grad_norm,
             )
+            opt = optimizer if isinstance(optimizer, OptimiserState) else None
             arrays, key_data = place.agree((arrays, jax.device_get(raw_key(key))))
-            self._run = Run(settings, place, form.build(arrays), key_data.tolist())
-        self._fit_state, self._optimizer = FitState(), optimizer
+            self._run = Run(settings, place, key_data.tolist())
+            self._run.start(form.build(arrays), opt)
+        self._fit_state, self._optimizer = FitState(), opt._optimizer if opt else optimizer
+
+    @without_mesh()
+    def __repr__(self) -> str:
+        if not hasattr(self, "_fit_state"):  # its constructor failed
+            return object.__repr__(self)
+        engine, history = self._engine, self.history
+        sizes = [x.size for x in engine.step.objective.view.pick(engine.types.arrays)]
+        last = {k: x[-1] for k, x in history.items() if x and isinstance(x[-1], float)}
+        notes = [
+            f"{sum(sizes):,} parameters on {engine.placement}",
+            f"{self._fit_state.cursor.epoch:,} epochs, {engine.steps:,} steps",
+            *(f"{name} {value:.4g}" for name, value in last.items()),
+        ]
+        return f"Trainer({code(self.loss)}: {'; '.join(notes)})"
 
     @property
     def _engine(self) -> Engine:
@@ -285,7 +298,7 @@ class Trainer:
         """
         self.sync()
         form = self._run.form
-        hit = set(matching(globs or ["**"], [use.path for use in form.uses]))
+        hit = set(matching(form.counted(globs) or ["**"], [use.path for use in form.uses]))
         paths = {form.paths[use.value.index] for use in form.uses if use.path in hit}
         self._run.set_model(form.build(self._run.snapshot()), paths)
 
@@ -355,22 +368,19 @@ class Trainer:
         Returns:
             This call's `History`. If `steps` ends inside an epoch, that part has an entry too.
         """
-        steps = None if steps is None else checks.integer("steps", steps, least=0)
-        epochs = None if epochs is None else checks.integer("epochs", epochs, least=0)
-        if epochs is None and steps is None:
-            epochs = 1
+        length = Length.checked(epochs, steps, every)
         if callable(callbacks):
             raise InputTypeError("callbacks must be a list: callbacks=[f]")
         callbacks = [checks.function("a callback", callback) for callback in callbacks]
-        every = None if every is None else checks.integer("every", every)
         place, held_out = self._run.placement, None
         feed = Feed(data, place, self._fit_state.reader)
         if validation is not None:
             held_out = Feed([validation] if is_arrays(validation) else validation, place)
         self._engine.kinds.settle()
         self.sync()
-        fit = Fit(self, self._run, self._fit_state, feed, held_out, callbacks, every)
-        return fit(epochs, steps, progress)
+        fit = Fit(self, self._run, self._fit_state, feed, held_out, callbacks, length)
+        with contextlib.closing(Progress(progress and place.leads)) as bar:
+            return fit(bar)
 
     @public
     @without_mesh()
@@ -419,7 +429,7 @@ def train(
     loss: Callable[..., Any],
     model: T,
     data: Iterable[Any],
-    optimizer: optax.GradientTransformation,
+    optimizer: optax.GradientTransformation | OptimiserState,
     epochs: int | None = None,
     *,
     steps: int | None = None,
@@ -436,7 +446,8 @@ def train(
         model: A layer, or any structure of layers and arrays. It is never changed.
         data: A `DataLoader`, or any iterable of batches. A batch that is a tuple or list is several
             arguments of the loss.
-        optimizer: Any optax optimiser, such as `optax.adam(1e-3)`.
+        optimizer: Any optax optimiser, such as `optax.adam(1e-3)`, or what `setup` gives. That is
+            not changed, so each call starts from the same moments; a `Trainer` keeps its own.
         epochs: How many times to reach the end of the data. None is once, or with `steps` as often
             as those need.
         steps: The most batches to train on. None sets no limit.

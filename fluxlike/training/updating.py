@@ -1,13 +1,11 @@
-"""`setup` and `update`, for a training loop of the user's own."""
+"""`update`, for a training loop of the user's own."""
 
-import dataclasses
 import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import optax
 
 from fluxlike.compiling import programs
 from fluxlike.compiling.functions import Compiled, run_traced
@@ -17,64 +15,14 @@ from fluxlike.compiling.trace import Trace
 from fluxlike.compiling.watch import Watch
 from fluxlike.core import paths as core_paths
 from fluxlike.core.arrays import device_clash
-from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TrainingError, public
+from fluxlike.core.errors import ShapeError, TrainingError, public
 from fluxlike.core.pass_state import under_transform
 from fluxlike.core.paths import flatten, substitute
-from fluxlike.core.tree import split
-from fluxlike.core.walk import warn_of_twins
 from fluxlike.inputs.convert import as_array
-from fluxlike.training.optimise import View, checked_optimizer, checked_start, descend
+from fluxlike.training.optimise import descend
+from fluxlike.training.setting_up import OptimiserState, checked_state
 
 T = TypeVar("T")
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class OptimiserState:
-    """An optimiser with its `state` for one model. It is a pytree, so it can be moved and saved."""
-
-    state: Any
-    _optimizer: Any = dataclasses.field(metadata={"static": True})
-    _treedef: Any = dataclasses.field(metadata={"static": True})
-    # The paths of each parameter: several if it is tied outside any layer, where jit would lose it.
-    _paths: tuple[tuple[str, ...], ...] = dataclasses.field(metadata={"static": True})
-
-    def __repr__(self) -> str:
-        return f"OptimiserState({len(self._paths)} arrays trained)"
-
-
-@public
-def setup(optimizer: optax.GradientTransformation, model: Any) -> OptimiserState:
-    """Start an optimiser for a model, for a training loop of your own; see `update`.
-
-    Args:
-        optimizer: Any optax optimiser, such as `optax.adam(1e-3)`.
-        model: A layer, or any structure of layers and arrays. Buffers and frozen arrays get no
-            state, so call this again after `freeze` or `thaw`.
-
-    Returns:
-        The optimiser together with its state, such as Adam's moments, which is in `.state`. It can
-            be moved and saved.
-
-    Examples:
-        >>> fl.setup(optax.adam(1e-3), fl.BatchNorm(3))
-        OptimiserState(2 arrays trained)
-    """
-    optimizer = checked_optimizer(optimizer)
-    arrays, form = flatten(model)
-    warn_of_twins(split(model)[1])
-    view = View.of(arrays, form)
-    separate = set(flatten(model, tie=False)[1].paths)
-    paths: dict[int, list[str]] = {}
-    for use in form.uses:
-        paths.setdefault(use.value.index, []).extend({use.path} & separate)
-    params = view.treedef.unflatten(map(as_array, view.pick(arrays)))
-    init = functools.partial(checked_start, optimizer)
-    # With its unused arguments kept, the program makes the state on the model's device.
-    state = run_traced(init, params, every_float=True, keep_unused=True)
-    return OptimiserState(
-        state, optimizer, view.treedef, tuple(tuple(paths[i]) for i in view.indices)
-    )
 
 
 class _Programs:
@@ -145,27 +93,18 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
         >>> model.weight.tolist()
         [[0.5]]
     """
-    if not isinstance(opt, OptimiserState):
-        raise InputTypeError(
-            f"update takes what setup(optimizer, model) gives, got a {type(opt).__name__}"
-        )
+    opt = checked_state("update", opt)
     arrays, form = flatten(model, tie=False)
-    paths = form.paths
-    index = {paths[i]: i for i in form.trainable(arrays)}
-    if odd := sorted(index.keys() ^ {path for uses in opt._paths for path in uses}):
-        raise InputError(
-            f"the model's trainable arrays differ from those at setup, in {odd}. "
-            "Call setup again after freeze, thaw or a change of layers"
-        )
+    indices = opt._indices(arrays, form)
     found = core_paths.arrays_by_path(grads)
-    params = [as_array(arrays[index[uses[0]]]) for uses in opt._paths]
+    params = [as_array(arrays[own[0]]) for own in indices]
     sums = [
         functools.reduce(jax.numpy.add, [_gradient(found, path, param) for path in uses])
         for uses, param in zip(opt._paths, params, strict=True)
     ]
 
     def rebuilt(values: list) -> T:
-        new = {index[path]: x for uses, x in zip(opt._paths, values, strict=True) for path in uses}
+        new = {index: x for own, x in zip(indices, values, strict=True) for index in own}
         return form.build(substitute(arrays, new, new.values()))
 
     extras.pop("grad", None)  # it is `grads`, which `descend` passes on in the optimiser's view
@@ -189,4 +128,4 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
             state, params = _PROGRAMS[key].run(opt, step, args)
     except ValueError as error:
         raise device_clash(error, model=params, optimiser=opt.state) or error from None
-    return dataclasses.replace(opt, state=state), rebuilt(params)
+    return opt._updated(state), rebuilt(params)

@@ -2,6 +2,9 @@
 
 import inspect
 
+import optax
+import pytest
+
 import fluxlike as fl
 from fluxlike.core.names import KNOWN, code
 from tests.helpers import ROOT, python
@@ -70,3 +73,15 @@ jax.config.update("jax_num_cpu_devices", 3)  # refused once a back end has start
 assert len(jax.devices()) == 3
 """
     assert python("-c", code) == ""
+
+
+def test_a_name_from_flux_says_what_to_write():
+    from fluxlike.core import other_names
+
+    assert set(other_names._RENAMED.values()) <= set(fl.__all__)
+    for name, call in other_names._OPTIMISERS.items():
+        assert hasattr(optax, call.partition("(")[0])
+        with pytest.raises(AttributeError, match=r"write optax\."):
+            getattr(fl, name)
+    with pytest.raises(AttributeError, match="inside trainstep"):
+        _ = fl.trainmode

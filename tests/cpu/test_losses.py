@@ -281,3 +281,20 @@ def test_a_softmax_inside_a_transform_is_seen_by_a_logit_loss(wrap):
     model = wrap(lambda: fl.Dense(2, 2, fl.softmax))
     with pytest.warns(UserWarning, match="use crossentropy"):
         jax.eval_shape(classify, model, POINTS, np.zeros(9, int))
+
+
+@pytest.mark.parametrize(
+    ("loss", "target", "shape"),
+    [
+        (fl.mse, 0.5, (2, 3)),
+        (fl.logitbinarycrossentropy, 1, (2, 3)),
+        (fl.logitcrossentropy, 2, (2,)),
+    ],
+)
+def test_one_number_is_the_target_of_every_item(loss, target, shape):
+    scores = np.arange(6.0).reshape(2, 3)
+    assert (
+        loss(scores, target)
+        == jax.jit(loss)(scores, target)
+        == loss(scores, np.full(shape, target))
+    )

@@ -5,7 +5,7 @@ import gzip
 import numpy as np
 import pytest
 
-from examples import char_lstm, dcgan, digits, fashion_mnist, tagger, vae
+from examples import char_lstm, cross_validation, dcgan, digits, fashion_mnist, tagger, vae
 
 pytestmark = pytest.mark.filterwarnings("ignore:there is no GPU")
 
@@ -35,6 +35,13 @@ def test_the_vae_improves_its_bound():
 
 def test_the_gan_moves_toward_the_real_images():
     assert dcgan.main(15) < dcgan.main(0) / 2
+
+
+def test_cross_validation_finds_a_rate_that_beats_the_smallest(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    best, losses = cross_validation.main()
+    assert best >= 0.01 and losses.min() < losses[0] / 3
+    assert {path.name for path in tmp_path.iterdir()} == {"rates.png", "last_fold.png"}
 
 
 def test_the_character_model_learns_its_text():

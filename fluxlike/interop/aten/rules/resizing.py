@@ -1,7 +1,6 @@
 """Reading an image between its pixels. These rules see `(N, *spatial, C)`."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,32 +13,13 @@ from fluxlike.core.errors import ShapeError
 from fluxlike.interop.aten.rules.table import rule
 from fluxlike.interop.aten.rules.types import along
 from fluxlike.kernels.precision import matmul
+from fluxlike.kernels.sampling import Taps, cubic, cubic_taps, linear_taps, sample
 
-Taps = list[tuple[jax.Array, jax.Array]]  # the pixels around each position, and their weights
 Scales = Sequence[float] | None
 
 
 def _triangle(distance: jax.Array) -> jax.Array:
     return jnp.maximum(1 - distance, 0)
-
-
-def _cubic(distance: jax.Array, a: float = -0.75) -> jax.Array:
-    """Keys's kernel."""
-    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-    far = a * (((distance - 5) * distance + 8) * distance - 4)
-    return jnp.where(distance <= 1, near, jnp.where(distance <= 2, far, 0))
-
-
-def _linear_taps(position: jax.Array) -> Taps:
-    low = jnp.floor(position)
-    return [(low, 1 - (position - low)), (low + 1, position - low)]
-
-
-def _cubic_taps(position: jax.Array) -> Taps:
-    low = jnp.floor(position)
-    part = position - low
-    distances = (1 + part, part, 1 - part, 2 - part)
-    return [(low + offset, _cubic(distance)) for offset, distance in enumerate(distances, -1)]
 
 
 def _axes(x: jax.Array, size: Sequence[int] | None, scales: Scales) -> list[tuple[int, Any, Any]]:
@@ -94,23 +74,21 @@ def _interpolated(
     y: Any = at_least_f32(x)
     for axis, count, step in _axes(x, size, scales):
         n, index = x.shape[axis], jnp.arange(count, dtype=y.dtype)
-        if count == n and taps is _linear_taps:
+        if count == n and taps is linear_taps:
             continue
         position = index * _corner_step(n, count) if corners else (index + 0.5) * step - 0.5
         y = sum(
             jnp.take(y, place.astype(int), axis, mode="clip") * along(axis, x.ndim, weight)
-            for place, weight in taps(
-                jnp.maximum(position, 0) if taps is _linear_taps else position
-            )
+            for place, weight in taps(jnp.maximum(position, 0) if taps is linear_taps else position)
         )
         y = _rounded(y, x.dtype)
     return y.astype(x.dtype)
 
 
 rule("upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec", "image")(
-    functools.partial(_interpolated, _linear_taps)
+    functools.partial(_interpolated, linear_taps)
 )
-rule("upsample_bicubic2d.vec", "image")(functools.partial(_interpolated, _cubic_taps))
+rule("upsample_bicubic2d.vec", "image")(functools.partial(_interpolated, cubic_taps))
 
 
 def _antialiased(
@@ -132,36 +110,8 @@ def _antialiased(
 
 rule("_upsample_bilinear2d_aa.vec", "image")(functools.partial(_antialiased, _triangle))
 rule("_upsample_bicubic2d_aa.vec", "image")(
-    functools.partial(_antialiased, functools.partial(_cubic, a=-0.5))
+    functools.partial(_antialiased, functools.partial(cubic, a=-0.5))
 )
 
 
-def _inside(position: jax.Array, n: Any, padding: int, corners: bool) -> jax.Array:
-    """A position, moved by the padding: 0 is zeros, 1 is the border and 2 is reflection."""
-    if padding == 2:
-        low, span = (0, n - 1) if corners else (-0.5, n)
-        turn = (position - low) % (2 * span) if span != 0 else jnp.zeros_like(position)
-        position = jnp.where(turn <= span, turn, 2 * span - turn) + low
-    if padding:
-        position = jnp.where(position <= 0, 0, jnp.where(position >= n - 1, n - 1, position))
-    return position
-
-
-@rule("grid_sampler_2d grid_sampler_3d", "image")
-def sample(x: jax.Array, grid: jax.Array, mode: int, padding: int, corners: bool) -> jax.Array:
-    """`mode` is 0 for linear, 1 for nearest and 2 for cubic. The grid names the last axis first."""
-    sizes, wide, axes = x.shape[1:-1], at_least_f32(x), []
-    for n, unit in zip(sizes, jnp.unstack(at_least_f32(grid), axis=-1)[::-1], strict=True):
-        position = (unit + 1) / 2 * (n - 1) if corners else ((unit + 1) * n - 1) / 2
-        if mode == 2:
-            axes.append([(_inside(at, n, padding, corners), w) for at, w in _cubic_taps(position)])
-        else:
-            position = _inside(position, n, padding, corners)
-            nearest = [(jnp.round(position), jnp.ones_like(position))]
-            axes.append(nearest if mode == 1 else _linear_taps(position))
-    rows, y = along(0, grid.ndim - 1, jnp.arange(x.shape[0])), jnp.zeros(())
-    for corner in itertools.product(*axes):
-        places = [at.astype(int) for at, _ in corner]
-        pixels = wide.at[rows, *places].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-        y += pixels * math.prod(weight[..., None] for _, weight in corner)
-    return y.astype(x.dtype)
+rule("grid_sampler_2d grid_sampler_3d", "image")(sample)
