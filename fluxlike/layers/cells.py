@@ -12,7 +12,7 @@ from fluxlike.core.layer import Layer, Size
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import as_float
 from fluxlike.kernels.precision import broadcast, fast_matmul
-from fluxlike.kernels.recurrence import Gates, State
+from fluxlike.kernels.recurrence import Gates, State, advance
 from fluxlike.layers.activation_functions import Activation, tanh
 from fluxlike.layers.basic import input_of, new_bias, plus_bias
 from fluxlike.layers.initialisers import Init, glorot_uniform, param
@@ -86,12 +86,12 @@ class Cell(Layer):
         pre, side = self._project(x)
         old = self._state_in(state, pre.shape[:-1])
         gates, extra = self._gates()
-        new = gates(pre + fast_matmul(old[0], self.weight_hidden), side, old, extra)
+        new = advance(gates, None, pre + fast_matmul(old[0], self.weight_hidden), side, old, extra)
         return new[0], self._state_out(new)
 
 
-def _elman(pre: jax.Array, _: None, state: State, activation: Activation) -> State:
-    return (activation(pre),)
+def _elman(pre: list[jax.Array], _: None, state: State, activation: Activation) -> State:
+    return (activation(pre[0]),)
 
 
 class RNNCell(Cell):
@@ -133,8 +133,8 @@ class RNNCell(Cell):
         return _elman, jax.tree_util.Partial(self.activation)
 
 
-def _lstm(pre: jax.Array, _: None, state: State, __: None) -> State:
-    i, f, g, o = jnp.split(pre, 4, axis=-1)
+def _lstm(pre: list[jax.Array], _: None, state: State, __: None) -> State:
+    i, f, g, o = pre
     c = sigmoid(f) * state[1] + sigmoid(i) * jnp.tanh(g)
     return sigmoid(o) * jnp.tanh(c), c
 
@@ -166,8 +166,8 @@ class LSTMCell(Cell):
         return _lstm, None
 
 
-def _gru(pre: jax.Array, candidate: jax.Array, state: State, _: None) -> State:
-    r, z, hidden = jnp.split(pre, 3, axis=-1)
+def _gru(pre: list[jax.Array], candidate: jax.Array, state: State, _: None) -> State:
+    r, z, hidden = pre
     new = jnp.tanh(candidate + sigmoid(r) * hidden)
     return (new + sigmoid(z) * (state[0] - new),)
 
@@ -221,8 +221,8 @@ class GRUCell(Cell):
         return _gru, None
 
 
-def _gru_v3(pre: jax.Array, candidate: jax.Array, state: State, weight: jax.Array) -> State:
-    r, z = jnp.split(sigmoid(pre), 2, axis=-1)
+def _gru_v3(pre: list[jax.Array], candidate: jax.Array, state: State, weight: jax.Array) -> State:
+    r, z = map(sigmoid, pre)
     new = jnp.tanh(candidate + fast_matmul(r * state[0], weight))
     return (new + z * (state[0] - new),)
 

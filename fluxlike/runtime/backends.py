@@ -105,3 +105,19 @@ def cudnn_works() -> bool:
     """Whether a convolution compiles on a CUDA device, which it does only through cuDNN."""
     with _START:
         return any(map(_cudnn_runs, backend("gpu").devices[:1]))
+
+
+def builds_our_kernels() -> bool:
+    """Whether our own kernels are known to build with this JAX. Mosaic's API still changes."""
+    return (0, 11) <= jax.__version_info__ < (0, 13)
+
+
+def runs_our_kernels() -> bool:
+    """Whether the process has one GPU, like the H100. XLA could not split a kernel."""
+    devices = backend("gpu").devices
+    is_alone = len(devices) == 1 and jax.process_count() == 1
+    return (
+        builds_our_kernels()
+        and is_alone
+        and getattr(devices[0], "compute_capability", None) == "9.0"
+    )

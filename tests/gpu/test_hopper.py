@@ -11,6 +11,7 @@ import pytest
 import fluxlike as fl
 from fluxlike.kernels import attention, dropping
 from fluxlike.kernels.attention import hopper, plain
+from fluxlike.runtime.backends import runs_our_kernels
 from tests.derivatives import assert_near, derivatives
 from tests.helpers import randn
 
@@ -20,7 +21,7 @@ PADDED = np.arange(256) < np.array([[256], [70], [0], [1]] * 4)
 
 @pytest.fixture
 def an_h100(move):
-    if not hopper.is_here():
+    if not runs_our_kernels():
         pytest.skip("the kernel is for one GPU of compute capability 9.0")
 
 

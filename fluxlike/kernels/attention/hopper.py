@@ -2,45 +2,48 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fluxlike.core.arrays import is_fixed
-from fluxlike.kernels.attention import plain
+from fluxlike.kernels.attention import blocks
 from fluxlike.kernels.attention.plain import Extras
 from fluxlike.kernels.reverse_only import with_all_derivatives
 from fluxlike.runtime import target
-from fluxlike.runtime.backends import backend
+from fluxlike.runtime.backends import runs_our_kernels
 
 _FEWEST_SCORES = 1 << 22  # fewer would not repay the kernel's compilation
 _SHORTEST = 64  # or most of a tile would be padding
 _LONGEST_WON = 1024
+_SHORTEST_IN_PIECES = 256
+# For float32, by the precision that the user has set.
+_PIECES = dict.fromkeys([None, "highest", "float32"], 3)
+_PIECES |= dict.fromkeys(["default", "high", "bfloat16", "tensorfloat32"], 2)
 
 
-def is_supported() -> bool:
-    """Whether the kernel is known to build with this JAX. Mosaic's interface still changes."""
-    return (0, 11) <= jax.__version_info__ < (0, 13)
-
-
-def is_here() -> bool:
-    """Whether the process has just one GPU, of that kind. XLA could not split the kernel."""
-    devices = backend("gpu").devices
-    is_alone = len(devices) == 1 and jax.process_count() == 1
-    return is_supported() and is_alone and getattr(devices[0], "compute_capability", None) == "9.0"
+def _pieces(dtype: Any) -> int | None:
+    """How many 16-bit pieces give a type the precision that is asked for, if any do."""
+    if dtype in (jnp.float16, jnp.bfloat16):
+        return 1
+    precision = jax.config.values["jax_default_matmul_precision"]
+    return _PIECES.get(precision) if dtype == jnp.float32 else None
 
 
 def takes(q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, rate: float) -> bool:
-    if q.dtype not in (jnp.float16, jnp.bfloat16) or not is_fixed(*q.shape, *k.shape):
+    if not (pieces := _pieces(q.dtype)) or not is_fixed(*q.shape, *k.shape):
+        return False
+    if pieces > 1 and (target.is_hurried() or k.shape[1] < _SHORTEST_IN_PIECES):
         return False
     return (
         extras.bias is None
         and (extras.mask is None or extras.mask.shape[1:3] == (1, 1))
         and rate < 1
-        and max(q.shape[-1], v.shape[-1]) <= 128
+        and max(q.shape[-1], v.shape[-1]) <= (128 if pieces < 3 else 64)  # more would not fit
         and min(q.shape[1], k.shape[1]) >= _SHORTEST
         and math.prod(q.shape[:3]) * k.shape[1] >= _FEWEST_SCORES
-        and is_here()
+        and runs_our_kernels()
     )
 
 
@@ -55,7 +58,7 @@ def _padded(x: jax.Array, *sizes: int) -> jax.Array:
     return jnp.pad(x, [(0, size - n) for n, size in zip(x.shape, sizes, strict=True)])
 
 
-def _kernel(causal: bool, rate: float, qkv: list, extras: Extras) -> jax.Array:
+def _kernel(causal: bool, rate: float, pieces: Any, qkv: list, extras: Extras) -> jax.Array:
     from fluxlike.kernels.attention import mosaic  # Pallas takes a second to import
 
     (batch, queries, heads, features), (_, keys, _, outputs) = qkv[0].shape, qkv[2].shape
@@ -73,7 +76,8 @@ def _kernel(causal: bool, rate: float, qkv: list, extras: Extras) -> jax.Array:
     if extras.query_words is not None and extras.key_words is not None:
         vectors = extras.query_words[..., 0], extras.key_words[:, :, 0]
         words = [_padded(x, batch, heads, length) for x in vectors]
-    settings = mosaic.Settings(rows, features**-0.5, rate, keys - queries if causal else None)
+    ahead = keys - queries if causal else None
+    settings = mosaic.Settings(rows, features**-0.5, rate, ahead, pieces)
     y = mosaic.attend(settings, joined, mosaic.sides(mask, words, (batch, heads, length)))
     return y[:, :queries, :, :outputs]
 
@@ -82,8 +86,7 @@ def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, causal: bool, rate: float
 ) -> jax.Array:
     def formula(qkv: list, extras: Extras) -> jax.Array:
-        return plain.attend(qkv[0], qkv[1], qkv[2], extras, causal, rate)
+        return blocks.attend(qkv[0], qkv[1], qkv[2], extras, causal, rate)
 
-    return with_all_derivatives(functools.partial(_kernel, causal, rate), formula)(
-        [q, k, v], extras
-    )
+    kernel = functools.partial(_kernel, causal, rate, _pieces(q.dtype))
+    return with_all_derivatives(kernel, formula)([q, k, v], extras)

@@ -6,11 +6,15 @@ recomputes them twice, holding the queries and then the keys, which needs no ato
 
 `qkv` is `(N, L, 3 * heads, D)`: the heads of the queries, then of the keys, then of the values.
 `L` is a multiple of `TILE`, and `D` is 64 or 128.
+
+The products take 16 bits, so inside the kernels a matrix is a list of pieces that add up to it. A
+bfloat16 piece has float32's range and 8 of its digits: two exceed TF32, and three are all of it.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +31,7 @@ _load: Any = plgpu.load  # the oldest JAX, where this never runs, gives it other
 _MATRIX = plgpu.Layout.WGMMA
 _IN_SHARED = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
 
+Pieces = list[Any]  # arrays, or places that hold them
 Vectors = dict[str, Any]  # by name, a value for each query or each key: `(N, heads, length)`
 
 
@@ -37,6 +42,7 @@ class Settings(NamedTuple):
     scale: float  # of `q @ k.T`
     rate: float  # of dropout
     ahead: int | None  # a query sees the keys up to its own index plus this, or all
+    pieces: int  # of each matrix
 
     def exp(self, dots: jax.Array) -> jax.Array:
         """Of scaled products. The hardware's exponential is of base 2."""
@@ -71,20 +77,57 @@ def _spread(vector: jax.Array, axis: int, like: jax.Array) -> jax.Array:
     return lax.broadcast_in_dim(vector, like.shape, [axis])
 
 
+def _split(x: jax.Array, count: int, dtype: Any) -> Pieces:
+    """Pieces of a float32 tile, the largest first."""
+    pieces = [x.astype(dtype)]
+    for _ in range(count - 1):
+        x -= pieces[-1].astype(jnp.float32)
+        pieces.append(x.astype(dtype))
+    return pieces
+
+
+def _split_any(x: jax.Array, count: int, rounded: Callable[..., Any]) -> Pieces:
+    """bfloat16 pieces of values that need not be finite.
+
+    An infinity is left to the last piece. That meets only the other factor's first, so the product
+    has the right sign. `rounded` gives the nearest value of the narrow type, in float32.
+    """
+    pieces, dtype = [], jnp.bfloat16
+    for _ in range(count - 1):
+        piece = jnp.where(jnp.abs(x) <= float(jnp.finfo(dtype).max), rounded(x), 0.0)
+        pieces.append(piece.astype(dtype))
+        x -= piece
+    return [*pieces, x.astype(dtype)]
+
+
+def _terms(a: Pieces, b: Pieces) -> list[tuple]:
+    """The pairs of pieces whose product is not lost in rounding, the smallest first."""
+    return [(a[i], b[order - i]) for order in reversed(range(len(a))) for i in range(order + 1)]
+
+
 def _dots(*pairs: tuple) -> list[jax.Array]:
     """`a @ b.T` for each pair of tiles in shared memory."""
 
     def run(*sums: Any) -> list[jax.Array]:
-        for total, (a, b) in zip(sums, pairs, strict=True):
-            plgpu.wgmma(total, a, b.transpose((1, 0)))
+        for total, pair in zip(sums, pairs, strict=True):
+            for a, b in _terms(*pair):
+                plgpu.wgmma(total, a, b.transpose((1, 0)))
         return [total[...] for total in sums]
 
     return pl.run_scoped(run, *(plgpu.ACC((TILE, TILE), jnp.float32) for _ in pairs))
 
 
-def _add_product(total: jax.Array, a: jax.Array, b: Any) -> jax.Array:
-    narrow = a.astype(b.dtype)
-    return pl.run_state(lambda sums: plgpu.wgmma(sums, narrow, b))(plgpu.ACC.init(total))
+def _add_product(total: jax.Array, a: jax.Array, b: Pieces) -> jax.Array:
+    terms = _terms(_split(a, len(b), b[0].dtype), b)
+
+    def run(sums: Any) -> None:
+        for term in terms:
+            plgpu.wgmma(sums, *term)
+
+    if len(b) < 3:
+        return pl.run_state(run)(plgpu.ACC.init(total))
+    # The products' own sums round toward zero, which over many tiles would show in float32.
+    return total + pl.run_state(run)(plgpu.ACC.init(_zeros(*total.shape)))
 
 
 class _GridCell:
@@ -97,19 +140,21 @@ class _GridCell:
         self.rows = pl.ds(self.start, TILE)
         self.own = sides.of_keys if holds_keys else sides.of_queries
         self.other = sides.of_queries if holds_keys else sides.of_keys
-        *self.shared, self.shared_vector, self.arrived = scratch
+        self.shared, self.shared_vector, self.arrived = scratch
+        self.shape = self.shared[0][0].shape
 
-    def matrix(self, array: Any, third: int = 0) -> Any:
+    def matrix(self, pieces: Pieces, third: int = 0) -> Pieces:
         """This program's head, in an array of one kind or in a third of `qkv`."""
-        return array.at[self.row, :, self.head + third * (array.shape[2] // 3)]
+        return [x.at[self.row, :, self.head + third * (x.shape[2] // 3)] for x in pieces]
 
-    def hold(self, *matrices: Any) -> Vectors:
+    def hold(self, *matrices: Pieces) -> Vectors:
         """Bring this program's tile of each to shared memory, and give its side's vectors."""
-        for i, matrix in enumerate(matrices):
-            plgpu.copy_gmem_to_smem(matrix.at[self.rows], self.shared[i], self.arrived.at[i])
+        copies = list(zip(chain(*matrices), chain(*self.shared), strict=False))
+        for i, (piece, shared) in enumerate(copies):
+            plgpu.copy_gmem_to_smem(piece.at[self.rows], shared, self.arrived.at[i])
         load = functools.partial(_load, layout=_MATRIX.reduce(1), optimized=False)
         own = {name: load(x.at[self.row, self.head, self.rows]) for name, x in self.own.items()}
-        for i in range(len(matrices)):
+        for i in range(len(copies)):
             plgpu.barrier_wait(self.arrived.at[i])
         return own
 
@@ -124,25 +169,25 @@ class _GridCell:
 
     def stream(self, step: Callable, matrices: Sequence, carry: tuple) -> tuple:
         """`step(start, tiles, vectors, carry)` for each tile of the other side, loaded ahead."""
-        first, count = self._steps()
+        (first, count), each = self._steps(), self.settings.pieces
 
         def body(index: tuple, *parts: Any) -> tuple:
-            loaded = (_load(x, layout=_MATRIX.reduce(0)) for x in parts[2:-1])
+            loaded = (_load(x, layout=_MATRIX.reduce(0)) for x in parts[2 * each : -1])
             vectors = dict(zip(self.other, loaded, strict=True))
-            carry = step((first + index[0]) * TILE, parts[:2], vectors, parts[-1])
+            tiles = parts[:each], parts[each : 2 * each]
+            carry = step((first + index[0]) * TILE, tiles, vectors, parts[-1])
             if vectors:
                 plgpu.commit_smem()  # their reading must end before the next copy lands there
             return carry
 
-        tile = plgpu.BlockSpec(
-            self.shared[0].shape, lambda i: (first + i, 0), transforms=_IN_SHARED
-        )
+        tile = plgpu.BlockSpec(self.shape, lambda i: (first + i, 0), transforms=_IN_SHARED)
         vector = plgpu.BlockSpec((TILE,), lambda i: (first + i,))
-        specs = [tile, tile, *[vector] * len(self.other)]
+        specs = [*[tile] * (2 * each), *[vector] * len(self.other)]
         pipeline = plgpu.emit_pipeline(
             body, grid=(count,), in_specs=specs, max_concurrent_steps=2, init_carry=carry
         )
-        return pipeline(*matrices, *(x.at[self.row, self.head] for x in self.other.values()))
+        vectors = (x.at[self.row, self.head] for x in self.other.values())
+        return pipeline(*chain(*matrices), *vectors)
 
     def masked(self, dots: jax.Array, of_keys: Vectors, start: jax.Array) -> jax.Array:
         keys, ahead = 0 if self.holds_keys else 1, self.settings.ahead
@@ -168,12 +213,20 @@ class _GridCell:
         kept = is_kept(*words, self.settings.rate)
         return [jnp.where(kept, x, 0.0) for x in tiles]
 
-    def store(self, values: Sequence[jax.Array], scratch: Sequence, places: Sequence) -> None:
-        """Write this program's part of each place, by way of shared memory."""
-        for value, shared in zip(values, scratch, strict=False):
-            shared[...] = value.astype(shared.dtype)
+    def store(self, tiles: Sequence[jax.Array], places: Sequence[Pieces], *vector: Any) -> None:
+        """Write this program's tiles, and any `vector` with its place, by way of shared memory."""
+        dtype, values = places[0][0].dtype, []
+        for tile, own in zip(tiles, places, strict=True):
+            if self.settings.pieces == 1:  # the first is the result, so it must keep an infinity
+                values += _split(tile, len(own), dtype)
+            else:
+                values += _split_any(tile, len(own), lambda x: x.astype(dtype).astype(x.dtype))
+        copies = list(zip(values, chain(*self.shared), chain(*places), strict=False))
+        copies += [(vector[0], self.shared_vector, vector[1])] if vector else []
+        for value, shared, _ in copies:
+            shared[...] = value
         plgpu.commit_smem()
-        for shared, place in zip(scratch, places, strict=False):
+        for _, shared, place in copies:
             plgpu.copy_smem_to_gmem(shared, place.at[self.rows])
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -193,15 +246,14 @@ def _forward(settings: Settings, inputs: tuple, outputs: tuple, scratch: tuple) 
         (weights,) = program.dropped(own, other, weights)
         return _add_product(y * _spread(decay, 0, y), weights, values), new_top, total
 
-    start = _zeros(*queries.shape), _zeros(TILE) + _HIDDEN, _zeros(TILE)
+    start = _zeros(*program.shape), _zeros(TILE) + _HIDDEN, _zeros(TILE)
     y, top, total = program.stream(step, (k, v), start)
     sees_a_key = top > _HIDDEN / 2
     gain = jnp.where(sees_a_key, 1 / ((1 - settings.rate) * total), 0.0)
     log_sum = jnp.where(sees_a_key, top + jnp.log(total) * (1 / settings.scale), -_HIDDEN)
+    ys, log_sums = outputs
     y *= _spread(gain, 0, y)
-    rounding = y - y.astype(queries.dtype).astype(jnp.float32)
-    places = [outputs[1].at[program.row, program.head], *map(program.matrix, outputs[::2])]
-    program.store((log_sum, y, rounding), (program.shared_vector, *program.shared), places)
+    program.store([y], [program.matrix(ys)], log_sum, log_sums.at[program.row, program.head])
 
 
 def _half_of_gradient(program: _GridCell, qkv: Any, dy: Any, d_qkv: Any) -> None:
@@ -220,11 +272,11 @@ def _half_of_gradient(program: _GridCell, qkv: Any, dy: Any, d_qkv: Any) -> None
         return tuple(map(_add_product, totals, (weights * (slopes - mean), used), tiles))
 
     places = [program.matrix(d_qkv, third) for third in ((1, 2) if holds_keys else (0,))]
-    start = tuple(_zeros(*program.shared[0].shape) for _ in places)
+    start = tuple(_zeros(*program.shape) for _ in places)
     totals = program.stream(step, queries if holds_keys else keys, start)
     gains = settings.scale / (1 - settings.rate), 1 / (1 - settings.rate)
     values = [total * gain for total, gain in zip(totals, gains, strict=False)]
-    program.store(values, program.shared, places)
+    program.store(values, places)
 
 
 def _backward(settings: Settings, inputs: tuple, outputs: tuple, scratch: tuple) -> None:
@@ -238,54 +290,73 @@ def _backward(settings: Settings, inputs: tuple, outputs: tuple, scratch: tuple)
 
 def _launch(kernel: Callable, settings: Settings, inputs: tuple, outputs: tuple) -> Sequence:
     """Run `kernel(settings, inputs, outputs, scratch)` for each tile of the first output."""
-    leaves, structure = jax.tree.flatten(inputs)
-    (rows, _, thrice, features), dtype = inputs[0].shape, inputs[0].dtype
-    tile = plgpu.SMEM((TILE, features), dtype, transforms=_IN_SHARED)
-    scratch = tile, tile, plgpu.SMEM((TILE,), jnp.float32), plgpu.Barrier(num_barriers=2)
+    (given, given_tree), (wanted, wanted_tree) = map(jax.tree.flatten, (inputs, outputs))
+    (rows, _, thrice, features), dtype = given[0].shape, given[0].dtype
+    tiles = [plgpu.SMEM((TILE, features), dtype, transforms=_IN_SHARED)] * settings.pieces
+    arrived = plgpu.Barrier(num_barriers=2 * settings.pieces)
+    scratch = (tiles, tiles), plgpu.SMEM((TILE,), jnp.float32), arrived
 
     def body(*refs: Any) -> None:
-        given = jax.tree.unflatten(structure, refs[: len(leaves)])
-        kernel(settings, given, refs[len(leaves) : -len(scratch)], refs[-len(scratch) :])
+        ins, outs = refs[: len(given)], refs[len(given) : -len(scratch)]
+        kernel(settings, given_tree.unflatten(ins), wanted_tree.unflatten(outs), refs[-3:])
 
     with jax.enable_x64(False):  # or Python's numbers would be 64 bits wide in the kernel
-        return plgpu.kernel(
+        results = plgpu.kernel(
             body,
-            out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in outputs],
+            out_type=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in wanted],
             scratch_types=scratch,
-            grid=(rows, thrice // 3, outputs[0].shape[1] // TILE),
+            grid=(rows, thrice // 3, wanted[0].shape[1] // TILE),
             grid_names=("row", "head", "tile"),
             kernel_name=f"flash{kernel.__name__}",
             compiler_params=plgpu.CompilerParams(approx_math=True),
-        )(*leaves)
+        )(*given)
+    return wanted_tree.unflatten(results)
 
 
-def _outputs(settings: Settings, qkv: jax.Array) -> tuple:
-    """The types of `y`, of the softmax's `log_sum`, and of what `y` lost in `rounding`."""
-    rows, _, thrice, features = qkv.shape
-    y = jax.ShapeDtypeStruct((rows, settings.queries, thrice // 3, features), qkv.dtype)
-    return y, jax.ShapeDtypeStruct((rows, thrice // 3, settings.queries), jnp.float32), y
+def _pieces(x: jax.Array, count: int) -> Pieces:
+    if count == 1:
+        return [x]
+    # XLA would drop a cast to bfloat16 and back.
+    return _split_any(x, count, lambda x: lax.reduce_precision(x, 8, 7))
+
+
+def _whole(pieces: Pieces) -> jax.Array:
+    return functools.reduce(jnp.add, (x.astype(jnp.float32) for x in reversed(pieces)))
+
+
+def _run(settings: Settings, qkv: Pieces, sides: Sides, count: int) -> Sequence:
+    """So many pieces of `y`, and the softmax's `log_sum`."""
+    rows, _, thrice, features = qkv[0].shape
+    y = jax.ShapeDtypeStruct((rows, settings.queries, thrice // 3, features), qkv[0].dtype)
+    log_sum = jax.ShapeDtypeStruct((rows, thrice // 3, settings.queries), jnp.float32)
+    return _launch(_forward, settings, (qkv, sides), ([y] * count, log_sum))
+
+
+def _result(settings: Settings, pieces: Pieces) -> jax.Array:
+    return pieces[0] if settings.pieces == 1 else _whole(pieces)
 
 
 def _with_residuals(settings: Settings, qkv: jax.Array, sides: Sides) -> tuple:
-    y, log_sum, rounding = _launch(_forward, settings, (qkv, sides), _outputs(settings, qkv))
-    return y, (qkv, sides, y, log_sum, rounding)
+    pieces = _pieces(qkv, settings.pieces)
+    y, log_sum = _run(settings, pieces, sides, max(settings.pieces, 2))
+    return _result(settings, y), (pieces, sides, y, log_sum)
 
 
 def _gradient(settings: Settings, residuals: tuple, dy: jax.Array) -> tuple:
-    qkv, sides, y, log_sum, rounding = residuals
+    qkv, sides, y, log_sum = residuals
     # Each query's weighted mean of the slopes of its weights, before dropout's gain. Where the
-    # values are alike, the slopes differ from it by less than the rounding of `y` would change it.
-    unrounded = y.astype(jnp.float32) + rounding.astype(jnp.float32)
-    mean = (dy.astype(jnp.float32) * unrounded).sum(-1) * (1 - settings.rate)
+    # values are alike, the slopes differ from it by less than rounding `y` to one piece would make.
+    mean = (dy.astype(jnp.float32) * _whole(y)).sum(-1) * (1 - settings.rate)
     of_queries = sides.of_queries | {"log_sum": log_sum, "mean": mean.swapaxes(1, 2)}
-    inputs = qkv, sides._replace(of_queries=of_queries), dy
-    return _launch(_backward, settings, inputs, (qkv,))[0], None
+    inputs = qkv, sides._replace(of_queries=of_queries), _pieces(dy, settings.pieces)
+    return _result(settings, _launch(_backward, settings, inputs, (qkv,))[0]), None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def attend(settings: Settings, qkv: jax.Array, sides: Sides) -> jax.Array:
     """`(N, settings.queries, heads, D)`. The gradient of any queries after those is not written."""
-    return _launch(_forward, settings, (qkv, sides), _outputs(settings, qkv)[:2])[0]
+    y = _run(settings, _pieces(qkv, settings.pieces), sides, settings.pieces)[0]
+    return _result(settings, y)
 
 
 attend.defvjp(_with_residuals, _gradient)

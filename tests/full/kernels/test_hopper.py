@@ -6,9 +6,10 @@ import pytest
 
 from fluxlike.kernels import dropping
 from fluxlike.kernels.attention import hopper, plain
+from fluxlike.runtime.backends import builds_our_kernels
 
 
-@pytest.mark.skipif(not hopper.is_supported(), reason="this JAX takes the plain form")
+@pytest.mark.skipif(not builds_our_kernels(), reason="this JAX takes the plain form")
 @pytest.mark.parametrize("x64", [False, True])
 def test_it_lowers_for_a_gpu(x64):
     def total(q, k, mask, key):

@@ -54,24 +54,24 @@ def attend(
     return y.swapaxes(1, 2).reshape(shape[-ndim:])
 
 
-def _lstm(pre: jax.Array, _: None, state: State, projection: jax.Array | None) -> State:
-    keep_new, keep_old, new, show = jnp.split(widened(pre), 4, -1)
+def _lstm(pre: list[jax.Array], _: None, state: State, projection: jax.Array | None) -> State:
+    keep_new, keep_old, new, show = map(widened, pre)
     c = jax.nn.sigmoid(keep_old) * state[1] + jax.nn.sigmoid(keep_new) * jnp.tanh(new)
-    h = (jax.nn.sigmoid(show) * jnp.tanh(c)).astype(pre.dtype)
+    h = (jax.nn.sigmoid(show) * jnp.tanh(c)).astype(pre[0].dtype)
     return h if projection is None else linear(h, projection, None), c
 
 
-def _gru(pre: jax.Array, new_input: jax.Array, state: State, _: None) -> State:
-    reset, keep, new_hidden = jnp.split(widened(pre), 3, -1)
+def _gru(pre: list[jax.Array], new_input: jax.Array, state: State, _: None) -> State:
+    reset, keep, new_hidden = map(widened, pre)
     new = jnp.tanh(new_input + jax.nn.sigmoid(reset) * new_hidden)
-    return ((new + jax.nn.sigmoid(keep) * (state[0] - new)).astype(pre.dtype),)
+    return ((new + jax.nn.sigmoid(keep) * (state[0] - new)).astype(pre[0].dtype),)
 
 
 _GATES: dict[str, Any] = {
     "lstm": _lstm,
     "gru": _gru,
-    "rnn_tanh": lambda pre, *_: (jnp.tanh(pre),),
-    "rnn_relu": lambda pre, *_: (jax.nn.relu(pre),),
+    "rnn_tanh": lambda pre, *_: (jnp.tanh(pre[0]),),
+    "rnn_relu": lambda pre, *_: (jax.nn.relu(pre[0]),),
 }
 
 

@@ -1,9 +1,4 @@
-"""The loop of a recurrent layer whose only product with the past is `h @ weight`.
-
-`gates(pre, side, state, extra)` gives the next state, a tuple that starts with `h`. `pre` is the
-step's input plus `h @ weight`, `side` is more input, and `extra` is more parameters. Time is the
-first axis, and a step that `mask` drops carries the state over.
-"""
+"""A recurrence as a loop of XLA's, which runs anywhere."""
 
 import functools
 from collections.abc import Callable
@@ -14,16 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from fluxlike.core.arrays import at_least_f32
-from fluxlike.kernels.meshes import on_any_mesh
 from fluxlike.kernels.precision import fast_matmul
-from fluxlike.runtime import target
 
 State = tuple[jax.Array, ...]
-Gates = Callable[[jax.Array, Any, State, Any], State]
-GPU_UNROLL, _HURRIED_UNROLL = 8, 4  # the first is a little faster, and slower to compile
+Gates = Callable[[list[jax.Array], Any, State, Any], State]
 
 
-def _advance(gates: Gates, kept: Any, pre: jax.Array, side: Any, state: State, extra: Any) -> State:
+def advance(gates: Gates, kept: Any, pre: Any, side: Any, state: State, extra: Any) -> State:
+    """The next state. `pre` is one array for all the gates, or already a list with each one's."""
+    if not isinstance(pre, list):
+        pre = jnp.split(pre, pre.shape[-1] // state[-1].shape[-1], -1)
     new = gates(pre, side, state, extra)
     return new if kept is None else jax.tree.map(lambda a, b: jnp.where(kept, a, b), new, state)
 
@@ -38,7 +33,7 @@ def _forward(
     def step(state: State, now: tuple) -> tuple:
         x, side, kept = now
         pre = x + fast_matmul(state[0], weight)
-        new = _advance(gates, kept, pre, side, state, extra)
+        new = advance(gates, kept, pre, side, state, extra)
         return new, (new[0], pre, state[1:])
 
     return lax.scan(step, state, inputs, unroll=unroll)
@@ -69,7 +64,7 @@ def _jvp(gates: Gates, unroll: int, primals: tuple, tangents: tuple) -> tuple:
         kept, pre, side, state, d_pre, d_side = now
         d_pre += fast_matmul(d_state[0], weight)
         d_new = jax.jvp(
-            functools.partial(_advance, gates, kept),
+            functools.partial(advance, gates, kept),
             (pre, side, state, extra),
             (d_pre, d_side, d_state, jax.tree.map(_like, d_extra, extra)),
         )[1]
@@ -78,12 +73,3 @@ def _jvp(gates: Gates, unroll: int, primals: tuple, tangents: tuple) -> tuple:
     steps = (mask, pres, side, (before, *rest), d_x + fast_matmul(before, d_weight), d_side)
     d_last, d_outputs = lax.scan(step, d_state, steps, unroll=unroll)
     return (outputs, last), (d_outputs, d_last)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-@on_any_mesh(None)
-def recur(gates: Gates, weight: jax.Array, extra: Any, inputs: tuple, state: State) -> tuple:
-    """`plain`, unrolled on a GPU, where each turn of a loop costs a launch."""
-    most = _HURRIED_UNROLL if target.is_hurried() else GPU_UNROLL
-    unrolled, looped = (functools.partial(tuned, gates, unroll) for unroll in (most, 1))
-    return target.by_platform(weight, extra, inputs, state, cuda=unrolled, default=looped)
