@@ -14,12 +14,13 @@ from fluxlike.core.names import named
 from fluxlike.inputs import checks, masks, value_checks
 from fluxlike.inputs.convert import as_array, as_float
 from fluxlike.kernels import attention
+from fluxlike.kernels.attention import Band, narrowed
 from fluxlike.kernels.precision import matmul
 from fluxlike.layers.activation_functions import identity
 from fluxlike.layers.basic import Dense, plus_bias
 from fluxlike.layers.initialisers import Init, glorot_uniform
 from fluxlike.layers.norm import RMSNorm
-from fluxlike.layers.positions import checked_positions, checked_slowing, rotated, within
+from fluxlike.layers.positions import checked_documents, checked_positions, checked_slowing, rotated
 from fluxlike.passes.mode_warning import training_or_warn
 from fluxlike.runtime.seeding import split_key
 
@@ -42,6 +43,17 @@ def _warn_if_causal(mask: Any) -> None:
             "this mask looks causal, but one of rank 2 is read as (N, keys). Pass causal=True; or "
             "if it is padding, pass mask[:, None, None]",
         )
+
+
+def _same_document(documents: Any, q: jax.Array, k: jax.Array) -> tuple[Band, ...]:
+    if documents is None:
+        return ()
+    if q.shape[-2] != k.shape[-2]:
+        raise ShapeError(
+            f"documents= needs a query for each key, got {q.shape[-2]} and {k.shape[-2]}"
+        )
+    ids = jnp.atleast_2d(checked_documents(documents, k.shape[:-1]))
+    return (Band.of(ids, ids, 1),)
 
 
 def _bias(bias: Any, q: jax.Array, k: jax.Array) -> jax.Array | None:
@@ -160,6 +172,7 @@ class MultiHeadAttention(Layer):
         causal: bool = False,
         bias: Any = None,
         positions: Any = None,
+        documents: Any = None,
     ) -> jax.Array:
         """Let each query gather from the values, by how well it matches their keys.
 
@@ -178,14 +191,17 @@ class MultiHeadAttention(Layer):
                 whenever one applies.
             positions: Each key's position, `(N, keys)` or `(keys,)`, for `rotary` and `window`.
                 None counts 0, 1, 2, ...
+            documents: An integer id for each key, `(N, keys)`, in a row that packs several texts.
+                A query attends only to keys with the id of its own position.
 
         Returns:
             An array with the shape of `q`.
         """
         q, k, v = self._inputs(q, k, v, mask)
         (queries, keys, values), mask = self._heads(q, k, v, mask)
-        queries, keys, mask = self._placed(queries, keys, mask, positions)
-        y = self._attend(queries, keys, values, mask, causal, bias)
+        queries, keys, bands = self._placed(queries, keys, positions)
+        bands += _same_document(documents, q, k)
+        y = self._attend(queries, keys, values, mask, causal, bias, bands)
         return y if q.ndim == 3 else y[0]
 
     def scores(
@@ -197,6 +213,7 @@ class MultiHeadAttention(Layer):
         causal: bool = False,
         bias: Any = None,
         positions: Any = None,
+        documents: Any = None,
     ) -> jax.Array:
         """The attention weights that a call would use, without dropout.
 
@@ -210,6 +227,8 @@ class MultiHeadAttention(Layer):
                 shape.
             positions: Each key's position, `(N, keys)` or `(keys,)`, for `rotary` and `window`.
                 None counts 0, 1, 2, ...
+            documents: An integer id for each key, `(N, keys)`, in a row that packs several texts.
+                A query attends only to keys with the id of its own position.
 
         Returns:
             The weights after the softmax, `(N, heads, queries, keys)`. For one sequence there is no
@@ -217,7 +236,8 @@ class MultiHeadAttention(Layer):
         """
         q, k, _ = self._inputs(q, k, None, mask)
         (queries, keys), mask = self._heads(q, k, None, mask)
-        queries, keys, mask = self._placed(queries, keys, mask, positions)
+        queries, keys, bands = self._placed(queries, keys, positions)
+        mask = narrowed(mask, bands + _same_document(documents, q, k))
         weights = attention.scores(queries, keys, mask, causal, _bias(bias, queries, keys))
         return weights if q.ndim == 3 else weights[0]
 
@@ -275,9 +295,8 @@ class MultiHeadAttention(Layer):
         seen = (jnp.arange(room)[None] <= slots[:, None])[None, None]
         if mask is not None:
             seen &= self._mask(mask, batch, count, room)
-        if self._window is not None:
-            seen &= within(self._window, here, everywhere)
-        y = self._attend(self._rotated(q, here), k, v, seen, False, bias)
+        bands = () if self._window is None else (Band.of(here, everywhere, self._window),)
+        y = self._attend(self._rotated(q, here), k, v, seen, False, bias, bands)
         return value_checks.nan_unless(y, fits), KVCache(k, v, end)
 
     def _input_type(self) -> Any:
@@ -349,12 +368,12 @@ class MultiHeadAttention(Layer):
     def _rotated(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         return rotated(x, positions, self.rotary_base, self._slowing) if self.rotary else x
 
-    def _placed(self, q: jax.Array, k: jax.Array, mask: Any, positions: Any) -> tuple:
-        """Queries and keys rotated by their positions, and the mask narrowed to the window."""
+    def _placed(self, q: jax.Array, k: jax.Array, positions: Any) -> tuple:
+        """Queries and keys rotated by their positions, and the window's band if there is one."""
         if not self.rotary and self._window is None:
             if positions is not None:
                 raise InputTypeError("positions= is for a layer with rotary=True or a window")
-            return q, k, mask
+            return q, k, ()
         (batch, queries), keys = q.shape[:2], k.shape[1]
         of_keys = checked_positions(positions, batch, keys)
         if positions is None:
@@ -364,10 +383,10 @@ class MultiHeadAttention(Layer):
         else:
             raise ShapeError(f"positions= covers {keys} keys, too few for {queries} queries")
         known = positions is None and is_fixed(keys, queries)
+        bands: tuple[Band, ...] = ()
         if self._window is not None and not (known and max(keys, queries) <= self._window):
-            near = within(self._window, of_queries, of_keys)
-            mask = near if mask is None else mask & near
-        return self._rotated(q, of_queries), self._rotated(k, of_keys), mask
+            bands = (Band.of(of_queries, of_keys, self._window),)
+        return self._rotated(q, of_queries), self._rotated(k, of_keys), bands
 
     def _project(self, inputs: list[jax.Array]) -> list[jax.Array]:
         """Queries, keys and any values, each through its own projection."""
@@ -386,11 +405,18 @@ class MultiHeadAttention(Layer):
         return jnp.split(plus_bias(matmul(q, weight), bias), ends, -1)
 
     def _attend(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, causal: bool, bias: Any
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        mask: Any,
+        causal: bool,
+        bias: Any,
+        bands: tuple[Band, ...],
     ) -> jax.Array:
         causal, bias = checks.flag("causal", causal), _bias(bias, q, k)
         rate, key = (
             (self.dropout, self.rng()) if self.dropout and training_or_warn(self) else (0, None)
         )
-        y = attention.attend(q, k, v, mask, causal, bias=bias, rate=rate, key=key)
+        y = attention.attend(q, k, v, mask, causal, bias=bias, bands=bands, rate=rate, key=key)
         return self.out_proj(y.reshape(*y.shape[:2], y.shape[2] * y.shape[3]))

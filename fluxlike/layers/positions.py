@@ -1,4 +1,4 @@
-"""What attention does with positions: rotating features by them, and a window over them.
+"""What attention does with positions: rotating features by them, and checking them.
 
 Positions are `(N, T)`, or `(1, T)` if all rows have the same ones.
 """
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.core.errors import InputError, ShapeError
+from fluxlike.core.errors import InputError, InputTypeError, ShapeError
 from fluxlike.inputs.convert import as_array, exact
 
 
@@ -46,6 +46,14 @@ def rotated(x: jax.Array, positions: jax.Array, base: float, slowing: Any) -> ja
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
 
 
-def within(window: int, queries: jax.Array, keys: jax.Array) -> jax.Array:
-    """A mask of rank 4 for the keys that are fewer than `window` positions from their query."""
-    return abs(queries[:, None, :, None] - keys[:, None, None, :]) < window
+def checked_documents(documents: Any, shape: tuple[int, ...]) -> jax.Array:
+    """The id of the document that each of `(N, T)` tokens is from."""
+    documents = as_array(documents, "documents")
+    if documents.dtype.kind not in "iu":
+        raise InputTypeError(f"documents must be integer ids, got {documents.dtype}")
+    if documents.shape != shape:
+        raise ShapeError(
+            f"documents must have an id for each token, in shape {shape}; got {documents.shape}. "
+            "For one row's lengths, pass np.repeat(np.arange(len(lengths)), lengths)"
+        )
+    return documents.astype(jnp.int32)  # they are subtracted

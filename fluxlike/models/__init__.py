@@ -3,8 +3,18 @@
 from fluxlike.models.bert_family import bert
 from fluxlike.models.gpt_family import gpt2
 from fluxlike.models.llama_family import llama
+from fluxlike.models.next_token import next_token_loss
 from fluxlike.models.pretrained import from_pretrained, save_pretrained
 from fluxlike.models.resnet_family import resnet
 from fluxlike.models.vit_family import vit
 
-__all__ = ["bert", "from_pretrained", "gpt2", "llama", "resnet", "save_pretrained", "vit"]
+__all__ = [
+    "bert",
+    "from_pretrained",
+    "gpt2",
+    "llama",
+    "next_token_loss",
+    "resnet",
+    "save_pretrained",
+    "vit",
+]

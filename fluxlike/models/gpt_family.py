@@ -138,7 +138,8 @@ def gpt2(
 ) -> GPT2:
     """GPT-2, a language model, with new or pretrained weights.
 
-    Call it as `model(tokens, mask=None)`. Both are `(N, T)`, and `mask` is false at padding.
+    Call it as `model(tokens, mask=None, documents=None)`. All are `(N, T)`. `mask` is false at
+    padding, and `documents` has an id for each token of a row that packs several texts.
     `generate` continues a text, through the model's `cache` and `decode`.
 
     Args:

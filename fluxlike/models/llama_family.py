@@ -109,8 +109,9 @@ class Llama(LanguageModel, Configured):
         self.output = None if tied else Dense(dim, vocab, bias=False, init=init)
         self._config = config.text()
 
-    def _for_attention(self, mask: Any, positions: jax.Array) -> dict[str, Any]:
-        return {} if mask is None else {"mask": mask, "positions": positions}
+    def _for_attention(self, positions: jax.Array, **given: Any) -> dict[str, Any]:
+        keywords = super()._for_attention(positions, **given)
+        return keywords | {"positions": positions} if keywords else keywords
 
 
 class LlamaFamily(Family):
@@ -168,7 +169,8 @@ def llama(
 ) -> Llama:
     """Llama, a language model, with new or pretrained weights.
 
-    Call it as `model(tokens, mask=None)`. Both are `(N, T)`, and `mask` is false at padding.
+    Call it as `model(tokens, mask=None, documents=None)`. All are `(N, T)`. `mask` is false at
+    padding, and `documents` has an id for each token of a row that packs several texts.
     `generate` continues a text, through the model's `cache` and `decode`.
 
     Args:

@@ -11,12 +11,15 @@ from fluxlike.core.errors import InputTypeError, ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.core.walk import layers_in
 from fluxlike.editing.replace import map_layers
-from fluxlike.inputs import checks, masks
+from fluxlike.inputs import checks, masks, value_checks
 from fluxlike.inputs.convert import host_or_jax
 from fluxlike.kernels.precision import matmul
 from fluxlike.layers import Chain, Dense, Embedding, Remat, Stack
 from fluxlike.layers.attention import KVCache
 from fluxlike.layers.initialisers import Init
+from fluxlike.layers.positions import checked_documents
+from fluxlike.layers.routing import takes
+from fluxlike.models.packing import packed_positions
 from fluxlike.onehot import OneHotArray
 
 
@@ -114,15 +117,27 @@ class LanguageModel(Layer):
         """The blocks' input, from embedded tokens."""
         return x
 
-    def _for_attention(self, mask: Any, positions: jax.Array) -> dict[str, Any]:
-        return {} if mask is None else {"mask": mask}
+    def _for_attention(self, positions: jax.Array, **given: Any) -> dict[str, Any]:
+        """The blocks' keywords. With nothing `given`, the positions are 0, 1, 2, ..."""
+        return {name: x for name, x in given.items() if x is not None}
 
     @compiled
-    def __call__(self, tokens: Any, *, mask: Any = None) -> jax.Array:
-        x = self.tokens(indices(tokens, mask, self.context), mask=mask)
-        positions = count_positions(mask, x.shape[:2])
-        x = self.blocks(self._start(x, positions), **self._for_attention(mask, positions))
-        return self._logits(x)
+    def __call__(self, tokens: Any, *, mask: Any = None, documents: Any = None) -> jax.Array:
+        return self._logits(self._features(tokens, mask, documents))
+
+    def _features(self, tokens: Any, mask: Any, documents: Any) -> jax.Array:
+        """What the output layer reads, `(N, T, dim)`."""
+        tokens = indices(tokens, mask, self.context if documents is None else None)
+        x = self.tokens(tokens, mask=mask)
+        if documents is None:
+            positions = count_positions(mask, tokens.shape)
+        else:
+            _check_take_documents(self.blocks)
+            documents = checked_documents(documents, tokens.shape)
+            positions, good = call_function(packed_positions, documents, mask, self.context)
+            x = value_checks.nan_unless(x, good)
+        keywords = self._for_attention(positions, mask=mask, documents=documents)
+        return self.norm(self.blocks(self._start(x, positions), **keywords))
 
     def cache(self, batch: int, length: int) -> list[KVCache]:
         """Empty caches for `decode`, with room for `length` tokens."""
@@ -155,18 +170,27 @@ class LanguageModel(Layer):
         for block, cache in zip(unwrapped(self.blocks), caches, strict=True):
             # All have one length. Saying so lets the blocks share what they compute from it.
             cache = cache._replace(length=caches[0].length)
-            x, cache = block.decode(x, cache, **self._for_attention(mask, positions))
+            x, cache = block.decode(x, cache, **self._for_attention(positions, mask=mask))
             longer.append(cache)
-        return self._logits(x[:, -1:] if checks.flag("last", last) else x), longer
+        return self._logits(self.norm(x[:, -1:] if checks.flag("last", last) else x)), longer
 
     def _logits(self, x: jax.Array) -> jax.Array:
-        x = self.norm(x)
         if self.output is not None:
             return self.output(x)
-        return call_function(_tied_logits, x, self.tokens.weight)
+        return call_function(tied_logits, x, self.tokens.weight)
 
 
-def _tied_logits(x: jax.Array, table: jax.Array) -> jax.Array:
+def _check_take_documents(blocks: Any) -> None:
+    """A container leaves a keyword out for a block that lacks it, which would then see all."""
+    for index, block in enumerate(blocks if isinstance(blocks, Chain) else ()):
+        if takes(block, "mask") and not takes(block, "documents"):
+            raise InputTypeError(
+                f"block {index} takes mask= but not documents=, so it would mix a packed row's "
+                "documents. Name that keyword in its __call__, and pass it to its attention"
+            )
+
+
+def tied_logits(x: jax.Array, table: jax.Array) -> jax.Array:
     if x.shape[1] == 1:  # padding the table would take longer than the product
         return matmul(x, table.T)
     # Matrix units are fastest on widths that 128 divides, and 50,257 is odd.

@@ -9,7 +9,8 @@ import pytest
 
 import fluxlike as fl
 from fluxlike.kernels import attention
-from fluxlike.kernels.attention import plain
+from fluxlike.kernels.attention import blocks, plain
+from fluxlike.kernels.attention import cudnn as by_cudnn
 from tests.derivatives import assert_near, derivatives
 from tests.helpers import assert_close, assert_on, randn
 
@@ -40,6 +41,19 @@ def test_the_fused_kernel_agrees_with_the_plain_form(queries, kv_heads, mask, ca
     tuned = functools.partial(attention.attend, mask=mask, causal=causal)
     formula = functools.partial(plain.attend, extras=plain.Extras(mask), causal=causal)
     assert is_fused(tuned, *args)
+    assert_near(derivatives(tuned, *args), derivatives(formula, *fl.f32(args)))
+
+
+@pytest.mark.parametrize("most_scores", [blocks.MOST_SCORES, 1])
+def test_packed_rows_are_fused_whole_or_in_blocks(most_scores, monkeypatch, move):
+    monkeypatch.setattr(blocks, "MOST_SCORES", most_scores)
+    ids = np.arange(300) // np.array([[70], [211]])
+    extras = plain.Extras(bands=(plain.Band.of(ids, ids, 1),))
+    shapes = [(2, 300, 4, 16), (2, 300, 2, 16), (2, 300, 2, 16)]
+    args = move(fl.bf16([randn(*shape, seed=i) for i, shape in enumerate(shapes)]))
+    tuned = functools.partial(by_cudnn.attend_in_bands, extras=extras, causal=True)
+    formula = functools.partial(plain.attend, extras=extras, causal=True)
+    assert is_fused(lambda *qkv: attention.attend(*qkv, None, True, bands=extras.bands), *args)
     assert_near(derivatives(tuned, *args), derivatives(formula, *fl.f32(args)))
 
 

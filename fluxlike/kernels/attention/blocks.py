@@ -1,6 +1,7 @@
 """Long attention in bounded memory: a block of queries at a time, made again for the gradient."""
 
 import itertools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,11 @@ _FEWEST_QUERIES = 64  # a smaller block makes slow products
 _SECTIONS = 4  # of causal queries. Each is compiled apart, to leave out the keys after it
 
 
+Form = Callable[[jax.Array, jax.Array, jax.Array, Extras, bool, float], jax.Array]
+
+
 def _section(
+    form: Form,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -41,7 +46,7 @@ def _section(
             mask = past[None, None] if part.mask is None else part.mask & past[None, None]
             part = part._replace(mask=mask)
         queries = lax.dynamic_slice_in_dim(q, start, size, 1)
-        return plain.attend(queries, k[:, :keys], v[:, :keys], part, False, rate)
+        return form(queries, k[:, :keys], v[:, :keys], part, False, rate)
 
     starts = [span.start + i * size for i in range(len(span))]
     overlap = starts[-1] + size - span.stop  # the last block moves back, to end with the section
@@ -64,15 +69,16 @@ def attend(
     causal: bool,
     rate: float = 0,
     most_scores: int = MOST_SCORES,
+    form: Form = plain.attend,
 ) -> jax.Array:
-    """The plain form if there are at most `most_scores`, and blocks of about that many if not."""
+    """`form` at once for at most `most_scores`, and on blocks of about that many for more."""
     (batch, queries, heads, _), keys = q.shape, k.shape[1]
     each = batch * heads * keys
     if not is_fixed(each, queries) or each * queries <= most_scores or queries <= _FEWEST_QUERIES:
-        return plain.attend(q, k, v, extras, causal, rate)
+        return form(q, k, v, extras, causal, rate)
     size, ahead = max(most_scores // each, _FEWEST_QUERIES), keys - queries if causal else None
     count = min(_SECTIONS, queries // _FEWEST_QUERIES) if causal else 1
     edges = itertools.pairwise(queries * i // count for i in range(count + 1))
     return jnp.concatenate(
-        [_section(q, k, v, extras, ahead, rate, range(*e, size)) for e in edges], 1
+        [_section(form, q, k, v, extras, ahead, rate, range(*e, size)) for e in edges], 1
     )

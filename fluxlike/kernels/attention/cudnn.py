@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.core.arrays import is_fixed
-from fluxlike.kernels.attention import plain
+from fluxlike.kernels.attention import blocks, plain
 from fluxlike.kernels.meshes import on_each_device
 from fluxlike.kernels.reverse_only import with_all_derivatives
 from fluxlike.runtime.backends import backend, cudnn_works
@@ -73,6 +73,23 @@ def attend(
     some = mask.any(-1, keepdims=True)
     y = _kernel(qkv, {"mask": mask | ~some}, False, implementation)
     return jnp.where(some.transpose(0, 2, 1, 3), y, 0)[:, :queries]
+
+
+def attend_in_bands(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    extras: plain.Extras,
+    causal: bool,
+    implementation: Any = "cudnn",
+) -> jax.Array:
+    """Bands are a dense mask to cuDNN, so long rows go in blocks. All heads share that mask."""
+
+    def form(q: jax.Array, k: jax.Array, v: jax.Array, part: Any, causal: bool, _: float) -> Any:
+        return attend(q, k, v, plain.narrowed(part.mask, part.bands), causal, implementation)
+
+    most = blocks.MOST_SCORES * q.shape[2]
+    return blocks.attend(q, k, v, extras, causal, most_scores=most, form=form)
 
 
 def takes(q: jax.Array, k: jax.Array) -> bool:

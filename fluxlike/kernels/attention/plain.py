@@ -1,5 +1,7 @@
 """Attention as its formula reads, which every other form must agree with."""
 
+import dataclasses
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -10,6 +12,33 @@ from fluxlike.kernels.meshes import on_any_mesh
 from fluxlike.kernels.precision import einsum, full_precision
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Band:
+    """A mask that takes no room: a query sees the keys whose number is near its own.
+
+    Of positions, it is a window. Of documents' ids, with a width of 1, it keeps those apart.
+    """
+
+    queries: jax.Array  # (N or 1, 1, T, 1)
+    keys: jax.Array  # (N or 1, 1, 1, S)
+    width: int = dataclasses.field(metadata={"static": True})  # the difference is less than this
+
+    @classmethod
+    def of(cls, queries: jax.Array, keys: jax.Array, width: int) -> "Band":
+        """From `(N, T)` and `(N, S)` numbers."""
+        return cls(queries[:, None, :, None], keys[:, None, None], width)
+
+
+def narrowed(mask: jax.Array | None, bands: Iterable[Band]) -> jax.Array | None:
+    """A mask that also hides what any band does."""
+    for band in bands:
+        gaps = band.queries - band.keys
+        near = (gaps < band.width) & (gaps > -band.width)
+        mask = near if mask is None else mask & near
+    return mask
+
+
 class Extras(NamedTuple):
     """Attention's optional arrays, each of rank 4 and broadcasting to `(N, heads, T, S)`."""
 
@@ -17,6 +46,7 @@ class Extras(NamedTuple):
     bias: jax.Array | None = None
     query_words: jax.Array | None = None  # for dropout
     key_words: jax.Array | None = None
+    bands: tuple[Band, ...] = ()
 
 
 def allowed(q: jax.Array, k: jax.Array, mask: jax.Array | None, causal: bool) -> jax.Array | None:
@@ -74,7 +104,7 @@ def mix(weights: jax.Array, v: jax.Array) -> jax.Array:
 def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, causal: bool, rate: float = 0
 ) -> jax.Array:
-    weights = scores(q, k, extras.mask, causal, extras.bias)
+    weights = scores(q, k, narrowed(extras.mask, extras.bands), causal, extras.bias)
     if extras.query_words is not None and extras.key_words is not None:
         kept = is_kept(extras.query_words, extras.key_words, rate)
         weights = jnp.where(kept, weights / (1 - rate or 1), 0)

@@ -34,6 +34,22 @@ def test_fitting_to_cudnn_changes_nothing(queries, keys, mask, causal):
         assert_agree(fused, reference, args)
 
 
+def test_bands_reach_cudnn_a_block_at_a_time(monkeypatch):
+    monkeypatch.setattr(blocks, "MOST_SCORES", 1)
+    monkeypatch.setattr(blocks, "_FEWEST_QUERIES", 4)
+    monkeypatch.setattr(blocks, "_SECTIONS", 1)
+    ids, positions = np.array([[0, 0, 0, 1, 1, 1, 1]]), np.arange(7)[None]
+    mask = (ids == ids.T) & (positions.T - positions < 3)
+    extras = plain.Extras(
+        bands=(plain.Band.of(ids, ids, 1), plain.Band.of(positions, positions, 3))
+    )
+    fused = functools.partial(cudnn.attend_in_bands, extras=extras, implementation="xla")
+    dense = functools.partial(plain.attend, extras=plain.Extras(mask[None, None]))
+    args = randn(2, 7, 2, 4), randn(2, 7, 1, 4), randn(2, 7, 1, 4, seed=1)
+    with jax.numpy_rank_promotion("allow"):
+        assert_agree(*(functools.partial(f, causal=True) for f in (fused, dense)), args)
+
+
 @pytest.mark.parametrize(
     ("axes", "kind", "batch", "rows", "mask"),
     [
