@@ -15,6 +15,7 @@ STEP, FIT = {"fluxlike step": OURS + "step"}, {"fluxlike fit": OURS + "fit"}
 EAGER, COMPILED = {"PyTorch eager": TORCH + "eager"}, {"PyTorch compiled": TORCH + "compiled"}
 GRAPH = {"PyTorch CUDA graph": TORCH + "graph"}
 CUDNN = {"PyTorch compiled, cuDNN's attention": TORCH + "compiled_with_cudnn"}
+IN_16_BITS = GRAPH | {"PyTorch CUDA graph, float16": TORCH + "graph_in_float16"}
 SMALL = {
     **FIT,
     **STEP,
@@ -74,6 +75,7 @@ GROUPS = {
             | {"PyTorch compiled, CUDA graphs": TORCH + "predict_compiled"},
         },
         {"gpt2": STEP | CUDNN | EAGER, "attention": STEP | EAGER},
+        {"lstm16": STEP | IN_16_BITS, "gru16": STEP | IN_16_BITS, "vit": STEP | CUDNN | COMPILED},
         {"bert": STEP | CUDNN | COMPILED | EAGER},
         {"gpt2_token": GENERATE, "llama_token": GENERATE},
         {

@@ -9,9 +9,11 @@ import numpy as np
 LEARNING_RATE = 3e-4
 BATCH = {"mlp": 128, "loop": 128, "cnn": 128, "lstm": 64, "resnet": 256, "mobilenet": 8}
 BATCH |= {"gpt2": 16, "bert": 32, "attention": 2, "sweep": 128}
-IN_BFLOAT16 = ("resnet", "gpt2", "bert")
-ON_PHOTOS = ("resnet", "mobilenet")  # of uint8
-REGRESSIONS = {"lstm": (256, 512), "attention": (8192, 768)}  # with the shape of a sample
+BATCH |= {"lstm16": 64, "gru16": 64, "vit": 128}
+IN_BFLOAT16 = ("resnet", "gpt2", "bert", "vit", "lstm16", "gru16")
+ON_PHOTOS = ("resnet", "mobilenet", "vit")  # of uint8
+RECURRENT = ("lstm", "lstm16", "gru16")
+REGRESSIONS = dict.fromkeys(RECURRENT, (256, 512)) | {"attention": (8192, 768)}  # a sample's shape
 MLPS = ("mlp", "call", "loop", "predict")  # the rows that share that network
 # A token of these is one unit, in calls that continue one prompt by `NEW_TOKENS`.
 GENERATORS = {

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.tasks import MLPS, MOBILE_BLOCKS
+from benchmarks.tasks import MLPS, MOBILE_BLOCKS, RECURRENT
 
 
 class ChannelsLastFlatten(nn.Module):
@@ -96,22 +96,23 @@ def mobilenet():
 
 
 class Attention(nn.Module):
-    def __init__(self):
+    def __init__(self, causal=True):
         super().__init__()
+        self.causal = causal
         self.qkv, self.out = nn.Linear(768, 3 * 768), nn.Linear(768, 768)
 
     def forward(self, x):
         q, k, v = (t.unflatten(-1, (12, 64)).transpose(1, 2) for t in self.qkv(x).chunk(3, -1))
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         return self.out(y.transpose(1, 2).flatten(2))
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, causal=True, gelu="tanh", eps=1e-5):
         super().__init__()
-        self.norm, self.attention = nn.LayerNorm(768), Attention()
+        self.norm, self.attention = nn.LayerNorm(768, eps), Attention(causal)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(768), nn.Linear(768, 3072), nn.GELU("tanh"), nn.Linear(3072, 768)
+            nn.LayerNorm(768, eps), nn.Linear(768, 3072), nn.GELU(gelu), nn.Linear(3072, 768)
         )
 
     def forward(self, x):
@@ -131,6 +132,19 @@ class GPT2(nn.Module):
         return F.linear(x, F.pad(self.tokens.weight, (0, 0, 0, -50257 % 128)))[..., :50257]
 
 
+def vit():
+    def tokens(x, first, positions):
+        return (
+            torch.cat([first.expand(len(x), -1, -1), x.flatten(2).transpose(1, 2)], 1) + positions
+        )
+
+    return nn.Sequential(
+        nn.Conv2d(3, 768, 16, 16), Own(tokens, (1, 1, 768), (1, 197, 768)),
+        *(Block(False, "none", 1e-12) for _ in range(12)),
+        Own(lambda x: x[:, 0]), nn.LayerNorm(768, 1e-12), nn.Linear(768, 1000),
+    )  # fmt: skip
+
+
 def build(row):
     if row in MLPS:
         return nn.Sequential(
@@ -142,13 +156,13 @@ def build(row):
             nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2),
             ChannelsLastFlatten(), nn.Linear(7 * 7 * 64, 128), nn.ReLU(), nn.Linear(128, 10),
         )  # fmt: skip
-    if row == "lstm":
-        model = nn.LSTM(512, 512, 2, batch_first=True)
+    if row in RECURRENT:
+        model = (nn.GRU if row == "gru16" else nn.LSTM)(512, 512, 2, batch_first=True)
         for second_bias in (model.bias_hh_l0, model.bias_hh_l1):
             second_bias.requires_grad_(False).zero_()
         return model
     makers = {"gpt2": GPT2, "attention": Attention, "resnet": resnet, "mobilenet": mobilenet}
-    return makers[row.partition("_")[0]]()
+    return (makers | {"vit": vit})[row.partition("_")[0]]()
 
 
 def with_weights(task):
@@ -163,7 +177,7 @@ def with_weights(task):
                 [weights[path.replace("q_proj", f"{x}_proj")] for x in "qkv"], -1
             )
         if "k_proj." not in path and "v_proj." not in path:
-            is_table = path.startswith(("tokens", "positions"))
+            is_table = path.startswith(("tokens", "positions", "class_token"))
             arrays.append(
                 array if is_table else array.transpose(3, 2, 0, 1) if array.ndim == 4 else array.T
             )

@@ -19,6 +19,7 @@ from benchmarks.tasks import (
     NEW_TOKENS,
     ON_PHOTOS,
     PROMPT,
+    RECURRENT,
     REGRESSIONS,
     Contender,
 )
@@ -63,8 +64,11 @@ def build(row):
         )  # fmt: skip
     if row == "sweep":
         return fl.Chain(fl.Dense(32, 128, fl.relu), fl.Dense(128, 128, fl.relu), fl.Dense(128, 1))
-    if row == "lstm":
-        return fl.Chain(fl.LSTM(512, 512), fl.LSTM(512, 512))
+    if row in RECURRENT:
+        layer = fl.GRU if row == "gru16" else fl.LSTM
+        return fl.Chain(layer(512, 512), layer(512, 512))
+    if row == "vit":
+        return fl.models.vit(classes=1000)
     if row == "attention":
         return fl.MultiHeadAttention(768, heads=12, bias=True)
     if row == "bert":
@@ -108,6 +112,8 @@ def _traced(task):
 
 def _loss(row):
     def loss(model, x, y):
+        if row == "gpt2":
+            return fl.models.next_token_loss(model, jnp.concatenate([x, y[:, -1:]], 1))
         keywords = (
             {"mask": x > 0} if row == "bert" else {"causal": True} if row == "attention" else {}
         )

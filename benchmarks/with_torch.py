@@ -8,7 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.tasks import IN_BFLOAT16, LEARNING_RATE, ON_PHOTOS, REGRESSIONS, Contender
+from benchmarks.tasks import (
+    IN_BFLOAT16,
+    LEARNING_RATE,
+    ON_PHOTOS,
+    RECURRENT,
+    REGRESSIONS,
+    Contender,
+)
 from benchmarks.torch_models import with_weights
 
 torch.set_float32_matmul_precision("high")
@@ -26,7 +33,7 @@ def wait():
         torch.cuda.synchronize()
 
 
-def _training(task, *, compiled=False, graph=False, cudnn=False):
+def _training(task, *, compiled=False, graph=False, cudnn=False, dtype=torch.bfloat16):
     model = _model(task)
     trained = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.Adam(trained, LEARNING_RATE, fused=True, capturable=graph)
@@ -45,12 +52,12 @@ def _training(task, *, compiled=False, graph=False, cudnn=False):
     batches = [(placed(x), placed(y)) for x, y in task.batches(*task.data())]
 
     def loss(x, y):
-        with torch.autocast(device.type, torch.bfloat16, enabled=half):
+        with torch.autocast(device.type, dtype, enabled=half):
             if task.row == "bert":
                 return F.cross_entropy(model(x, attention_mask=x > 0).logits, y)
             output = model(x / 255 if task.row in ON_PHOTOS else x)
             if task.row in REGRESSIONS:
-                return F.mse_loss(output[0] if task.row == "lstm" else output, y)
+                return F.mse_loss(output[0] if task.row in RECURRENT else output, y)
             return F.cross_entropy(output.flatten(0, -2), y.flatten())
 
     objective = torch.compile(loss) if compiled else loss
@@ -59,7 +66,7 @@ def _training(task, *, compiled=False, graph=False, cudnn=False):
         optimizer.zero_grad()
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION) if cudnn else contextlib.nullcontext():
             value = objective(x, y)
-        value.backward()
+        (value * 2**15 if dtype == torch.float16 else value).backward()  # Adam ignores the scale
         optimizer.step()
         return value.detach()
 
@@ -124,6 +131,10 @@ def compiled_with_cudnn(task):
 
 def graph(task):
     return _training(task, graph=True)
+
+
+def graph_in_float16(task):
+    return _training(task, graph=True, dtype=torch.float16)
 
 
 def _serving(task):

@@ -24,7 +24,7 @@ def main(epochs=20):
     for training, held_out in fl.kfolds((x, y), 5, shuffle=True, stratified=y):
         data = fl.DataLoader(training, 32, shuffle=True)
         results = fl.sweep(loss, models, data, optimizers, epochs, validation=held_out)
-        losses.append([history["val_loss"][-1] for _, history in results])
+        losses.append([history.get("val_loss", [np.inf])[-1] for _, history in results])
     results.plot("last_fold.png", labels=RATES)
 
     means = np.mean(losses, 0)

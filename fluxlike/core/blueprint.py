@@ -1,6 +1,5 @@
 """A layer as JAX sees it: a static blueprint, and children that are arrays or layers."""
 
-import collections
 import dataclasses
 import functools
 import math
@@ -85,9 +84,9 @@ def _ties(children: tuple) -> Iterator[tuple[Route, Route]]:
     first: dict[tuple[int, int], Route] = {}
     for index, child in enumerate(children):
         # A layer has settled its own ties: arrays that it lists apart stay apart.
-        repeats: collections.Counter = collections.Counter()
+        repeats: dict[int, int] = {}
         for route, array in _routes(child, (index,)):
-            repeats[id(array)] += 1
+            repeats[id(array)] = repeats.get(id(array), 0) + 1
             if (source := first.setdefault((id(array), repeats[id(array)]), route)) != route:
                 yield route, source
 

@@ -294,4 +294,5 @@ def statics(skeleton: Skeleton, path: str = "") -> Iterator[tuple[str, Any]]:
         elif skeleton.kind == "mapping":
             yield from ((join(path, name), value) for name, value in skeleton.detail.kept())
         for key, item in zip(skeleton.keys, skeleton.items, strict=True):
-            yield from statics(item, join(path, key))
+            if item is not None:
+                yield from statics(item, join(path, key))

@@ -170,7 +170,7 @@ def kfolds(
 
     Returns:
         A sequence of `k` pairs `(training, held_out)`, which hold each item out exactly once. Each
-            has the data's own structure, and is made when it is used.
+            has the data's own structure, with a table as an array, and is made when it is used.
 
     Examples:
         >>> [held_out.tolist() for training, held_out in fl.kfolds(np.arange(5), 2)]

@@ -25,7 +25,11 @@ def new_bias(bias: Any, shape: int | tuple[int, ...], dtype: Any) -> jax.Array |
         if np.shape(bias) != (wanted := tuple(np.atleast_1d(shape).tolist())):
             raise ShapeError(f"bias must have shape {wanted}, got {np.shape(bias)}")
         return param(shape, bias, dtype=dtype)
-    return param(shape, zeros, dtype=dtype) if checks.flag("bias", bias) else None
+    if not isinstance(bias, bool | np.bool_):
+        raise InputTypeError(
+            f"bias must be True or False, or an array of shape {shape}; got {bias!r}"
+        )
+    return param(shape, zeros, dtype=dtype) if bias else None
 
 
 def plus_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core.errors import InputTypeError, public
+from fluxlike.core.errors import InputTypeError, ShapeError, public
 from fluxlike.passes.gradient import Derivative, gradient
 
 
@@ -73,6 +73,14 @@ def hessian(f: Callable[[Any], Any], x: Any) -> jax.Array:
                 f"hessian takes one real array, got a {getattr(x, 'dtype', type(x).__name__)}. For "
                 "a model, write `flat, rebuild = destructure(model)`, and use rebuild(flat) in f"
             )
-        return gradient(f, x)[0]
+        return gradient(number, x)[0]
+
+    def number(x: jax.Array) -> Any:
+        if shape := jnp.shape(result := f(x)):
+            raise ShapeError(
+                f"hessian needs a function that gives one number, got shape {shape}. Pick one, as "
+                "in `lambda x: f(x)[0]`"
+            )
+        return result
 
     return jacobian(slopes, x)[0]

@@ -32,20 +32,21 @@ def packs(device: jax.Device) -> bool:
     return device.platform != "cpu"
 
 
-@jax.jit
-def _concatenate(arrays: list[jax.Array]) -> jax.Array:
-    return jnp.concatenate([array.ravel() for array in arrays])
+@functools.cache
+def _joining(place: jax.sharding.Sharding) -> Callable[[list[jax.Array]], jax.Array]:
+    return jax.jit(lambda arrays: jnp.concatenate(arrays, None), out_shardings=place)
 
 
 def _stages(arrays: Sequence[jax.Array], indices: list[int]) -> Iterator[list[int]]:
     stage: list[int] = []
-    size = 0
+    size, width = 0, arrays[indices[0]].dtype.itemsize
     for index in indices:
-        if stage and size + arrays[index].nbytes > STAGE_BYTES:
+        own = width * math.prod(arrays[index].shape)
+        if stage and size + own > STAGE_BYTES:
             yield stage
             stage, size = [], 0
         stage.append(index)
-        size += arrays[index].nbytes
+        size += own
     yield stage
 
 
@@ -64,19 +65,21 @@ def _through_pinned(array: jax.Array) -> np.ndarray:
     return host if fits else host.copy()
 
 
-def _fetch_stage(arrays: list[jax.Array]) -> list[np.ndarray]:
+def _fetch_stage(arrays: list[jax.Array], device: jax.Device) -> list[np.ndarray]:
     if len(arrays) < _FEWEST_PACKED:
         return [
             _through_pinned(x) if 1 << 20 <= x.nbytes <= STAGE_BYTES else _alone(x) for x in arrays
         ]
     try:
-        flat = _through_pinned(_concatenate(arrays))
+        joined = _joining(result_place(device))(arrays)
+        shapes = [x.shape for x in arrays]  # while the copy is under way
+        edges = itertools.pairwise([0, *itertools.accumulate(map(math.prod, shapes))])
+        flat = _through_pinned(joined)
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
             raise
         return [_alone(array) for array in arrays]  # a full GPU must still be readable
-    ends = itertools.accumulate(array.size for array in arrays)
-    return [flat[end - x.size : end].reshape(x.shape) for x, end in zip(arrays, ends, strict=True)]
+    return [flat[a:b].reshape(shape) for shape, (a, b) in zip(shapes, edges, strict=True)]
 
 
 def _alone(array: jax.Array) -> np.ndarray:
@@ -124,21 +127,21 @@ def is_out_of_memory(error: Exception) -> bool:
 
 def fetch(arrays: Sequence[Any], cancelled: threading.Event | None = None) -> list[np.ndarray]:
     """Arrays as NumPy, random keys as their raw words. Gives up between stages if `cancelled`."""
-    found: list[Any] = [jax.random.key_data(array) if is_key(array) else array for array in arrays]
+    found = list(arrays)
     groups: dict[tuple, list[int]] = {}
-    for index, array in enumerate(found):
-        if isinstance(array, np.ndarray):
-            continue
-        device, *others = array.devices()
-        if others or not packs(device):
-            found[index] = _alone(array)
-        else:
-            groups.setdefault((device, array.dtype), []).append(index)
-    for indices in groups.values():
+    for index, array in enumerate(arrays):
+        if not isinstance(array, np.ndarray):
+            groups.setdefault((array.sharding, array.dtype), []).append(index)
+    for (sharding, _), indices in groups.items():
+        for index in indices if is_key(arrays[indices[0]]) else ():
+            found[index] = jax.random.key_data(arrays[index])
+        device, *others = sharding.device_set
         for stage in _stages(found, indices):
             if cancelled is not None and cancelled.is_set():
                 return []
-            for index, host in zip(stage, _fetch_stage([found[i] for i in stage]), strict=True):
+            own = [found[index] for index in stage]
+            hosts = map(_alone, own) if others or not packs(device) else _fetch_stage(own, device)
+            for index, host in zip(stage, hosts, strict=True):
                 found[index] = host
     return found
 

@@ -136,6 +136,6 @@ class Group(Run):
     def evaluator(self) -> Callable[..., tuple]:
         return Evaluator(self.settings.loss, self.form, self.settings.carry, members=self._count)
 
-    def models(self) -> list[Any]:
-        arrays = self.snapshot()
+    def models(self, *, averaged: bool = False) -> list[Any]:
+        arrays = self.snapshot(averaged=averaged)
         return [self.form.build(member_of(arrays, index)) for index in range(self._count)]

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from fluxlike.core.errors import InputError
 from fluxlike.core.names import named
@@ -94,6 +95,11 @@ def _draw(panels: Mapping[str, list[tuple[str, History, str]]], path: Path) -> A
                 marker = "." if len(values) < 50 else ""
                 panel.plot(places, values, f"C{index}", marker=marker, label=label)
                 panel.set_xlabel(unit)
+            elif len(curves) > 2:
+                panel.plot([], [], f"C{index}", label=f"{label} (stopped)")
+        drawn = np.concatenate([line.get_ydata() for line in panel.lines], axis=None)
+        if len(curves) > 2 and drawn.min() > 0 and drawn.max() > 1000 * np.median(drawn):
+            panel.set_yscale("log")  # or one that diverges would flatten the others
         panel.set_title(title)
         panel.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
         panel.grid(alpha=0.3)

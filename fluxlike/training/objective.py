@@ -151,7 +151,8 @@ class TracedObjective:
         if not jaxprs.depends(jaxpr, indices, 0):
             raise InputError(
                 "the loss does not depend on the trainable arrays of the model that it is given, "
-                "so nothing would be learnt. Use its first argument, and not a model from outside"
+                "so nothing would be learnt. Use its first argument, and not a model from outside, "
+                "and check what is frozen or left out by only="
             )
 
     def at(self, inputs: Inputs, params: list) -> Inputs:

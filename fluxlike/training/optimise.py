@@ -16,6 +16,22 @@ from fluxlike.training.optimiser_state import holds
 _GAPS = (Tied, optax.MaskedNode)
 
 
+def trained(arrays: Sequence[Any], form: Form, only: Sequence[str] | None) -> list[int]:
+    """The indices of the trainable arrays, or of those in the part that some globs cover."""
+    indices = form.trainable(arrays, only)
+    if only is not None and len(form.uses) > len(arrays):
+        inside = matching(form.counted(only), [use.path for use in form.uses])
+        named = {use.value.index: use.path for use in form.uses if use.path in inside}
+        for use in form.uses:
+            if use.value.index in indices and use.path not in inside:
+                raise InputError(
+                    f"only={list(only)} trains {named[use.value.index]}, and so {use.path} too, "
+                    "which is the same array. If they are meant to share it, name both. For a "
+                    "separate network, such as a target, use copy.deepcopy"
+                )
+    return indices
+
+
 class View(NamedTuple):
     """How the optimiser sees a model: as itself, with None at the leaves that are not trained."""
 
@@ -27,7 +43,7 @@ class View(NamedTuple):
         for path, value in statics(form.outside.skeleton):
             if isinstance(value, float):
                 warn(f"{path} is a Python number, so it is not trained; an array would be")
-        slots = {index: Slot(index) for index in form.trainable(arrays, only)}
+        slots = {index: Slot(index) for index in trained(arrays, form, only)}
         if not slots:
             what = "the model" if only is None else f"only={list(only)}"
             raise InputError(

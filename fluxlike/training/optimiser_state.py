@@ -148,8 +148,11 @@ def inherited(old: Any, new: Any, treedef: Any, updates: Any, same_rules: bool) 
             "the new optimiser follows another rule, but takes the old one's moments; "
             "reset() clears them, and so does a new setup"
         )
+    # The optimiser inside `MultiSteps` takes only some of the updates.
+    inner = next((x.value for x in before if x.role == "MultiStepsState.gradient_step"), updates)
+    ahead = {i: inner if "inner_opt_state" in after[i].path else updates for i in late}
     values = [
-        source.value if source else leaf.value + updates if index in late else leaf.value
+        source.value if source else leaf.value + ahead[index] if index in ahead else leaf.value
         for index, (leaf, source) in enumerate(zip(after, taken, strict=True))
     ]
     return with_values(new, values)

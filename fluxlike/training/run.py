@@ -88,6 +88,7 @@ class Run:
 
     def start(self, model: Any, opt: OptimiserState | None) -> None:
         self.engine = Engine(*self.first_state(model, opt), self.placement)
+        self._earlier_updates = int(jax.device_get(opt and opt._updates()) or 0)
 
     def first_state(self, model: Any, opt: OptimiserState | None) -> tuple[Step, State, State]:
         """`prepare` for a new run, which goes on from the moments in `opt` if there is one."""
@@ -246,7 +247,7 @@ class Run:
                 same = optimiser_state.rules(settings.optimizer) == optimiser_state.rules(
                     step.optimizer
                 )
-                updates = status.steps - status.skipped
+                updates = self._earlier_updates + status.steps - status.skipped
                 optimizer = optimiser_state.inherited(
                     old.optimizer, state.optimizer, treedef, updates, same
                 )

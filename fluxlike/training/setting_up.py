@@ -19,10 +19,10 @@ from fluxlike.core.tree import split
 from fluxlike.core.walk import warn_of_twins
 from fluxlike.inputs.convert import as_array
 from fluxlike.training import optimiser_state
-from fluxlike.training.optimise import View, checked_optimizer, checked_start
+from fluxlike.training.optimise import View, checked_optimizer, checked_start, trained
 
 _STATIC = {"static": True}
-_SET_UP_AGAIN = "Call setup for this model, and again after freeze, thaw or a change of layers"
+_SET_UP_AGAIN = "Call setup again for another model, and after freeze, thaw or a change of layers"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,8 @@ class OptimiserState:
 
     state: Any
     _optimizer: Any = dataclasses.field(metadata=_STATIC)
-    _treedef: Any = dataclasses.field(metadata=_STATIC)
+    _structure: Any = dataclasses.field(metadata=_STATIC)  # of the state; loading may reshape that
+    _treedef: Any = dataclasses.field(metadata=_STATIC)  # of the parameters
     # The paths of each parameter: several if it is tied outside any layer, where jit would lose it.
     _paths: tuple[tuple[str, ...], ...] = dataclasses.field(metadata=_STATIC)
     _types: tuple[jax.ShapeDtypeStruct, ...] = dataclasses.field(metadata=_STATIC)
@@ -59,22 +60,41 @@ class OptimiserState:
     def _loop(self) -> Loop:
         return Loop()
 
-    def _with(self, loop: Loop, **changes: Any) -> "OptimiserState":
+    @functools.cached_property
+    def _leaves(self) -> list:
+        return jax.tree.leaves(self.state)
+
+    def _state(self) -> Any:
+        return self._structure.unflatten(self._leaves)
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "state":
+            raise AttributeError(f"OptimiserState has no attribute {name!r}")
+        return vars(self).setdefault(name, self._state())
+
+    def _with(self, leaves: list, loop: Loop, **changes: Any) -> "OptimiserState":
+        """Its `state` is put together only if it is asked for, which a loop seldom does."""
         new = object.__new__(OptimiserState)
-        vars(new).update(vars(self), **changes, _loop=loop)
+        vars(new).update(vars(self), **changes, _leaves=leaves, _loop=loop)
+        vars(new).pop("state", None)
         return new
 
-    def _updated(self, state: Any) -> "OptimiserState":
+    def _updated(self, leaves: list) -> "OptimiserState":
         count = self._loop.updates
-        return self._with(
-            Loop(None if count is None else count + 1, self._loop.steppers), state=state
-        )
+        return self._with(leaves, Loop(None if count is None else count + 1, self._loop.steppers))
+
+    def _updates(self) -> Any:
+        """How many updates it has had, if that is known."""
+        if self._loop.updates is not None:
+            return self._loop.updates
+        found = optimiser_state.leaves(self._state(), self._treedef)
+        return next((leaf.value for leaf in found if leaf.role.endswith(".count")), None)
 
     def _indices(self, arrays: Sequence[Any], form: Form) -> list[list[int]]:
         """Where each parameter is among a model's arrays, if that is the model it was made for."""
         index = {use.path: use.value.index for use in form.uses}
         found = [[index.get(path, -1) for path in uses] for uses in self._paths]
-        trainable, known = set(form.trainable(arrays, self._only)), set().union(*found)
+        trainable, known = set(trained(arrays, form, self._only)), set().union(*found)
         odd = {form.paths[i] for i in trainable - known}
         odd |= {path for uses in self._paths for path in uses if index.get(path) not in trainable}
         if odd:
@@ -128,7 +148,8 @@ def setup(
             state, so call this again after `freeze` or `thaw`.
         only: A glob or several, as in `freeze`, for the part that this state trains. The rest keeps
             its parameters. It is still in training mode, so its dropout draws and its running
-            statistics move. None trains the whole model.
+            statistics move. An array that it shares with the rest must be named in both places.
+            None trains the whole model.
 
     Returns:
         The optimiser together with its state, such as Adam's moments, which is in `.state`. It can
@@ -153,26 +174,16 @@ def setup(
     state = run_traced(init, view.treedef.unflatten(params), every_float=True, keep_unused=True)
     own = tuple(tuple(paths[index]) for index in view.indices)
     types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in params)
-    return OptimiserState(state, optimizer, view.treedef, own, types, globs)._with(Loop(0))
-
-
-def _updates(opt: OptimiserState, found: list[optimiser_state.Leaf]) -> Any:
-    """How many updates a state has had."""
-    if opt._loop.updates is not None:
-        return opt._loop.updates
-    if counts := [leaf.value for leaf in found if leaf.role.endswith(".count")]:
-        return counts[0]
-    raise InputError(
-        "a new schedule goes on at the current step, but this state has no count of its steps. Set "
-        "it up with a rate that counts, such as optax.constant_schedule(0.1)"
-    )
+    leaves, structure = jax.tree.flatten(state)
+    opt = OptimiserState(state, optimizer, structure, view.treedef, own, types, globs)
+    return opt._with(leaves, Loop(0))
 
 
 @public
 def adjust(opt: OptimiserState, optimizer: optax.GradientTransformation) -> OptimiserState:
     """Go on under another rate or rule, with the same moments. This is Flux's `adjust!`.
 
-    A new rate compiles nothing. A new schedule goes on at the current step.
+    A new rate costs a trace, and compiles nothing. A new schedule goes on at the current step.
 
     Args:
         opt: What `setup`, `trainstep` or `update` gave. It is not changed.
@@ -194,7 +205,7 @@ def adjust(opt: OptimiserState, optimizer: optax.GradientTransformation) -> Opti
         return checked_start(optimizer, opt._treedef.unflatten(params))
 
     trace = Trace(init, list(opt._types), device=None, every_float=True)
-    before, after = (optimiser_state.leaves(x, opt._treedef) for x in (opt.state, trace.shapes))
+    before, after = (optimiser_state.leaves(x, opt._treedef) for x in (opt._state(), trace.shapes))
     fresh = [i for i, x in enumerate(optimiser_state.sources(before, after)) if x is None]
     for index in fresh:
         if jaxprs.depends(trace.jaxpr, range(len(opt._types)), index):
@@ -213,7 +224,13 @@ def adjust(opt: OptimiserState, optimizer: optax.GradientTransformation) -> Opti
         trace.shapes, [made.get(i, x.value) for i, x in enumerate(after)]
     )
     is_late = not made.keys().isdisjoint(optimiser_state.clocks(after))
-    updates = _updates(opt, before) if is_late else 0
+    if (updates := opt._updates() if is_late else 0) is None:
+        raise InputError(
+            "a new schedule goes on at the current step, but this state has no count of its steps. "
+            "Set it up with a rate that counts, such as optax.constant_schedule(0.1)"
+        )
     same = optimiser_state.rules(opt._optimizer) == optimiser_state.rules(optimizer)
-    state = optimiser_state.inherited(opt.state, new, opt._treedef, updates, same)
-    return opt._with(opt._loop, state=state, _optimizer=optimizer)
+    state = optimiser_state.inherited(opt._state(), new, opt._treedef, updates, same)
+    leaves, structure = jax.tree.flatten(state)
+    loop = opt._loop if structure == opt._structure and not fresh else Loop(opt._loop.updates)
+    return opt._with(leaves, loop, _structure=structure, _optimizer=optimizer)

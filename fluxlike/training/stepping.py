@@ -21,6 +21,7 @@ from fluxlike.distributed.placement import Placement, without_mesh
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import as_array
 from fluxlike.metrics.report import give_warnings
+from fluxlike.runtime import transfer
 from fluxlike.runtime.seeding import checked_key, raw_key
 from fluxlike.runtime.transfer import concrete
 from fluxlike.training import optimiser_state
@@ -47,14 +48,13 @@ class _Stepper:
         objective = Objective(loss, form, view, None, 1, verbatim=True)
         self._step = Step(objective, opt._optimizer, skip=False)
         self._changing = [*view.indices, *objective.buffers]
-        params, leaves = view.pick(arrays), optimiser_state.leaves(opt.state, view.treedef)
+        first = jax.tree.map(as_array, opt._state())
+        params, leaves = view.pick(arrays), optimiser_state.leaves(first, view.treedef)
         owners = [None if x.param is None else params[x.param] for x in leaves]
         moments = [*map(place.for_state, (np.shape(x.value) for x in leaves), owners)]
         own: list[Any] = [place.for_state(x.shape, x) for x in arrays]
-        layout = State(
-            own, optimiser_state.with_values(opt.state, moments), place.replicated, [], ()
-        )
-        state = State(arrays, jax.tree.map(as_array, opt.state), _START, [], ())
+        layout = State(own, optimiser_state.with_values(first, moments), place.replicated, [], ())
+        state = State(arrays, first, _START, [], ())
         self._types, self._pace = types_of(state, layout), Pace(place.devices)
         self._kinds = Kinds(self._step, self._types, place, self._pace)
         self._warned: set[str] = set()
@@ -80,17 +80,18 @@ class _Stepper:
             changed = [new.arrays[index] for index in changing], jax.tree.leaves(new.optimizer)
             return changed, [x[0] for x in report.collected["result"][1:]], loss, report.warnings
 
-        moments, everywhere = jax.tree.leaves(types.optimizer), self._place.replicated
+        moments, place = jax.tree.leaves(types.optimizer), self._place
+        answer = place.replicated if place.chosen else transfer.result_place(place.local)
         changed = [types.arrays[index] for index in changing], moments
         return programs.program(
             Identity.of("trainstep", traced.identity),
             *(step, kind.constants, types.arrays, moments, kind.types, KEY),
             options=self._pace.tuning.compiler,
-            out_shardings=(jax.tree.map(lambda x: x.sharding, changed), None, everywhere, None),
+            out_shardings=(jax.tree.map(lambda x: x.sharding, changed), None, answer, None),
         )
 
     def __call__(self, arrays: list, moments: list, batch: tuple, key: Any) -> tuple:
-        """What the loss gave, and the new arrays of the model and of the optimiser."""
+        """The new arrays of the model and the optimiser, and a function that waits for the rest."""
         place = self._place
         if place.chosen:
             types = self._types.arrays, jax.tree.leaves(self._types.optimizer)
@@ -111,17 +112,24 @@ class _Stepper:
             clash = None if place.chosen else different_devices(model=arrays, batch=batch)
             raise clash or error from error.__cause__
         self._kinds.turned(1)
-        new = place.outward((substitute(arrays, self._changing, changed[0]), changed[1]))
-        loss, warnings = jax.device_get(answers)
-        give_warnings(warnings, self._warned)
-        if np.isnan(loss):
+        changed = place.outward((substitute(arrays, self._changing, changed[0]), changed[1]))
+        return changed, functools.partial(
+            self._result, kind, result, *answers, (arrays, batch, key)
+        )
+
+    def _result(self, kind: Kind, result: list, loss: Any, warnings: dict, given: tuple) -> Any:
+        """What the loss gave, once the step is known to be good."""
+        if warnings:
+            give_warnings(jax.device_get(warnings), self._warned)
+        if np.isnan(jax.device_get(loss)):
+            (arrays, batch, key), place = given, self._place
             inputs: tuple = (*place.readable((arrays, (), batch)), checked_key(key), 0, None)
             failure = diagnose(self._step.objective, *inputs)
             raise failure.kind(
                 f"the step failed: {failure.cause}. The model and the state that you gave are "
                 "still good"
             )
-        return kind.traced.objective.losses[0].functions["result"](result), *new
+        return kind.traced.objective.losses[0].functions["result"](result)
 
 
 def _code(loss: Any) -> Any:
@@ -132,9 +140,10 @@ def _code(loss: Any) -> Any:
 
 
 def _stepper(
-    loss: Callable[..., Any], model: Any, opt: OptimiserState, form: Form, leaves: tuple
+    loss: Callable[..., Any], model: Any, opt: OptimiserState, form: Form, arrays: list
 ) -> _Stepper:
-    key = _code(loss), form, jax.tree.structure(opt.state), programs.kind_of(leaves)
+    """A state's steppers go with it only while its own arrays keep their types and places."""
+    key = _code(loss), form, programs.kind_of(arrays)
     stepper: _Stepper = opt._loop.steppers.get(key, lambda: _Stepper(loss, model, opt))
     stepper.follow(loss, opt._optimizer)
     return stepper
@@ -188,10 +197,11 @@ def trainstep(
             "trainstep compiles and checks its own step, which it cannot do under jit or another "
             "JAX transform. Call it from plain Python, or use withgradient and update there"
         )
-    (arrays, form), moments = flatten(model), jax.tree.leaves(opt.state)
+    arrays, form = flatten(model)
     arrays = [x if isinstance(x, jax.Array) else as_array(x) for x in arrays]
-    stepper = _stepper(loss, model, opt, form, (arrays, moments))
+    stepper = _stepper(loss, model, opt, form, arrays)
     with without_mesh():
-        inputs = arrays, moments, arguments(batch, copy=False), raw_key(key)
-        result, arrays, moments = stepper(*inputs)
-    return result, form.build(arrays), opt._updated(optimiser_state.with_values(opt.state, moments))
+        inputs = arrays, opt._leaves, arguments(batch, copy=False), raw_key(key)
+        (arrays, moments), wait = stepper(*inputs)
+        model, opt = form.build(arrays), opt._updated(moments)  # while the device is at work
+        return wait(), model, opt

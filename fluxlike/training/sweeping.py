@@ -39,7 +39,13 @@ _REFUSED = {
 
 
 class Sweep(list[tuple[Any, History]]):
-    """What `sweep` gives: a list with `(model, history)` for each member, which can be plotted."""
+    """What `sweep` gives: a list with `(model, history)` for each member, which can be plotted.
+
+    Attributes:
+        ema_models: With `ema=`, each member's average, which is what its validation saw.
+    """
+
+    ema_models: list[Any]
 
     def plot(
         self, path: str | os.PathLike[str] | None = None, *, labels: Sequence[Any] | None = None
@@ -53,6 +59,8 @@ class Sweep(list[tuple[Any, History]]):
         Returns:
             The matplotlib figure.
         """
+        if isinstance(path, list | tuple):
+            raise InputTypeError("the file comes first: plot(path, labels=[...])")
         labels = range(len(self)) if labels is None else labels
         if len(labels) != len(self):
             raise InputError(f"expected a label for each of {len(self)} members, got {len(labels)}")
@@ -171,16 +179,20 @@ def _history(whole: History, index: int, entries: int) -> History:
 
 def _train(
     members: list[Member], data: Any, validation: Any, length: Length, bar: Progress
-) -> dict[int, tuple[Any, History]]:
+) -> dict[int, tuple[Any, History, Any]]:
+    """By its number, each member's model, history and any average."""
     group, state = Group(members), FitState()
     feed, *held_out = _feeds(data, validation, group.placement, state)
     fit = Fit(None, group, state, feed, next(iter(held_out), None), (), length)
     whole, results = fit(bar), {}
     steps = [*state.cursor.steps, *[group.engine.steps] * len(whole.get("loss", ()))]
+    averages = (
+        group.models(averaged=True) if group.settings.ema is not None else [None] * len(members)
+    )
     rows = zip(members, group.models(), group.engine.statuses(), strict=True)
     for index, (member, model, status) in enumerate(rows):
         entries = sum(step <= status.steps for step in steps[: len(whole.get("loss", ()))])
-        results[member.number] = model, _history(whole, index, entries)
+        results[member.number] = model, _history(whole, index, entries), averages[index]
         if 0 < status.steps == status.skipped:
             warn(f"for member {member.number}, all {status.steps} steps {ALL_SKIPPED}")
     return results
@@ -226,6 +238,7 @@ def sweep(
     Returns:
         A list with `(model, history)` for each member, and with a method `plot(path, labels=)`. A
             member that stopped has its last good model, and the entries from before it stopped.
+            With `ema=`, the list's `ema_models` are the averages, which validation saw.
 
     Examples:
         >>> x, rates = np.linspace(-1, 1, 32)[:, None], [0.001, 0.5]
@@ -239,11 +252,14 @@ def sweep(
         raise InputTypeError("the loss comes first: sweep(loss, models, data, optimizers, epochs)")
     _check_options(options)
     pairs, length = _pairs(models, optimizers), Length.checked(epochs, steps, every)
-    results: dict[int, tuple[Any, History]] = {}
+    results: dict[int, tuple[Any, History, Any]] = {}
     with without_mesh():
         members = _members(loss, pairs, jax.device_get(raw_key(key)).tolist(), options)
         groups = _groups(members, data, validation)
         with contextlib.closing(Progress(progress, rounds=len(groups))) as bar:
             for group in groups:
                 results |= _train(group, data, validation, length, bar)
-    return Sweep(results[number] for number in range(len(members)))
+    found = Sweep(results[member.number][:2] for member in members)
+    if options.get("ema") is not None:
+        found.ema_models = [results[member.number][2] for member in members]
+    return found

@@ -116,7 +116,7 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
         optimizer, treedef = opt._optimizer, opt._treedef
         return descend(optimizer, treedef, state, params, grads, extras | functions, value_fn)
 
-    args = opt.state, params, sums, extras
+    args = opt._state(), params, sums, extras
     try:
         if is_compiling():
             state, params = step(*args)
@@ -128,4 +128,4 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
             state, params = _PROGRAMS[key].run(opt, step, args)
     except ValueError as error:
         raise device_clash(error, model=params, optimiser=opt.state) or error from None
-    return opt._updated(state), rebuilt(params)
+    return opt._updated(jax.tree.leaves(state)), rebuilt(params)

@@ -19,6 +19,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from fluxlike.core import jaxprs
+from fluxlike.kernels.recurrence import exchange
 from fluxlike.kernels.recurrence.loop import Gates, advance
 
 UNITS, ROWS = 64, 8
@@ -36,7 +37,8 @@ class _Block:
     """
 
     def __init__(self, weights: Any, scratch: tuple) -> None:
-        self._shared, self._factors, self._arrived, self._met = scratch
+        self._shared, self._factors, self._arrived, self._met, self._counter = scratch
+        exchange.start(self._counter)
         self._size, self._first = weights.shape[1], lax.axis_index("units") * UNITS
         self._rows, own = pl.ds(lax.axis_index("rows") * ROWS, ROWS), pl.ds(self._first, UNITS)
         for gate, shared in enumerate(self._shared):
@@ -68,44 +70,63 @@ class _Block:
         return lambda: jax.tree.unflatten(structure, [*map(values, tiles)])
 
     def write(self, array: Any, value: Any) -> None:
-        _store(self._parts(array), value)
+        for part, tile in zip(self._parts(array), _narrowed(value, array.dtype), strict=True):
+            _store_as_it_lies(part.transpose((1, 0)), tile)
 
     def gather(self, array: Any) -> None:
-        """Start to bring all the units of this cluster's rows, as the next product's factor."""
+        """Read all the units of this cluster's rows, as the first product's factor."""
         plgpu.copy_gmem_to_smem(array.at[self._rows], self._factors, self._arrived)
-
-    def share(self, array: Any, value: Any, turn: jax.Array) -> None:
-        """`write` a value, and `gather` the array once every block has."""
-        parts = self._parts(array)
-        staged = [self._factors.at[:, pl.ds(i * UNITS, UNITS)] for i in range(len(parts))]
-        _store(staged, value)
-        plgpu.commit_smem()
-        for shared, part in zip(staged, parts, strict=True):
-            plgpu.copy_smem_to_gmem(shared, part)
-        plgpu.wait_smem_to_gmem(0)
-        met = self._met.at[turn & 1]  # so that one step's arrivals cannot count for the one before
-        plgpu.barrier_arrive(met)
-        plgpu.barrier_wait(met)
-        self.gather(array)
-
-    def products(self) -> list[jax.Array]:
-        """For each gate, its weights times what was gathered: all of it, or that gate's part."""
         plgpu.barrier_wait(self._arrived)
+
+    def send(self, value: Any) -> None:
+        """Give every block this one's tiles, as a part of the next product's factor."""
+        tiles = _narrowed(value, self._factors.dtype)
+        self.meet()
+        for index, tile in enumerate(tiles):
+            own = pl.ds(len(tiles) * self._first + index * UNITS, UNITS)
+            self._factors.at[:, own].transpose((1, 0))[...] = tile
+        plgpu.commit_smem()
+        exchange.send(self._counter, self._factors, _IN_SHARED, self._size // UNITS)
+
+    def meet(self) -> None:
+        """Wait until every block has made its `products`, and so is done with their factor."""
+        plgpu.barrier_wait(self._met)
+
+    def receive(self, turn: jax.Array) -> None:
+        exchange.wait(self._counter, turn)
+
+    def products(self, turn: jax.Array) -> list[jax.Array]:
+        """For each gate, its weights times the factor: all of it, or that gate's share."""
+        start: Any = 0
+        if len(self._shared) < len(self._weights):
+            # The compiler would keep every instruction's addresses in registers, which are full.
+            start = exchange.zero_unknown_to_the_compiler(turn) * UNITS
 
         def run(*sums: Any) -> list[jax.Array]:
             for gate, (total, weight) in enumerate(zip(sums, self._weights, strict=True)):
-                start = gate * self._size % self._factors.shape[1]
-                factor = self._factors.at[:, pl.ds(start, self._size)]
-                plgpu.wgmma(total, weight, factor.transpose((1, 0)))
+                columns = pl.ds(gate * self._size % self._factors.shape[1], self._size)
+                factor = self._factors.at[pl.ds(start, ROWS), columns]
+                is_shared = gate < len(self._shared)
+                left = weight.at[pl.ds(start, UNITS)] if is_shared else weight
+                plgpu.wgmma(total, left, factor.transpose((1, 0)))
             return [total[...] for total in sums]
 
-        return pl.run_scoped(run, *(plgpu.ACC((UNITS, ROWS), jnp.float32) for _ in self._weights))
+        sums = [plgpu.ACC((UNITS, ROWS), jnp.float32)] * len(self._weights)
+        products = pl.run_scoped(run, *sums)
+        plgpu.barrier_arrive(self._met)
+        return products
 
 
-def _store(places: Sequence, tiles: Any) -> None:
-    for place, tile in zip(places, jax.tree.leaves(tiles), strict=True):
-        narrow = plgpu.layout_cast(tile.astype(place.dtype), _MATRIX)
-        place.transpose((1, 0))[...] = plgpu.layout_cast(narrow, _TRANSPOSED)
+def _narrowed(tiles: Any, dtype: Any) -> list[jax.Array]:
+    """A tile or a list of them, ready to be stored with the units last."""
+    narrow = (plgpu.layout_cast(x.astype(dtype), _MATRIX) for x in jax.tree.leaves(tiles))
+    return [plgpu.layout_cast(x, _TRANSPOSED) for x in narrow]
+
+
+def _store_as_it_lies(place: Any, tile: jax.Array) -> None:
+    """`place[...] = tile`, which JAX 0.12 refuses for rows as short as these."""
+    store = plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _TRANSPOSED))
+    store(lambda _, place, tile: tile.store_untiled(place, optimized=False))(place, tile)
 
 
 def _advance(gates: Gates, kept: Any, pre: list, side: Any, state: tuple) -> tuple:
@@ -132,17 +153,19 @@ def _forward(gates: Gates, block: _Block, inputs: tuple, outputs: tuple) -> None
 
     def step(time: jax.Array, state: tuple) -> tuple:
         now = block.fetch(steps, time)
-        products = block.products()
+        products = block.products(time)
         x, side, kept = now()
         pre = [*map(jnp.add, x, products)]
         new = _advance(gates, kept, pre, side, state)
-        block.share(ys.at[time], new[0], time)
+        block.send(new[0])
+        block.write(ys.at[time], new[0])
         for array, value in zip(residuals, (pre, *state), strict=False):
             block.write(array.at[time], value)
+        block.receive(time)
         return new
 
     last = lax.fori_loop(0, length, step, block.fetch(first)())
-    block.products()  # a copy must not be under way when the block ends
+    block.products(jnp.int32(length))
     for index, value in enumerate(last[1:]):
         block.write(ys.at[length + index], value)
 
@@ -152,24 +175,26 @@ def _backward(gates: Gates, block: _Block, inputs: tuple, outputs: tuple) -> Non
     length = d_pres.shape[0]
     block.gather(zeros)
 
-    def through_the_weights(d_state: tuple) -> tuple:
-        return functools.reduce(jnp.add, block.products(), d_state[0]), *d_state[1:]
+    def through_the_weights(turn: jax.Array, d_state: tuple) -> tuple:
+        return functools.reduce(jnp.add, block.products(turn), d_state[0]), *d_state[1:]
 
     def step(turn: jax.Array, d_state: tuple) -> tuple:
         time = length - 1 - turn
         now = block.fetch((steps, d_ys), time)
-        d_h, *d_rest = through_the_weights(d_state)
+        d_h, *d_rest = through_the_weights(turn, d_state)
         (kept, *given), d_y = now()
         advance = functools.partial(_advance, gates, kept)
         d_pre, d_side, d_state = _pulled_back(advance, given, (d_h + d_y, *d_rest))
-        block.share(d_pres.at[time], d_pre, turn)
+        block.send(d_pre)
+        block.write(d_pres.at[time], d_pre)
         if d_sides is not None:
             block.write(d_sides.at[time], d_side)
+        block.receive(turn)
         return d_state
 
     zero = plgpu.layout_cast(jnp.zeros((UNITS, ROWS), jnp.float32), _MATRIX)
     rest = (block.fetch(d_ys, index)() for index in range(length, d_ys.shape[0]))
-    d_state = through_the_weights(lax.fori_loop(0, length, step, (zero, *rest)))
+    d_state = through_the_weights(jnp.int32(length), lax.fori_loop(0, length, step, (zero, *rest)))
     for array, value in zip(d_first, d_state, strict=True):
         block.write(array, value)
 
@@ -185,13 +210,15 @@ def _launch(
         [plgpu.SMEM((UNITS, size), dtype, transforms=_IN_SHARED)] * in_shared,
         plgpu.SMEM((ROWS, factors), dtype, transforms=_IN_SHARED),
         plgpu.Barrier(),
-        plgpu.ClusterBarrier(collective_axes=("units",), num_barriers=2),
+        plgpu.ClusterBarrier(collective_axes=("units",)),
+        exchange.COUNTER,
     )
 
     def body(weights: Any, *refs: Any) -> None:
         ins, outs = refs[: len(given)], refs[len(given) : -len(scratch)]
         block = _Block(weights, refs[-len(scratch) :])
         kernel(gates, block, given_tree.unflatten(ins), wanted_tree.unflatten(outs))
+        block.meet()  # or it could end while another block is still copying from it
 
     with jax.enable_x64(False):  # or Python's numbers would be 64 bits wide in the kernel
         results = plgpu.kernel(
@@ -232,7 +259,9 @@ def _with_residuals(gates: Gates, weight: jax.Array, steps: tuple, state: tuple)
 def _gradient(gates: Gates, residuals: tuple, d_ys: jax.Array) -> tuple:
     weight, (_, pres, sides, before) = residuals
     size, inputs = len(weight), (residuals[1], d_ys, jnp.zeros_like(pres[0]))
-    weights = weight.reshape(size, -1, size).swapaxes(0, 1)
+    # In the factor, each block's gates lie together.
+    by_block = weight.reshape(size, -1, size // UNITS, UNITS).swapaxes(1, 2)
+    weights = by_block.reshape(size, -1, size).swapaxes(0, 1)
     outputs = pres, sides, tuple(x[0] for x in before)
     d_pres, d_sides, d_state = _launch(_backward, gates, weights, inputs, outputs, weight.shape[1])
     return jnp.einsum("tni,tno->io", before[0], d_pres), (d_pres, d_sides, None), d_state

@@ -1,3 +1,4 @@
+import optax
 import pytest
 
 import fluxlike as fl
@@ -21,13 +22,16 @@ def test_test_mode_inside_another_models_pass_warns():
         fl.in_training(lambda m: critic(m(X)))(fl.Dense(3, 3))
 
 
-def test_the_warnings_advice_keeps_the_statistics():
+@pytest.mark.parametrize("quoted", [1, 3], ids=["trainstep", "withgradient"])
+def test_the_warnings_advice_keeps_the_statistics(quoted):
     names = vars(fl) | {
         "model": fl.BatchNorm(1),
         "key": KEY,
+        "batch": (),
+        "opt": fl.setup(optax.sgd(0.1), fl.BatchNorm(1)),
         "loss": lambda m: m([[0.0], [2.0]]).sum(),
     }
     with pytest.warns(UserWarning, match="test mode") as record:
         fl.gradient(names["loss"], names["model"])
-    exec(str(record[0].message).split("`")[1], names)
+    exec(str(record[0].message).split("`")[quoted], names)
     assert float(names["model"].running_mean[0]) == pytest.approx(0.1)

@@ -141,6 +141,36 @@ def test_adjust_does_what_assigning_a_trainers_optimizer_does(old, new):
     assert_close(going_on, fl.trainstep(loss, model, (X, Y), opt)[1])
 
 
+def test_a_new_schedule_goes_on_at_the_count_of_the_optimiser_that_it_is_in():
+    model, late = ones(), optax.sgd(optax.linear_schedule(1, 0, 6))
+    opts = [fl.setup(x, model) for x in (optax.MultiSteps(optax.sgd(0.1), 2), optax.sgd(0.1))]
+    for _ in range(4):
+        opts = [fl.trainstep(total, model, np.ones(1), opt)[2] for opt in opts]
+    assert fl.adjust(opts[0], optax.MultiSteps(late, 2)).state.inner_opt_state[1].count == 2
+    trainer = fl.Trainer(total, model, opts[1])
+    trainer.optimizer = late
+    assert trainer.opt_state[1].count == fl.adjust(opts[1], late).state[1].count == 4
+
+
+def test_a_saved_state_goes_on_for_a_model_with_untrained_arrays(tmp_path):
+    model, adam = network(), optax.adam(0.1)
+    _, model, opt = fl.trainstep(loss, model, (X, Y), fl.setup(adam, model))
+    fl.save(tmp_path / "run", {"opt": opt, "step": 1})
+    loaded = fl.load(tmp_path / "run", like={"opt": fl.setup(adam, model), "step": 0})["opt"]
+    assert_equal(*(fl.trainstep(loss, model, (X, Y), x, key=KEY) for x in (loaded, opt)))
+    assert_equal(*(fl.update(x, model, model) for x in (loaded, opt)))
+
+
+def test_a_part_that_shares_an_array_with_the_rest_must_name_it_there_too():
+    agent = {"q": ones(), "target": ones()}
+    opt, tied = fl.setup(optax.sgd(0.1), agent, only="q"), dict.fromkeys(agent, agent["q"])
+    with pytest.raises(ValueError, match=r"trains q\.weight, and so target\.weight too"):
+        fl.trainstep(lambda m: total(m["q"], np.ones(1)), tied, (), opt)
+    with pytest.raises(ValueError, match="deepcopy"):
+        fl.setup(optax.sgd(0.1), tied, only="q")
+    assert len(fl.setup(optax.adam(0.1), tied, only=["q", "target"]).state[0].mu) == 2
+
+
 def test_adjust_refuses_what_it_cannot_know():
     opt = fl.setup(optax.sgd(0.1), ones())
     with pytest.raises(ValueError, match="starts from the weights"):

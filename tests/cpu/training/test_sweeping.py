@@ -28,6 +28,8 @@ def assert_like_trainers(loss, models, data, optimizers, *, fit, **options):
         trainer = fl.Trainer(loss, start, optimizer, key=KEY, **options)
         expected = trainer.fit(data, **fit)
         assert_close((model, dict(history)), (trainer.model, dict(expected)), 1e-4)
+    if "ema" in options:
+        assert_close(results.ema_models[-1], trainer.ema_model)
 
 
 def test_members_alike_run_together_in_groups_that_fit(groups, monkeypatch):
@@ -35,7 +37,7 @@ def test_members_alike_run_together_in_groups_that_fit(groups, monkeypatch):
     optimizers = [optax.sgd(0.1), optax.sgd(0.1), optax.sgd(0.2), optax.adam(0.1), optax.sgd(0.3)]
     assert_like_trainers(loss, models, DATA, optimizers, fit={"steps": 4})
     assert groups == [[0, 2, 4], [1], [3]]
-    monkeypatch.setattr(tuning, "_HOST_ROOM", 30_000)
+    monkeypatch.setattr(tuning, "_HOST_ROOM", 14_000)
     groups.clear()
     fl.sweep(loss, [models[0]] * 6, DATA, optax.sgd(0.1))
     assert 1 < len(groups) < 6 and sum(groups, []) == [*range(6)]  # noqa: RUF017
