@@ -84,6 +84,22 @@ def by_patches(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array
     return rows.reshape(*patches.shape[:-1], weight.shape[-1])
 
 
+def is_tiling(kernel: tuple[int, ...], geometry: Geometry) -> bool:
+    """Whether the windows lie side by side, as a vision transformer's patches do."""
+    is_dense = geometry.groups == 1 == max(geometry.dilation) and not geometry.spread
+    return is_dense and geometry.stride == kernel and math.prod(kernel) > 1
+
+
+def by_tiles(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    """For a tiling: its patches are a rearrangement of the input, with no slice for each tap."""
+    x, kernel = padded(x, geometry.pad), weight.shape[:-2]
+    counts, rank = [n // k for n, k in zip(x.shape[1:-1], kernel, strict=True)], len(kernel)
+    whole = x[:, *(slice(n * k) for n, k in zip(counts, kernel, strict=True))]
+    tiles = whole.reshape(len(x), *itertools.chain(*zip(counts, kernel, strict=True)), -1)
+    tiles = jnp.moveaxis(tiles, range(2, 2 * rank + 1, 2), range(rank + 1, 2 * rank + 1))
+    return fast_matmul(tiles.reshape(len(x), *counts, -1), weight.reshape(-1, weight.shape[-1]))
+
+
 def _blocks(x: jax.Array, axis: int, count: int, step: int, width: int) -> jax.Array:
     """An axis as two: `count` blocks of `width < 2 * step`, which start `step` apart."""
     rows = count + (width > step)

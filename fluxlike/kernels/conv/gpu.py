@@ -21,6 +21,8 @@ from fluxlike.kernels.conv.forms import (
     by_folding,
     by_lattices,
     by_patches,
+    by_tiles,
+    is_tiling,
     plain,
     spread_out,
 )
@@ -37,6 +39,8 @@ def correlate(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
             return _transposed(x, weight, geometry)
         # With groups, XLA would give cuDNN a wrong gradient problem.
         x, geometry = spread_out(x, geometry)
+    if channels <= 4 and is_tiling(weight.shape[:-2], geometry):
+        return by_tiles(x, weight, geometry)
     if groups == 1 and count <= MOST_TAPS:
         if channels == 1 and x.size * count <= _MOST_PATCH_VALUES:
             return by_patches(x, weight, geometry)
