@@ -161,8 +161,9 @@ from fluxlike.losses import (
     tversky_loss,
 )
 from fluxlike.metrics.report import Collect
-from fluxlike.models.generate import generate
+from fluxlike.models.generate import generate, stream
 from fluxlike.models.lora import lora, merge_lora
+from fluxlike.models.quantize import quantize
 from fluxlike.onehot import OneHotArray, onecold, onehotbatch
 from fluxlike.passes.gradient import gradient, withgradient
 from fluxlike.passes.in_training import in_training, record, recorded
@@ -215,10 +216,10 @@ __all__ = [
     "logsigmoid", "logsoftmax", "logsumexp", "lora", "mae", "map_layers", "masked_mean", "memory",
     "merge_lora", "mish", "mse", "msle", "normalise", "onecold", "onehot", "onehotbatch", "ones",
     "orthogonal", "outputsize", "param", "params", "poisson_loss", "predict", "read", "read_async",
-    "ready",
+    "quantize", "ready",
     "record", "recorded", "relu", "relu6", "replace", "restructure", "save", "scan", "seed", "selu",
     "setup", "shard", "siamese_contrastive_loss", "sigmoid", "softmax", "softplus", "softshrink",
     "softsign", "sparse_init", "splitobs", "squared_hinge_loss", "state", "summary", "swish",
     "tanh", "tanhshrink", "testmode", "thaw", "to_cpu", "to_gpu", "trace_torch", "train", "trelu",
-    "truncated_normal", "tversky_loss", "update", "vmap", "withgradient", "zeros",
+    "stream", "truncated_normal", "tversky_loss", "update", "vmap", "withgradient", "zeros",
 ]  # fmt: skip

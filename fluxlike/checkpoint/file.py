@@ -12,7 +12,7 @@ import safetensors
 from fluxlike.core.errors import CheckpointError
 from fluxlike.runtime import files
 
-VERSION = 2
+VERSION = 3
 MAX_HEADER_BYTES = 32 << 20
 # About the bytes that Python needs for what each of JSON's marks stands for.
 _COSTS = {b"{": 200, b"[": 80, b'"': 30, b",": 16}

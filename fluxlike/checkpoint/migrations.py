@@ -70,11 +70,16 @@ def _gpt2_config(items: Items, table: list) -> str:
     return json.dumps(fields, sort_keys=True)
 
 
-# Format 1 left some attributes out where they had their defaults. These put them in, by class.
-_FROM_FORMAT_1: dict[str, Callable[..., Items]] = {
-    "MultiHeadAttention": _attention,
-    "TransformerBlock": _block,
-    "GPT2": _gpt2,
+def _lora(items: Items, node: Any, table: list, like: Any) -> Items:
+    return _moved_last(items, dropout=None)
+
+
+# By class: the last format that lacks some of its attributes, and the step that puts them in.
+_STEPS: dict[str, tuple[int, Callable[..., Items]]] = {
+    "MultiHeadAttention": (1, _attention),
+    "TransformerBlock": (1, _block),
+    "GPT2": (1, _gpt2),
+    "LoRA": (2, _lora),
 }
 
 
@@ -101,7 +106,7 @@ def _as_dict(node: dict[str, Any], like: Any) -> None:
 
 def migrate(root: Any, table: list, version: int, like: Any) -> None:
     """Change a structure in place. Only `like` can say which class a user's own layer extends."""
-    if version > 1:
+    if not (steps := {name: step for name, (last, step) in _STEPS.items() if version <= last}):
         return
     layers, defaultdicts = layers_in(like), _parts(like, collections.defaultdict)
     rebuilt = {path: part._target() for path, part in _parts(like, Restructure).items()}
@@ -111,13 +116,13 @@ def migrate(root: Any, table: list, version: int, like: Any) -> None:
             visit(item, join(path, key))
         if not isinstance(node, dict):
             return
-        if (node["type"], node.get("name")) == ("object", "defaultdict"):
+        if version == 1 and (node["type"], node.get("name")) == ("object", "defaultdict"):
             _as_dict(node, defaultdicts.get(path, ()))
         if "target" in node:  # a `rebuild` holds the model that it builds
             migrate(node["target"], [], version, rebuilt.get(path))
         own = layers.get(path) if type(layers.get(path)).__name__ == node.get("name") else None
         if node["type"] == "layer" and (own is not None or node["known"]):
-            for name, step in _FROM_FORMAT_1.items():
+            for name, step in steps.items():
                 if issubclass(
                     KNOWN.get(node["name"], object) if own is None else type(own), KNOWN[name]
                 ):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.compiling.plain_calls import compiled
-from fluxlike.core.arrays import is_fixed
+from fluxlike.core.arrays import is_fixed, is_inexact
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError
 from fluxlike.core.layer import Layer, Size
 from fluxlike.core.names import named
@@ -300,7 +300,7 @@ class MultiHeadAttention(Layer):
         return value_checks.nan_unless(y, fits), KVCache(k, v, end)
 
     def _input_type(self) -> Any:
-        return next(x for x in jax.tree.leaves(self.q_proj) if x.ndim == 2).dtype
+        return next(x for x in jax.tree.leaves(self.q_proj) if x.ndim == 2 and is_inexact(x)).dtype
 
     def _mask(self, mask: Any, batch: int, queries: int, keys: int) -> jax.Array:
         full = (batch, self.heads, queries, keys)

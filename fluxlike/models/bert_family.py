@@ -22,7 +22,8 @@ from fluxlike.layers import (
 )
 from fluxlike.layers.initialisers import Init
 from fluxlike.models.config import Config
-from fluxlike.models.family import Configured, Family, config_of
+from fluxlike.models.configured import Configured, config_of
+from fluxlike.models.family import Family
 from fluxlike.models.hub import Source
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import TransformerBlock, count_positions, indices
@@ -34,8 +35,10 @@ _NAMES = {
     "distilbert": "DistilBert",
 }
 _ROW, _TOKEN = "ForSequenceClassification", "ForTokenClassification"
+_ANSWER = "ForQuestionAnswering"
+_HEADS = _ROW, _TOKEN, _ANSWER
 # The heads of pre-training are left out.
-_TASKS = "Model", _ROW, _TOKEN, "ForMaskedLM", "ForPreTraining", "ForNextSentencePrediction"
+_TASKS = "Model", *_HEADS, "ForMaskedLM", "ForPreTraining", "ForNextSentencePrediction"
 _DEFAULTS = {
     **{"vocab_size": 30522, "max_position_embeddings": 512, "type_vocab_size": 2},
     **{"hidden_size": 768, "intermediate_size": 3072, "hidden_act": "gelu"},
@@ -83,7 +86,9 @@ def _task(config: Config) -> str:
 def _head(config: Config, init: Init) -> Chain:
     kind, dim = config.get("model_type"), config.integer("hidden_size")
     rate, layers = config.rate("hidden_dropout_prob"), dict[str, Any]()
-    if kind != "distilbert" or _task(config) == _ROW:
+    if _task(config) == _ANSWER:
+        rate = config.rate("qa_dropout", 0.1) if kind == "distilbert" else 0.0
+    elif kind != "distilbert" or _task(config) == _ROW:
         rate = config.rate("classifier_dropout", rate)
     if _task(config) == _ROW:
         layers |= {"first_dropout": Dropout(rate)} if "roberta" in kind else {}
@@ -129,7 +134,7 @@ class Bert(Configured):
         self.norm, self.dropout = LayerNorm(dim, eps=eps), Dropout(rate)
         self.blocks = Chain(*(block() for _ in range(config.integer("num_hidden_layers"))))
         self.pooler = Dense(dim, dim, tanh, init=init) if config.flag("_pooler") else None
-        self.head = _head(config, init) if _task(config) in (_ROW, _TOKEN) else None
+        self.head = _head(config, init) if _task(config) in _HEADS else None
         self.per_token = _task(config) != _ROW
         self._config = config.text()
 
@@ -164,7 +169,12 @@ class BertFamily(Family):
     """How BERT and its relatives are described in Transformers' files."""
 
     model, types = Bert, tuple(_NAMES)
-    dropouts = "hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"
+    dropouts = (
+        "hidden_dropout_prob",
+        "attention_probs_dropout_prob",
+        "classifier_dropout",
+        "qa_dropout",
+    )
 
     def settled(self, config: Config) -> Config:
         kind = config.get("model_type")
@@ -180,7 +190,7 @@ class BertFamily(Family):
                 add_cross_attention=[False, None],
                 position_embedding_type=["absolute", None],
             )
-        task = _task(config) if _task(config) in (_ROW, _TOKEN) else "Model"
+        task = _task(config) if _task(config) in _HEADS else "Model"
         config = config.updated(architectures=[_NAMES[kind] + task])
         return config.with_defaults(**_DEFAULTS | _OWN_DEFAULTS.get(kind, {}))
 
@@ -188,14 +198,25 @@ class BertFamily(Family):
         per_token = _task(config) == _TOKEN if per_token is None else per_token
         return _NAMES[config.get("model_type")] + (_TOKEN if per_token else _ROW)
 
+    def _with_head(
+        self, config: Config, classes: Any = None, per_token: Any = None, answers: bool = False
+    ) -> Config:
+        if not answers:
+            return super()._with_head(config, classes, per_token)
+        if _task(config) == _ANSWER:
+            return config
+        architectures = [_NAMES[config.get("model_type")] + _ANSWER]
+        return config.with_classes(2).updated(architectures=architectures)
+
     def table(self, config: Config) -> Table:
-        kind, head = config.get("model_type"), {"head.classifier": "classifier"}
+        kind = config.get("model_type")
+        head = {"head.classifier": "qa_outputs" if _task(config) == _ANSWER else "classifier"}
         if kind == "distilbert":
             head["head.pooler"] = "pre_classifier"
         elif kind != "bert" and _task(config) == _ROW:
             head = {"head.pooler": "classifier.dense", "head.classifier": "classifier.out_proj"}
         ignored = r"^(cls|lm_head|vocab_\w+)\.|^embeddings\.(position|token_type)_ids$"
-        if _task(config) == _TOKEN or (kind != "bert" and _task(config) == _ROW):
+        if _task(config) in (_TOKEN, _ANSWER) or (kind != "bert" and _task(config) == _ROW):
             ignored += r"|^pooler\."  # older files have one that their head never reads
         return Table(
             prefix=kind.removeprefix("xlm-"),
@@ -263,6 +284,8 @@ def bert(
     Returns:
         A model that gives `(N, T, dim)` features. A classifier gives `(N, classes)` logits instead,
         from each row's first token that is not padding, or `(N, T, classes)` with `per_token`.
+        A checkpoint for question answering gives `(N, T, 2)`: for each token, the logits that the
+        answer starts there and that it ends there.
 
     Examples:
         >>> model = fl.models.bert(vocab=50, dim=16, depth=1, heads=2, classes=3)

@@ -1,57 +1,23 @@
 """What every family of models shares: going from a config and its files to a model."""
 
 import abc
-import json
-import math
 import re
 from collections.abc import Mapping
-from types import MappingProxyType
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
-from fluxlike.core.errors import CheckpointError, InputError, listed
+from fluxlike.core.errors import CheckpointError, InputError
 from fluxlike.core.layer import Layer
-from fluxlike.core.paths import Form, flatten
 from fluxlike.inputs import checks
 from fluxlike.interop.tensor_files import Tensor
-from fluxlike.layers.initialisers import Init, Initialiser, param, truncated_normal, zeros
+from fluxlike.layers.initialisers import Init, param, truncated_normal, zeros
 from fluxlike.models.config import Config
 from fluxlike.models.hub import Repository, Source
+from fluxlike.models.loading import BLANK, Outline, filled, outline_of
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import LanguageModel
-
-# Traced, these zeros take no memory.
-_BLANK = Initialiser(lambda draws, shape: jnp.zeros(shape))
-
-
-class _Labels(dict[int, str]):
-    """The classes' names by number. A number as text, as `config.json` has it, finds one too."""
-
-    def __missing__(self, key: Any) -> str:
-        if isinstance(key, str) and key.isdecimal():
-            return self[int(key)]
-        raise KeyError(key)
-
-
-class Configured(Layer):
-    """A model that keeps the config that it was built from."""
-
-    _config: str  # as text, since a layer's settings are compared and hashed
-
-    @property
-    def config(self) -> Mapping[str, Any]:
-        """The fields of its `config.json`, such as `id2label` and `eos_token_id`, to read."""
-        config = config_of(self)
-        # Transformers leaves the default names of two classes out of its files.
-        if config.get("id2label") or getattr(self, "head", None) is not None:
-            config = config.updated(id2label=_Labels(config.labels()))
-        return MappingProxyType(config.public())
-
-
-def config_of(model: Configured) -> Config:
-    return Config(json.loads(model._config))
 
 
 class Family(abc.ABC):
@@ -81,6 +47,14 @@ class Family(abc.ABC):
     @abc.abstractmethod
     def table(self, config: Config) -> Table: ...
 
+    def module_tables(self, config: Config) -> list[Table]:
+        """The names of Transformers' modules, which adapters use: today's, and any before."""
+        return [self.table(config)]
+
+    def holds(self, model: Any) -> bool:
+        """Whether a model is of this family, though it may have been edited."""
+        return type(model) is self.model
+
     def type_of(self, config: Config) -> str | None:
         """The `model_type` of the class that a config names, if that is of this family."""
         names = config.get("architectures")
@@ -103,17 +77,10 @@ class Family(abc.ABC):
     def describe(self, model: Any) -> Config:
         """A model's config, with the sizes that an edit may have changed."""
 
-    def outline(self, config: Config) -> tuple[list[Any], Form]:
+    def outline(self, config: Config) -> Outline:
         """The shapes and the form of a config's model, without making its arrays."""
-        forms = []
-
-        def arrays() -> list[Any]:
-            leaves, form = flatten(self.build(config, _BLANK))
-            forms.append(form)
-            return leaves
-
         try:
-            return jax.eval_shape(arrays), forms[0]
+            return outline_of(lambda: self.build(config, BLANK))
         except CheckpointError:
             raise
         except ValueError as error:
@@ -166,10 +133,18 @@ class Family(abc.ABC):
         count = checks.integer("classes", classes)
         return config.with_classes(count).updated(architectures=architectures)
 
-    def load(self, repository: Repository, config: Config, dtype: Any, **head: Any) -> Any:
+    def load(
+        self,
+        repository: Repository,
+        config: Config,
+        dtype: Any,
+        bits: int | None = None,
+        **head: Any,
+    ) -> Any:
         """The model of a settled config, filled from the files one tensor at a time."""
         if issubclass(self.model, LanguageModel):
             config = config.updated(_generation=repository.generation())
+        config = config.updated(_source=repository.origin())
         own, config = config, self._with_head(config, **head)
         has_new_head, table = config is not own, self.table(config)
         tensors = table.by_key(repository.tensors())
@@ -178,25 +153,18 @@ class Family(abc.ABC):
             raise config.refusal(self.sizes["depth"], f"the files have {len(tensors)} tensors")
         shapes, form = self.outline(config)
         entries = table.entries(shapes, form)
-        arrays: list[Any] = [None] * len(shapes)
+        new: dict[str, jax.Array] = {}
         if has_new_head:  # its last layer is drawn anew, as is any part that the files lack
-            tensors = {k: x for k, x in tensors.items() if k in entries or not table.is_head(k)}
+            old = [k for k in tensors if table.is_head(k) or self.table(own).is_head(k)]
+            tensors = {k: x for k, x in tensors.items() if k in entries or k not in old}
             weights = truncated_normal(std=config.real("initializer_range", 0.02))
             for key, ((index, *_), _) in list(entries.items()):
                 path, shape = form.paths[index], shapes[index].shape
                 if path.startswith("head.") and (key not in tensors or ".classifier." in path):
-                    arrays[index] = param(shape, weights if len(shape) > 1 else zeros, dtype=dtype)
+                    new[path] = param(shape, weights if len(shape) > 1 else zeros, dtype=dtype)
                     del entries[key]
                     tensors.pop(key, None)
-        _check_fit(
-            repository, {key: entry.shape(shapes) for key, entry in entries.items()}, tensors
-        )
-        # The largest come first, while there is room for a passing copy.
-        for key in sorted(entries, key=lambda key: -math.prod(tensors[key].shape)):
-            parts = entries[key].read(tensors[key], shapes, dtype)
-            for index, part in zip(entries[key].indices, parts, strict=True):
-                arrays[index] = part
-        return form.build(arrays)
+        return filled((shapes, form), entries, tensors, new, str(repository), dtype, bits)
 
 
 def tie_output(tensors: dict[str, Tensor], embedding: str) -> bool:
@@ -206,21 +174,3 @@ def tie_output(tensors: dict[str, Tensor], embedding: str) -> bool:
         return False
     tensors.pop("lm_head.weight", None)
     return True
-
-
-def _check_fit(source: Repository, wanted: dict[str, tuple], tensors: dict[str, Tensor]) -> None:
-    problems = {
-        "missing": [key for key in wanted if key not in tensors],
-        "spare": [tensor.key for key, tensor in tensors.items() if key not in wanted],
-        "of another shape": [
-            f"{tensor.key} is {tensor.shape}, not {wanted[key]}"
-            for key, tensor in tensors.items()
-            if wanted.get(key, tensor.shape) != tensor.shape
-        ],
-    }
-    if lines := [f"\n  {kind}: {listed(keys)}" for kind, keys in problems.items() if keys]:
-        raise CheckpointError(
-            f"the tensors of {source} do not fit its config:{''.join(lines)}\n"
-            "Check that config.json is that of these weights, and that its architectures names "
-            "their head"
-        )

@@ -1,137 +1,30 @@
-"""`generate`: continuing texts in one compiled loop."""
+"""`generate` and `stream`: continuing texts."""
 
-import dataclasses
+import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.compiling.functions import for_model
-from fluxlike.core.errors import BadValue, InputError, InputTypeError, ShapeError, public, warn
+from fluxlike.compiling import programs
+from fluxlike.compiling.functions import Compiled, for_model
+from fluxlike.core.errors import BadValue, InputError, InputTypeError, public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.pass_state import under_transform
-from fluxlike.core.paths import flatten, substitute
 from fluxlike.data.padding import batchseq, bucket
 from fluxlike.distributed.placement import without_mesh
 from fluxlike.inference.predict import placement_of
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import host_or_jax
-from fluxlike.layers import Dense
-from fluxlike.models.family import Configured, config_of
+from fluxlike.models.configured import Configured, config_of
+from fluxlike.models.decoding import BAD_EDIT, Decoder, Job, Process, Progress, Stage
 from fluxlike.models.transformer import LanguageModel
 from fluxlike.runtime import tuning
-from fluxlike.runtime.seeding import checked_key, raw_key
+from fluxlike.runtime.seeding import raw_key
 
 _SMALLEST_BUCKET = 16
-_ROUNDING = 1e-6  # of a float32 sum of probabilities, which may fall just short of `top_p`
-
-
-class _Job(NamedTuple):
-    """The arguments of a generating program: all that can change without a new compilation."""
-
-    tokens: Any  # (N, room): the prompts, and after them the new tokens
-    mask: Any  # (N, room), or None if every prompt starts in the first slot
-    ends: Any  # (N,): where each prompt ends
-    count: Any
-    stop: Any
-    temperature: Any
-    top_p: Any
-    key_data: Any
-
-
-class _State(NamedTuple):
-    """What the loop carries from one token to the next."""
-
-    at: Any  # the slot of the next token
-    tokens: Any
-    caches: Any
-    made: Any  # (N,): how many new tokens each row has
-    done: Any
-    broken: Any  # (N,): whether a row's logits were not finite
-
-
-@dataclasses.dataclass(frozen=True)
-class _Loop:
-    """The program that generates. It reads `start` slots at once, and then one at a time."""
-
-    start: int
-    samples: bool
-    top_k: int | None
-    nucleus: bool
-    decoding: tuning.Decoding
-
-    def __call__(self, model: Any, job: _Job) -> jax.Array:
-        batch, room = job.tokens.shape
-        no_rows = jnp.zeros(batch, bool)
-        state = _State(
-            at=jnp.int32(self.start),
-            tokens=job.tokens,
-            caches=model.cache(batch, room),
-            made=jnp.zeros(batch, jnp.int32),
-            done=no_rows,
-            broken=no_rows,
-        )
-        state = self._advance(model, job, state, self.start)
-        in_loop = _stored_transposed(model, self.decoding.transposed_size if batch == 1 else 0)
-
-        def step(_: Any, state: _State) -> _State:
-            return self._advance(in_loop(), job, state, 1)
-
-        state = jax.lax.while_loop(
-            lambda state: ~state.done.all(),
-            lambda state: jax.lax.fori_loop(0, self.decoding.steps_a_check, step, state),
-            state,
-        )
-        # One array, since each read from a GPU has a fixed cost. A row starts with its count of
-        # new tokens, or with -1 if its logits were not finite.
-        return jnp.column_stack([jnp.where(state.broken, -1, state.made), state.tokens])
-
-    def _advance(self, model: Any, job: _Job, state: _State, length: int) -> _State:
-        fed = jax.lax.dynamic_slice_in_dim(state.tokens, state.at - length, length, 1)
-        options = {} if job.mask is None else {"mask": job.mask, "last": True}
-        logits, caches = model.decode(fed, state.caches, **options)
-        if jnp.ndim(logits) != 3:
-            raise ShapeError(f"decode must give (N, T, vocab) logits, got {jnp.shape(logits)}")
-        logits = logits[:, -1].astype(jnp.promote_types(logits.dtype, jnp.float32))
-        key = jax.random.fold_in(checked_key(job.key_data), state.at)
-        writes = (state.at >= job.ends) & ~state.done
-        old = jax.lax.dynamic_index_in_dim(state.tokens, state.at, 1, keepdims=False)
-        token = jnp.where(writes, self._choose(logits, job, key).astype(jnp.int32), old)
-        made = state.made + writes
-        # Minus infinity only rules a token out.
-        broken = state.broken | (~state.done & ~(logits < jnp.inf).all(-1))
-        stops = writes & (token[:, None] == job.stop[None]).any(1)
-        tokens = jax.lax.dynamic_update_index_in_dim(state.tokens, token, state.at, 1)
-        done = state.done | stops | broken | (made == job.count)
-        return _State(state.at + 1, tokens, caches, made, done, broken)
-
-    def _choose(self, logits: jax.Array, job: _Job, key: jax.Array) -> jax.Array:
-        if not self.samples:
-            return logits.argmax(-1)
-        logits = (logits - logits.max(-1, keepdims=True)) / job.temperature
-        if self.top_k is None and not self.nucleus:
-            return jax.random.categorical(key, logits)
-        vocab = logits.shape[-1]
-        logits, tokens = jax.lax.top_k(logits, min(self.top_k or vocab, vocab))
-        if self.nucleus:
-            shares = jax.nn.softmax(logits)
-            needed = shares.cumsum(-1) - shares < job.top_p - _ROUNDING
-            logits = jnp.where(needed.at[:, 0].set(True), logits, -jnp.inf)
-        return jnp.take_along_axis(tokens, jax.random.categorical(key, logits)[:, None], 1)[:, 0]
-
-
-def _stored_transposed(model: Any, size: int) -> Callable[[], Any]:
-    """A function that gives the model again, from transposed copies of its weights below `size`."""
-    arrays, form = flatten(model)
-    copies = {
-        index: jax.lax.optimization_barrier(array.T)  # or XLA would cancel the two transposes
-        for index, (array, use) in enumerate(zip(arrays, form.first_uses, strict=True))
-        if isinstance(use.owner, Dense) and array.ndim == 2 and array.size < size
-    }
-    return lambda: form.build(substitute(arrays, copies, [x.T for x in copies.values()]))
 
 
 def _token_lists(prompts: Any) -> list[np.ndarray]:
@@ -157,19 +50,32 @@ def _tokens(value: Any, name: str) -> np.ndarray:
     return array.astype(np.int32).ravel()
 
 
-def _padding_tokens(model: Configured) -> list[int]:
-    """The model's padding token, or else its end tokens, with which Transformers pads."""
+def _stated_tokens(model: Any, name: str) -> list[list[int]]:
+    """A field's tokens in the model's generation config, and then in its config."""
+    if not isinstance(model, Configured):
+        return []
     config = config_of(model)
-    for name in ("pad_token_id", "eos_token_id"):
-        stated = [config.get(name), config.get("_generation", {}).get(name)]
-        tokens = [x for value in stated for x in (value if isinstance(value, list) else [value])]
-        if tokens := [x for x in tokens if isinstance(x, int) and x >= 0]:
-            return tokens
-    return []
+    stated = config.get("_generation", {}).get(name), config.get(name)
+    lists = (value if isinstance(value, list) else [value] for value in stated)
+    return [[x for x in tokens if isinstance(x, int) and x >= 0] for tokens in lists]
+
+
+def _stop_tokens(model: Any, stop: Any) -> np.ndarray:
+    if isinstance(stop, str):
+        raise InputTypeError(f"stop must be tokens, such as tokenizer.token_to_id({stop!r})")
+    if stop is None:
+        stop = next(filter(None, _stated_tokens(model, "eos_token_id")), [])
+    return _tokens(list(stop) if isinstance(stop, set) else stop, "stop")
+
+
+def _padding_tokens(model: Any) -> list[int]:
+    """The model's padding token, or else its end tokens, with which Transformers pads."""
+    pads, ends = (_stated_tokens(model, f"{name}_token_id") for name in ("pad", "eos"))
+    return [*itertools.chain(*pads)] or [*itertools.chain(*ends)]
 
 
 def _warn_of_padding(model: Any, rows: list[np.ndarray]) -> None:
-    if not isinstance(model, Configured) or len(rows) < 2 or len(set(map(len, rows))) > 1:
+    if len(rows) < 2 or len(set(map(len, rows))) > 1:
         return
     batch = np.stack(rows)
     for pad, inward in itertools.product(_padding_tokens(model), (batch, batch[:, ::-1])):
@@ -204,6 +110,102 @@ def _layout(model: Any, rows: list[np.ndarray], count: int) -> tuple[int, Any, A
     return width, np.pad(tokens, after), mask, np.full_like(lengths, width)
 
 
+class _Request(NamedTuple):
+    """Checked prompts and options, as the programs take them."""
+
+    model: Any
+    rows: list[np.ndarray]
+    decoder: Decoder
+    job: Job
+
+    def program(self, method: Any, *args: Any) -> Compiled:
+        options = tuning.Compiler(self.decoder.decoding.options)
+        return for_model(Stage(method, self.decoder), self.model, *args, options=options)
+
+    def progress(self, packed: jax.Array) -> list[Progress]:
+        rows = zip(jax.device_get(packed), self.job.ends.tolist(), strict=True)
+        return [Progress.of(row, end, self.job.tokens.shape[1]) for row, end in rows]
+
+    def check(self, found: list[Progress]) -> None:
+        if not (faults := {row.fault for row in found} - {0}):
+            return
+        if faults == {BAD_EDIT}:
+            raise InputError(
+                "process gave NaN or infinity, or ruled out every token of a row. Leave each row "
+                "one finite logit, such as a stop token's"
+            )
+        for index, row in enumerate(self.rows):
+            try:
+                with without_mesh():  # this names a token out of range
+                    self.model.decode(row[None], self.model.cache(1, len(row)))
+            except BadValue as error:
+                raise InputError(f"prompt {index} is refused when run alone: {error}") from None
+        raise InputError(
+            "the logits are not finite: the weights hold NaN, float16 overflowed, or the text "
+            "is longer than the model allows"
+        )
+
+
+def _request(
+    model: Any,
+    rows: list[np.ndarray],
+    count: int,
+    *,
+    temperature: float,
+    top_k: int | None,
+    top_p: float | None,
+    stop: Any,
+    repetition_penalty: float,
+    process: Process | None,
+    logprobs: bool,
+    key: jax.Array | None,
+) -> _Request | None:
+    """None if there is nothing to make."""
+    count, stops = checks.integer("count", count, least=0), _stop_tokens(model, stop)
+    samples = bool(np.float32(checks.real("temperature", temperature, 0, 1e30)) > 1e-30)
+    top_k = None if top_k is None else checks.integer("top_k", top_k)
+    share = 1.0 if top_p is None else checks.real("top_p", top_p, 0, 1)
+    if not samples and (top_k not in (None, 1) or share < 1):
+        raise InputError(
+            "top_k and top_p limit a draw, and temperature=0 takes the likeliest token without "
+            "one. To sample, pass temperature=1; otherwise leave them out"
+        )
+    if not 1e-6 <= (penalty := checks.real("repetition_penalty", repetition_penalty)) <= 1e6:
+        raise InputError(
+            f"repetition_penalty is a factor, such as 1.2, and 1 is none; got {penalty}"
+        )
+    process = None if process is None else checks.function("process", process)
+    logprobs = checks.flag("logprobs", logprobs)
+    if not rows or not count:
+        return None
+    _warn_of_padding(model, rows)
+    start, tokens, mask, ends = _layout(model, rows, count)
+    job = Job(
+        *(tokens, mask, ends, np.int32(count), stops, np.float32(temperature), np.float32(share)),
+        penalty=None if penalty == 1 else np.float32(penalty),
+        key_data=raw_key(key) if samples else np.zeros(2, np.uint32),
+    )
+    decoding = tuning.decoding_for(jax.tree.leaves(model))
+    top_k, nucleus = top_k if samples else None, samples and share < 1
+    decoder = Decoder(start, samples, top_k, nucleus, process, logprobs, decoding)
+    if place := placement_of(model):
+        with without_mesh():
+            model = place.inward(model)
+    return _Request(model, rows, decoder, job)
+
+
+def _check_call(name: str, model: Any) -> None:
+    if not (isinstance(model, Layer) and hasattr(model, "cache") and hasattr(model, "decode")):
+        raise InputTypeError(
+            f"{name} needs a layer with cache(batch, length) and decode(tokens, cache), such as a "
+            f"gpt2 or a llama; got a {type(model).__name__}"
+        )
+    if under_transform():
+        raise InputTypeError(
+            f"{name} gives Python's numbers, and compiles itself; call it outside jit or vmap"
+        )
+
+
 @public
 def generate(
     model: Any,
@@ -214,8 +216,11 @@ def generate(
     top_k: int | None = None,
     top_p: float | None = None,
     stop: int | Iterable[int] | None = None,
+    repetition_penalty: float = 1,
+    process: Process | None = None,
+    logprobs: bool = False,
     key: jax.Array | None = None,
-) -> list[list[int]]:
+) -> Any:
     """Continue prompts with a language model, one token at a time.
 
     It is compiled once for each number of prompts, and for each power of two that the longest
@@ -232,61 +237,114 @@ def generate(
         top_k: Draws from only this many of the likeliest tokens. None keeps them all.
         top_p: Draws from only the fewest of the likeliest tokens that together have this share of
             the probability. It applies after `temperature` and `top_k`. None keeps them all.
-        stop: A token, or several. A row ends with the first of them that comes. With None, every
-            row gets `count` tokens.
+        stop: A token, or several. A row ends with the first of them that comes. None means a
+            pretrained model's own end tokens, and `()` never stops.
+        repetition_penalty: Above 1, makes less likely each token that a row has, in its prompt too.
+            It divides a positive logit and multiplies a negative one, as in Transformers.
+        process: A JAX function `process(logits, tokens, mask)` that gives new `(N, vocab)` logits,
+            after the penalty and before the temperature. Minus infinity rules a token out.
+            `tokens` and `mask` are `(N, room)`, and `mask` marks each row's tokens so far.
+        logprobs: Whether to give each new token's log-probability too. It is the model's own,
+            before the penalty, `process`, `temperature`, `top_k` and `top_p`.
         key: A JAX random key for the draws. None draws from the stream that `seed` sets.
 
     Returns:
         For each prompt, a list of its new tokens, without the prompt. A stop token is included.
+        With `logprobs`, a pair of those rows and a list of scores for each.
 
     Examples:
         >>> model = fl.models.llama(vocab=50, dim=16, depth=1, heads=2)
         >>> [len(row) for row in fl.generate(model, [[1, 2, 3], [4]], 5)]
         [5, 5]
     """
-    if not (isinstance(model, Layer) and hasattr(model, "cache") and hasattr(model, "decode")):
-        raise InputTypeError(
-            "generate needs a layer with cache(batch, length) and decode(tokens, cache), such as a "
-            f"gpt2 or a llama; got a {type(model).__name__}"
-        )
-    if under_transform():
-        raise InputTypeError(
-            "generate gives lists, and compiles itself; call it outside jit or vmap"
-        )
-    rows, count = _token_lists(prompts), checks.integer("count", count, least=0)
-    samples = bool(np.float32(checks.real("temperature", temperature, 0, 1e30)) > 1e-30)
-    top_k = None if top_k is None else checks.integer("top_k", top_k)
-    share = 1.0 if top_p is None else checks.real("top_p", top_p, 0, 1)
-    if not samples and (top_k not in (None, 1) or share < 1):
-        raise InputError(
-            "top_k and top_p limit a draw, and temperature=0 takes the likeliest token without "
-            "one. To sample, pass temperature=1; otherwise leave them out"
-        )
-    if isinstance(stop, str):
-        raise InputTypeError(f"stop must be tokens, such as tokenizer.token_to_id({stop!r})")
-    stops = _tokens([] if stop is None else list(stop) if isinstance(stop, set) else stop, "stop")
-    if not rows or not count:
-        return [[] for _ in rows]
-    _warn_of_padding(model, rows)
-    start, tokens, mask, ends = _layout(model, rows, count)
-    key_data = raw_key(key) if samples else np.zeros(2, np.uint32)
-    numbers = np.int32(count), stops, np.float32(temperature), np.float32(share)
-    job, place = _Job(tokens, mask, ends, *numbers, key_data), placement_of(model)
-    decoding = tuning.decoding_for(jax.tree.leaves(model))
-    loop = _Loop(start, samples, top_k if samples else None, samples and share < 1, decoding)
-    with without_mesh():
-        model = place.inward(model) if place else model
-        run = for_model(loop, model, job, options=tuning.Compiler(decoding.options))
-        result = jax.device_get(run(model, job))
-        if (result[:, 0] < 0).any():
-            for index, row in enumerate(rows):
-                try:
-                    model.decode(row[None], model.cache(1, len(row)))  # names a token out of range
-                except BadValue as error:
-                    raise InputError(f"prompt {index} is refused when run alone: {error}") from None
-            raise InputError(
-                "the logits are not finite: the weights hold NaN, float16 overflowed, or the text "
-                "is longer than the model allows"
+    _check_call("generate", model)
+    rows = _token_lists(prompts)
+    request = _request(
+        model,
+        rows,
+        count,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        stop=stop,
+        repetition_penalty=repetition_penalty,
+        process=process,
+        logprobs=logprobs,
+        key=key,
+    )
+    found = [Progress([], [], True, 0) for _ in rows]
+    if request:
+        with without_mesh():
+            found = request.progress(
+                request.program(Decoder.whole, request.job)(request.model, request.job)
             )
-    pairs = zip(result, ends, strict=True)
-    return [row[1 + end : 1 + end + row[0]].tolist() for row, end in pairs]
+        request.check(found)
+    tokens = [row.tokens for row in found]
+    return (tokens, [row.scores for row in found]) if logprobs else tokens
+
+
+def _runs(request: _Request) -> Iterator[jax.Array]:
+    """The progress after each run of steps. Asking for one starts it, and does not wait."""
+    (model, _, decoder, job), further = request, dict[tuple, Compiled]()
+    with without_mesh():
+        packed, state, rest = request.program(Decoder.first, job)(model, job)
+    yield packed
+    weights = jax.tree.leaves(model)  # a program takes only leaves, so one walk serves all runs
+    for _ in range(decoder.start + 1, job.ends[0] + job.count, decoder.decoding.steps_a_run):
+        with without_mesh():
+            if (kind := programs.kind_of(state)) not in further:  # a mesh may lay it out anew
+                further[kind] = request.program(Decoder.further, state, rest)
+            packed, state = further[kind](weights, state, rest)
+        yield packed
+
+
+def _streamed(request: _Request) -> Iterator[Any]:
+    runs, given = _runs(request), 0
+    # The device works on the next run while this one is read. The first token does not wait for it.
+    started = [next(runs)]
+    while started:
+        (found,) = request.progress(started.pop(0))
+        new = zip(found.tokens, found.scores, strict=True) if found.scores else found.tokens
+        yield from itertools.islice(new, given, None)
+        request.check([found])
+        if found.done:
+            return
+        given = len(found.tokens)
+        started += itertools.islice(runs, 2 - len(started))
+
+
+@public
+def stream(model: Any, prompt: Any, count: int, **options: Any) -> Iterator[Any]:
+    """Continue one prompt, and yield each new token as it comes.
+
+    The tokens are those that `generate` gives for this prompt alone, with the same options and key.
+    Work ends soon after you stop asking.
+
+    Args:
+        model: A language model, as for `generate`.
+        prompt: One list of tokens.
+        count: The most new tokens.
+        **options: Any of `generate`'s, such as `temperature`, `stop` and `key`.
+
+    Returns:
+        An iterator of tokens. With `logprobs`, it gives `(token, score)` pairs.
+
+    Examples:
+        >>> model = fl.models.llama(vocab=50, dim=16, depth=1, heads=2)
+        >>> list(fl.stream(model, [1, 2, 3], 5)) == fl.generate(model, [[1, 2, 3]], 5)[0]
+        True
+    """
+    _check_call("stream", model)
+    is_series = isinstance(prompt, Collection) and not isinstance(prompt, str | Mapping)
+    if not is_series or (len(prompt) and np.ndim(next(iter(prompt)))):
+        raise InputTypeError(
+            "stream takes one prompt as a list of tokens, such as tokenizer.encode(text); got "
+            f"{prompt!r:.60}. For several prompts, use generate"
+        )
+    defaults = inspect.unwrap(generate).__kwdefaults__
+    if unknown := options.keys() - defaults.keys():
+        raise InputTypeError(
+            f"stream has no option {min(unknown)}=; it takes {', '.join(defaults)}"
+        )
+    request = _request(model, _token_lists([prompt]), count, **defaults | options)
+    return _streamed(request) if request else iter(())

@@ -9,7 +9,8 @@ from fluxlike.interop.tensor_files import Tensor
 from fluxlike.layers import Chain, Dense, Dropout, Embedding, LayerNorm, MultiHeadAttention, gelu
 from fluxlike.layers.initialisers import Init
 from fluxlike.models.config import Config
-from fluxlike.models.family import Configured, Family, config_of, tie_output
+from fluxlike.models.configured import Configured, config_of
+from fluxlike.models.family import Family, tie_output
 from fluxlike.models.hub import Source
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import LanguageModel, TransformerBlock
@@ -28,7 +29,7 @@ _TABLE = Table(
         "attention.out_proj": "attn.c_proj",
         **{"mlp.0": "ln_2", "mlp.1": "mlp.c_fc", "mlp.2": "mlp.c_proj"},
     },
-    head={},
+    head={"output": "lm_head"},  # which only an adapter can add
     ignored=r"\.attn\.(masked_)?bias$",  # the causal mask
     transposed=False,
 )

@@ -9,13 +9,13 @@ from typing import Any
 from fluxlike.core.errors import CheckpointError, InputError, InputTypeError, warn
 from fluxlike.interop.tensor_files import Tensor, tensors_in
 from fluxlike.models.config import Config
-from fluxlike.models.snapshot import Snapshot
+from fluxlike.models.snapshot import ADAPTER, Snapshot
 
 Source = str | os.PathLike[str]
 
 _HUB_NAME = r"\w[\w.-]*(/\w[\w.-]*)?"
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-ADAPTER, GENERATION = "adapter_config.json", "generation_config.json"
+ADAPTER_WEIGHTS, GENERATION = "adapter_model.safetensors", "generation_config.json"
 # These say where a file came from, and nothing of its model.
 _PROVENANCE = ("transformers_version", "dtype", "torch_dtype", "auto_map")
 
@@ -30,7 +30,7 @@ class Repository:
                 f"'timm/resnet18.a1_in1k' or 'openai-community/gpt2'; got {source!r:.60}"
             )
         self._name, self._folder = os.fspath(source), Path(source).expanduser()
-        self._snapshot = None
+        self._snapshot, self._revision = None, revision
         if self._folder.is_dir():
             if revision is not None:
                 raise InputError(f"{source} is a folder, which has no revisions; leave that out")
@@ -67,19 +67,27 @@ class Repository:
             return "In that folder"
         return f"In a copy from huggingface_hub.snapshot_download({self._name!r}, local_dir='copy')"
 
-    def _adapter_refusal(self) -> CheckpointError:
-        first, adapter = "", self._name
-        if self._file("config.json"):  # peft cannot merge into a base that came with the adapter
-            adapter = "adapter"
-            first = (
-                f" {self._to_edit()}, only the base model may stay: move adapter_* to 'adapter'."
+    def origin(self) -> dict[str, str | None]:
+        """What finds it again from any folder, in the fields of an adapter's config."""
+        name = self._name if self._snapshot else str(self._folder.resolve())
+        return {"base_model_name_or_path": name, "revision": self._revision}
+
+    def adapter(self) -> Config | None:
+        """The config of its peft adapter, if it has one."""
+        path = self._optional_file(ADAPTER)
+        return Config(self._json(path), f"the adapter {self}") if path else None
+
+    def adapter_tensors(self) -> list[Tensor]:
+        if (path := self._file(ADAPTER_WEIGHTS)) is None:
+            raise CheckpointError(
+                f"{self} has a peft adapter's config but no {ADAPTER_WEIGHTS}. Other formats are "
+                "not read, since a pickle can run code; save the adapter again with peft"
             )
-        return CheckpointError(
-            f"{self} has a peft adapter ({ADAPTER}), which fluxlike does not apply.{first} To "
-            "merge the two, load the base model with Transformers, run peft.PeftModel."
-            f"from_pretrained(base, {adapter!r}).merge_and_unload().save_pretrained('merged'), "
-            "and load 'merged'"
-        )
+        return tensors_in(path)
+
+    def has_own_base(self) -> bool:
+        """Whether its adapter is for the model beside it. In Transformers, only a folder's is."""
+        return not self._snapshot and self._file("config.json") is not None
 
     def _json(self, path: Path) -> dict[str, Any]:
         try:
@@ -94,10 +102,13 @@ class Repository:
             problem = "it must be one object, in braces"
         raise CheckpointError(f"{path} is not valid JSON: {problem}. {self._to_edit()}, correct it")
 
-    def config(self) -> Config:
+    def config(self, *, knows_adapter: bool = False) -> Config:
         """Without private fields, which Transformers makes anew."""
-        if self._optional_file(ADAPTER):
-            raise self._adapter_refusal()
+        if not knows_adapter and self._optional_file(ADAPTER):
+            raise CheckpointError(
+                f"{self} has a peft adapter ({ADAPTER}), which would be left out. To apply it, use "
+                f"fluxlike.models.from_pretrained({self._name!r})"
+            )
         if (path := self._file("config.json")) is None:
             raise CheckpointError(f"{self} has no config.json, which gives the model's sizes")
         config = Config(Config(self._json(path)).public(), str(self))

@@ -11,7 +11,8 @@ from fluxlike.layers import Chain, Dense, Dropout, Embedding, MultiHeadAttention
 from fluxlike.layers.initialisers import Init
 from fluxlike.models import rotary
 from fluxlike.models.config import Config
-from fluxlike.models.family import Configured, Family, config_of, tie_output
+from fluxlike.models.configured import Configured, config_of
+from fluxlike.models.family import Family, tie_output
 from fluxlike.models.hub import Source
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import GatedMLP, LanguageModel, TransformerBlock

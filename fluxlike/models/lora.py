@@ -1,119 +1,89 @@
 """LoRA: training a small low-rank change to each weight, while the model stays as it is."""
 
-import glob
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 
-from fluxlike.compiling.plain_calls import compiled
-from fluxlike.core.arrays import at_least_f32, is_half, is_traced
-from fluxlike.core.errors import InputError, listed, public, warn
-from fluxlike.core.layer import Layer, remake
-from fluxlike.core.paths import flatten, matches, matching
+from fluxlike.core.arrays import is_half
+from fluxlike.core.errors import InputError, public, warn
+from fluxlike.core.layer import Layer
+from fluxlike.core.paths import flatten, matching
 from fluxlike.core.tree import join
-from fluxlike.core.walk import fields, layers_in
+from fluxlike.core.walk import layers_in
 from fluxlike.editing.freeze import freeze, thaw
 from fluxlike.editing.replace import map_layers
 from fluxlike.editing.rewrite import uses_of_parts, with_marks
 from fluxlike.inputs import checks
-from fluxlike.kernels.precision import matmul
-from fluxlike.layers import Dense, SpectralNorm, WeightNorm
-from fluxlike.layers.basic import activate, input_of, plus_bias
-from fluxlike.layers.initialisers import kaiming_uniform, param, zeros
-from fluxlike.models.family import Configured
+from fluxlike.interop.aten.layer import TorchModule, TorchPart, linear_parts
+from fluxlike.layers import Dense
+from fluxlike.models import linear
+from fluxlike.models.adapters import Adapter, LoRA, TorchLoRA
+from fluxlike.models.quantized import QuantizedDense
 from fluxlike.runtime.seeding import checked_key
 
 T = TypeVar("T")
-_DOWN = kaiming_uniform(gain=3**-0.5)  # within one over the root of the inputs
 # `lora` adds this to each layer's frozen names, alone and before each name that it found there.
 # No array has such a name, so they freeze nothing, and they follow the layer through any edit.
 _BEFORE = "before lora:"
+_TRACED = {flag: functools.partial(TorchLoRA, transposed=flag) for flag in (False, True)}
 
 
-class LoRA(Layer):
-    """A `Dense` whose weight is `layer.weight + alpha / rank * down @ up`."""
-
-    def __init__(self, layer: Dense, *, rank: int, alpha: float, key: Any = None) -> None:
-        inputs, outputs = layer.weight.shape
-        dtype = jnp.promote_types(layer.weight.dtype, jnp.float32)
-        self.layer = layer
-        self.down = _beside(param((inputs, rank), _DOWN, key=key, dtype=dtype), layer.weight)
-        self.up = _beside(param((rank, outputs), zeros, dtype=dtype), layer.weight)
-        self.scale = alpha / rank
-
-    @property
-    def weight(self) -> jax.Array:
-        """With the change, so that code which reads a weight does not miss it."""
-        change = self.scale * jnp.matmul(self.down, self.up, precision="highest")
-        return (at_least_f32(self.layer.weight) + change).astype(self.layer.weight.dtype)
-
-    @property
-    def bias(self) -> jax.Array | None:
-        return self.layer.bias
-
-    def merged(self) -> Dense:
-        return remake(self.layer, fields(self.layer) | {"weight": self.weight})
-
-    @compiled
-    def __call__(self, x: Any) -> jax.Array:
-        weight = self.layer.weight
-        x = input_of(weight, x)
-        down, up = self.down.astype(weight.dtype), self.up.astype(weight.dtype)
-        y = matmul(x, weight) + matmul(self.scale * matmul(x, down), up)
-        return activate(self.layer.activation, plus_bias(y, self.layer.bias))
-
-
-def _beside(array: jax.Array, weight: Any) -> jax.Array:
-    """A new array, whole on each device that holds a weight."""
-    if is_traced(array, weight) or not getattr(weight, "committed", False):
-        return array
-    mesh = getattr(weight.sharding, "mesh", None)
-    return jax.device_put(array, jax.NamedSharding(mesh, jax.P()) if mesh else weight.sharding)
-
-
-def _obstacle(path: str, layers: dict[str, Layer]) -> str | None:
-    """Why a `Dense` cannot be adapted, if it cannot."""
-    if type(layers[path]).__call__ is not Dense.__call__:
-        return "has a __call__ of its own"
-    wrappers = [place for place, x in layers.items() if isinstance(x, WeightNorm | SpectralNorm)]
-    if any(join(place, "layer") == path for place in wrappers):
-        return "has its weight computed by a norm; unwrap() that first"
-    return None
+def adaptable(layers: dict[str, Layer]) -> dict[str, Callable[..., Adapter]]:
+    """For the path of each linear layer, the class of its adapter."""
+    found: dict[str, Callable[..., Adapter]] = {}
+    for path, layer in layers.items():
+        if isinstance(layer, Dense | QuantizedDense):
+            found[path] = LoRA
+        for name, transposed in linear_parts(layer).items() if type(layer) is TorchModule else ():
+            if type(layers.get(join(path, name))) is TorchPart:
+                found[join(path, name)] = _TRACED[transposed]
+    return {path: found[path] for path in layers if path in found}
 
 
 def _chosen(model: Any, globs: Sequence[str], trained: Sequence[str]) -> list[str]:
     """The paths of the layers to adapt."""
     layers = layers_in(model)
-    dense = [path for path, layer in layers.items() if isinstance(layer, Dense)]
-    for pattern in globs:
-        if not isinstance(pattern, str) or not any(matches(pattern, path) for path in dense):
-            names = {
-                f"'**.{path.rpartition('.')[2]}'": None for path in dense if not path[-1:].isdigit()
-            }
-            raise InputError(
-                f"{pattern!r} matches nothing that is or holds a Dense, and lora adapts only "
-                f"those. Pass globs one by one, such as {listed(names or dense)}"
-            )
-    chosen = [path for path in dense if any(matches(pattern, path) for pattern in globs)]
-    if not globs:
-        uses = uses_of_parts(flatten(model)[1])
-        untied = [path for path in dense if len(uses[join(path, "weight")]) == len(uses[path])]
-        chosen = [path for path in untied if not any(matches(x, path) for x in trained)]
-    for path in list(chosen):
-        if obstacle := _obstacle(path, layers):
-            if globs:
-                raise InputError(f"{path} cannot be adapted, as it {obstacle}")
-            warn(
-                f"{path} is frozen without an adapter, as it {obstacle}. To train it in full, name "
-                "it in train="
-            )
-            chosen.remove(path)
+    paths = [*adaptable(layers)]
+    linear.check_globs(globs, paths, "a Dense or a traced linear layer, which lora adapts")
+    tied = linear.tied(model, paths)
+    left = [] if globs else [*tied, *linear.under(trained, paths)]
+
+    def obstacle(path: str) -> str | None:
+        if path in tied and isinstance(layers[path], TorchPart):
+            return "has a tied weight, whose uses a trace does not tell apart"
+        return linear.obstacle(path, layers)
+
+    chosen = linear.without_obstacles(
+        linear.under(globs, paths) if globs else [path for path in paths if path not in left],
+        obstacle,
+        refusal="cannot be adapted" if globs else None,
+        warning="is frozen without an adapter, as it {}. To train it in full, name it in train=",
+    )
     if not chosen:
         raise InputError("the model has no Dense to adapt that is not tied, or trained in full")
     return chosen
+
+
+def check_unadapted(model: Any) -> None:
+    if any(isinstance(layer, Adapter) for layer in layers_in(model).values()):
+        raise InputError("the model already has adapters; call merge_lora first")
+
+
+def frozen_but(model: T, trained: Sequence[str]) -> T:
+    """A model that is ready for adapters. It remembers what was frozen, for `merge_lora`."""
+    check_unadapted(model)
+    layers = layers_in(model)
+    scales = [join(path, "scale") for path, x in layers.items() if isinstance(x, QuantizedDense)]
+    if fixed := linear.under(trained, scales):
+        raise InputError(
+            f"{fixed[0].rpartition('.')[0]} is quantised, so it cannot be trained in full. Give "
+            "quantize globs that leave it out"
+        )
+    model = freeze(with_marks(*flatten(model), _remembered))
+    return thaw(model, *trained) if trained else model
 
 
 @public
@@ -128,7 +98,7 @@ def lora(
     """A copy in which each `Dense` has a trainable change of low rank, and all else is frozen.
 
     A weight becomes `weight + alpha / rank * down @ up`. `up` starts at zero, so the outputs start
-    unchanged.
+    unchanged. It also adapts quantised layers, and the linear layers of a traced module.
 
     Args:
         model: A layer, or any structure of layers.
@@ -150,26 +120,20 @@ def lora(
         ['layers.0.down', 'layers.0.up', 'layers.1.weight', 'layers.1.bias']
     """
     rank, alpha = checks.integer("rank", rank), checks.real("alpha", alpha)
-    layers, form = layers_in(model), flatten(model)[1]
-    if any(isinstance(layer, LoRA) for layer in layers.values()):
-        raise InputError("the model already has adapters; call merge_lora first")
-    trained = [train] if isinstance(train, str) else list(train)
-    matching(trained, [use.path for use in form.places])
-    trained += [
-        glob.escape(join(path, "head"))
-        for path, layer in layers.items()
-        if isinstance(layer, Configured) and getattr(layer, "head", None) is not None
-    ]
+    layers, trained = layers_in(model), [train] if isinstance(train, str) else list(train)
+    matching(trained, [use.path for use in flatten(model)[1].places])
+    trained += linear.heads(layers)
+    ready, classes, counter = frozen_but(model, trained), adaptable(layers), itertools.count()
     chosen = _chosen(model, globs, trained)
-    counter = itertools.count()
 
-    def adapted(layer: Dense) -> LoRA:
+    def adapted(cls: Callable[..., Adapter], layer: Layer) -> Adapter:
         own = None if key is None else jax.random.fold_in(checked_key(key), next(counter))
-        return LoRA(layer, rank=rank, alpha=alpha, key=own)
+        return cls(layer, rank=rank, alpha=alpha, key=own)
 
-    model = freeze(with_marks(*flatten(model), _remembered))
-    model = thaw(model, *trained) if trained else model
-    return map_layers(adapted, model, *(glob.escape(path) or Dense for path in chosen))
+    for cls in dict.fromkeys(classes[path] for path in chosen):
+        paths = [path for path in chosen if classes[path] is cls]
+        ready = map_layers(functools.partial(adapted, cls), ready, *linear.exactly(ready, paths))
+    return ready
 
 
 def _remembered(_: str, layer: Layer) -> dict[str, Any]:
@@ -194,20 +158,22 @@ def merge_lora(model: T) -> T:
 
     Returns:
         A new model with the layers that `lora` was given. What `lora` froze is trainable again.
+        A quantised layer that had an adapter becomes a plain `Dense`, as rounding would undo the
+        change.
 
     Examples:
         >>> fl.merge_lora(fl.lora(fl.Dense(3, 2)))
         Dense(3, 2)  # 8 parameters
     """
-    adapters = {path: x for path, x in layers_in(model).items() if isinstance(x, LoRA)}
+    adapters = {path: x for path, x in layers_in(model).items() if isinstance(x, Adapter)}
     if not adapters:
         raise InputError("the model has no adapters; pass what lora gave, or training made of it")
-    if any(is_half(adapter.layer.weight) for adapter in adapters.values()):
+    if any(is_half(adapter.stored) for adapter in adapters.values()):
         warn(
             "merging into half-precision weights, such as bfloat16, rounds most small changes "
             "away. Use merge_lora(fluxlike.f32(model))"
         )
     uses = uses_of_parts(flatten(model)[1])
-    if tied := [x for x in adapters if len(uses[join(x, "layer.weight")]) > len(uses[x])]:
+    if tied := [x for x in adapters if len(uses.get(join(x, "layer.weight"), ())) > len(uses[x])]:
         warn(f"the weight of {tied[0]} was tied, and only this use of it changes, so it is untied")
-    return with_marks(*flatten(map_layers(LoRA.merged, model, LoRA)), _recalled)
+    return with_marks(*flatten(map_layers(Adapter.merged, model, Adapter)), _recalled)

@@ -9,28 +9,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from fluxlike.checkpoint.compare import outline
-from fluxlike.checkpoint.structure import encode
 from fluxlike.core.errors import CheckpointError, InputError, InputTypeError, public
-from fluxlike.core.paths import Form, flatten
-from fluxlike.core.tree import join
 from fluxlike.core.walk import layers_in
-from fluxlike.editing.casts import cast_arrays
-from fluxlike.models.bert_family import BertFamily
+from fluxlike.models.adapters import Adapter
 from fluxlike.models.config import Config
-from fluxlike.models.gpt_family import GPT2Family
-from fluxlike.models.hub import ADAPTER, GENERATION, Repository, Source
-from fluxlike.models.llama_family import LlamaFamily
-from fluxlike.models.lora import LoRA
-from fluxlike.models.resnet_family import depth_of, pretrained_resnet
+from fluxlike.models.families import (
+    FAMILIES,
+    check_unedited,
+    family_of,
+    has_head,
+    with_own_classes,
+    write,
+)
+from fluxlike.models.hub import GENERATION, Repository, Source
+from fluxlike.models.peft.config import base_of, checked, head_of
+from fluxlike.models.peft.load import with_adapter
+from fluxlike.models.quantized import QuantizedDense, checked_bits
+from fluxlike.models.resnet_family import ResNetFamily, depth_of
+from fluxlike.models.snapshot import ADAPTER
 from fluxlike.models.transformer import LanguageModel, unwrapped
-from fluxlike.models.vit_family import ViTFamily
-from fluxlike.runtime import files, transfer
-
-_FAMILIES = BertFamily(), GPT2Family(), LlamaFamily(), ViTFamily()
-# Settings that do not change the outputs in test mode, since they are dropout's.
-_FREE = "dropout", "p", "axis"
+from fluxlike.runtime import transfer
 
 
 @public
@@ -39,12 +39,14 @@ def from_pretrained(
     *,
     classes: int | None = None,
     dtype: Any = None,
+    bits: int | None = None,
     revision: str | None = None,
 ) -> Any:
     """The model in a Hugging Face repository: a `bert`, `vit`, `gpt2`, `llama` or `resnet`.
 
     Its config picks the family. A field that cannot be obeyed, a missing or spare tensor and a
-    damaged file are errors. Nothing in the repository is run or unpickled.
+    damaged file are errors. Nothing in the repository is run or unpickled. If it holds a peft
+    adapter, the result is the adapter's base model after `load_adapter`.
 
     Args:
         name_or_folder: A name on the Hub, which needs the `hub` extra, or a folder that has
@@ -53,6 +55,8 @@ def from_pretrained(
             pretrained one has as many. None leaves the model with the head it has, if any.
             A `gpt2` or a `llama` takes no classes.
         dtype: The type of the weights, such as `jnp.bfloat16`; by default float32.
+        bits: 8 or 4 gives what `quantize` would, but converts one tensor at a time, so the wide
+            model is never in memory.
         revision: A branch, a tag or a commit on the Hub. None takes the main branch.
 
     Returns:
@@ -70,27 +74,34 @@ def from_pretrained(
         raise InputError(
             f"dtype must be float32, bfloat16, float16, or in 64-bit mode float64; got {dtype}"
         )
+    bits = None if bits is None else checked_bits(bits)[0]
     repository = Repository(name_or_folder, revision)
-    config = repository.config()
+    if (adapter := repository.adapter()) is None:
+        config = repository.config(knows_adapter=True)
+        return _loaded(repository, config, dtype, bits, classes=classes)
+    adapter, tensors = checked(adapter), repository.adapter_tensors()
+    base = repository if repository.has_own_base() else base_of(adapter)
+    head = head_of(adapter, tensors) | ({} if classes is None else {"classes": classes})
+    model = _loaded(base, base.config(knows_adapter=base is repository), dtype, bits, **head)
+    return with_adapter(model, adapter, tensors)
+
+
+def _loaded(repository: Repository, config: Config, dtype: Any, bits: Any, **head: Any) -> Any:
     if config.get("model_type") is None and config.get("architecture") is None:  # timm's field
         config = config.updated(model_type=_unstated_type(repository, config))
-    for family in _FAMILIES:
-        if config.get("model_type") in family.types:
-            return family.load(repository, family.settled(config), dtype, classes=classes)
-    if (depth := depth_of(config)) is None:
-        known = ", ".join(kind for family in _FAMILIES for kind in family.types)
+    family = next((x for x in FAMILIES if config.get("model_type") in x.types), None)
+    if (family := ResNetFamily() if depth_of(config) else family) is None:
+        known = ", ".join(kind for x in FAMILIES for kind in x.types)
         raise config.refusal(
             "architecture" if "architecture" in config.fields else "model_type",
-            f"fluxlike has only {known} and plain ResNets. Write the model yourself, and fill it "
-            "with load_torch",
+            f"fluxlike has only {known}. Write the model yourself, and fill it with load_torch",
         )
-    arrays, form = flatten(pretrained_resnet(repository, config, depth, classes))
-    return form.build(cast_arrays(arrays, form, dtype))
+    return family.load(repository, family.settled(config), dtype, bits, **head)
 
 
 def _unstated_type(repository: Repository, config: Config) -> str:
     """The `model_type` of a config from before that field, if its class or its tensors say it."""
-    for family in _FAMILIES:
+    for family in FAMILIES:
         if kind := family.type_of(config):
             return kind
     if config.get("type_vocab_size") and any(
@@ -113,8 +124,8 @@ def save_pretrained(folder: Source, model: Any, *, config: Mapping[str, Any] | N
 
     Args:
         folder: Where to write the files. It is made if need be, and its other files stay.
-        model: A `bert`, `vit`, `gpt2` or `llama`. Its weights, its classes, its vocabulary and its
-            depth may have changed; another edit is an error.
+        model: A `bert`, `vit`, `gpt2`, `llama` or `resnet`. Its weights, its classes, its
+            vocabulary and a transformer's depth may have changed; another edit is an error.
         config: More fields for `config.json`, such as `id2label`, `eos_token_id` or a new rate of
             dropout. One that contradicts the model is an error.
 
@@ -125,13 +136,19 @@ def save_pretrained(folder: Source, model: Any, *, config: Mapping[str, Any] | N
     """
     if not isinstance(folder, str | os.PathLike):
         raise InputTypeError("the folder comes first: save_pretrained(folder, model)")
-    if (family := next((x for x in _FAMILIES if type(model) is x.model), None)) is None:
+    if (family := family_of(model)) is None:
         raise InputTypeError(
-            f"Transformers opens only a bert, vit, gpt2 or llama, not a {type(model).__name__}. "
-            "Pass that part alone, or use fluxlike.save"
+            f"Transformers opens only a bert, vit, gpt2, llama or resnet, not a "
+            f"{type(model).__name__}. Pass that part alone, or use fluxlike.save"
         )
-    if any(isinstance(layer, LoRA) for layer in layers_in(model).values()):
-        raise InputError("the model has adapters; save merge_lora(model)")
+    layers = layers_in(model)
+    if quantized := [path for path, x in layers.items() if isinstance(x, QuantizedDense)]:
+        raise InputError(
+            f"{quantized[0]} is quantised, in a form that Transformers does not read. Keep the "
+            "model with fluxlike.save, or hand on what lora learned with save_adapter"
+        )
+    if any(isinstance(layer, Adapter) for layer in layers.values()):
+        raise InputError("the model has adapters; save merge_lora(model), or use save_adapter")
     if ((folder := Path(folder).expanduser()) / ADAPTER).exists():
         raise CheckpointError(
             f"{folder} has a peft adapter ({ADAPTER}), which Transformers would apply to this "
@@ -139,21 +156,19 @@ def save_pretrained(folder: Source, model: Any, *, config: Mapping[str, Any] | N
         )
     model, given = unwrapped(model), _as_in_a_file(config)
     arrays, form = transfer.concrete(model, "save", error=CheckpointError)
-    own = _with_own_classes(family.describe(model), arrays, form)
+    own = with_own_classes(family.describe(model), arrays, form)
     own = (own.without("num_labels") if given.get("id2label") else own).updated(**given)
     settled = family.settled(own)
     _check_obeyed(given, settled)
-    shapes, expected = family.outline(settled)
-    _check_same(_outline(arrays, form), _outline(shapes, expected))
+    check_unedited(family, settled, arrays, form)
     dtype = functools.reduce(jnp.promote_types, [array.dtype for array in arrays])
     table, on_host = family.table(own), transfer.fetch(arrays)
-    has_head = isinstance(model, LanguageModel) or model.head is not None
     tensors = {
-        join(table.prefix if has_head and not table.is_head(key) else "", key): entry.tensor(
-            on_host, dtype
-        )
+        table.in_full(key, has_head(model)): entry.tensor(on_host, dtype)
         for key, entry in table.entries(arrays, form).items()
     }
+    norms = [key.removesuffix("running_var") for key in tensors if key.endswith(".running_var")]
+    tensors |= {f"{norm}num_batches_tracked": np.zeros((), np.int64) for norm in norms}
     fields = own.public() | {"dtype": dtype.name, "torch_dtype": dtype.name}
     if own.get("id2label"):
         fields["id2label"] = own.labels()  # numbers, so that 10 is not sorted before 2
@@ -164,7 +179,7 @@ def save_pretrained(folder: Source, model: Any, *, config: Mapping[str, Any] | N
         own.get("_generation") or (folder / GENERATION).exists()
     ):
         documents[GENERATION] = _generation(own, given)
-    _write(folder, tensors, documents)
+    write(folder, "model.safetensors", tensors, documents)
 
 
 def _as_in_a_file(config: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -191,40 +206,3 @@ def _generation(config: Config, given: dict[str, Any]) -> dict[str, Any]:
     tokens = {name: x for name, x in config.fields.items() if name.endswith("_token_id")}
     own = config.get("_generation") or tokens
     return own | {name: x for name, x in given.items() if name in own or name in tokens}
-
-
-def _with_own_classes(config: Config, arrays: list[Any], form: Form) -> Config:
-    weight = dict(zip(form.paths, arrays, strict=True)).get("head.layers.classifier.weight")
-    if weight is None or weight.shape[-1] == config.classes():
-        return config
-    return config.with_classes(weight.shape[-1])
-
-
-def _outline(arrays: list[Any], form: Form) -> dict[str, str]:
-    """What is at each path, as far as it decides the outputs in test mode."""
-    entries = outline(encode(form.slots()), [("an array of", x.shape) for x in arrays])
-    return {
-        join(*keys): entry.text
-        for keys, entry in entries.items()
-        if entry.role != "setting"
-        or not (keys[-1] in _FREE or keys[-2:] == ("tokens", "padding_idx"))
-    }
-
-
-def _check_same(own: dict[str, str], expected: dict[str, str]) -> None:
-    for path in own | expected:
-        if own.get(path) != expected.get(path):
-            raise CheckpointError(
-                f"{path} is {own.get(path, 'missing')}, where Transformers' model has "
-                f"{expected.get(path, 'nothing')}. Undo that edit, or use fluxlike.save"
-            )
-
-
-def _write(folder: Path, tensors: dict[str, Any], documents: dict[str, Any]) -> None:
-    """Earlier files are replaced only once all the new ones are whole."""
-    with files.drafts(folder) as drafts:
-        files.write_tensors(drafts / "model.safetensors", tensors, {"format": "pt"})
-        for name, fields in documents.items():
-            (drafts / name).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
-        for name in ("model.safetensors", *documents):
-            files.publish(drafts / name, folder / name)

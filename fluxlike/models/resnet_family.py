@@ -1,17 +1,16 @@
 """ResNet, with the stride of a bottleneck on its 3x3 convolution."""
 
-import re
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
 from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.errors import CheckpointError, InputError, public
 from fluxlike.core.layer import Layer
-from fluxlike.editing.replace import replace
-from fluxlike.interop.torch.keys import read
-from fluxlike.interop.torch.weights import load_torch
+from fluxlike.core.walk import fields
+from fluxlike.editing.state import state
+from fluxlike.inputs import checks
 from fluxlike.layers import (
     BatchNorm,
     Chain,
@@ -23,9 +22,13 @@ from fluxlike.layers import (
     identity,
     relu,
 )
-from fluxlike.layers.initialisers import kaiming_normal
+from fluxlike.layers.initialisers import Init, glorot_uniform, kaiming_normal
 from fluxlike.models.config import Config
+from fluxlike.models.family import Family
 from fluxlike.models.hub import Repository, Source
+from fluxlike.models.loading import filled
+from fluxlike.models.tables import Table
+from fluxlike.runtime.seeding import next_raw_key
 
 STAGES = {
     18: (2, 2, 2, 2),
@@ -41,32 +44,14 @@ _TIMM_ARGUMENTS: dict[str, Any] = {
     ),
     **{"in_chans": 3, "global_pool": "avg", "output_stride": 32},
 }
-# Only the order of numbered layers matters, so a convolution and its norm become n.0 and n.1.
-_TIMM_NAMES = {
-    r"^conv1\.": "stem.0.",
-    r"^bn1\.": "stem.1.",
-    r"^layer(\d)\.": r"stage\1.",
-    r"\.conv(\d)\.": r".body.\1.0.",
-    r"\.bn(\d)\.": r".body.\1.1.",
-    r"\.downsample\.": ".shortcut.",
-    r"^fc\.": "head.",
-}
-_TRANSFORMERS_NAMES = {
-    r"^resnet\.": "",
-    r"^embedder\.embedder\.": "stem.",
-    **{rf"^encoder\.stages\.{stage}\.": f"stage{stage + 1}." for stage in range(4)},
-    r"\.layer\.": ".body.",
-    r"\.convolution\.": ".0.",
-    r"\.normalization\.": ".1.",
-    r"^classifier\.1\.": "head.",
-}
+_PARTS = "stem", "stage1", "stage2", "stage3", "stage4", "pool", "head"
 
 
 def _conv_norm(
-    size: int, inputs: int, outputs: int, stride: int = 1, activation: Any = identity
+    init: Init, size: int, inputs: int, outputs: int, stride: int = 1, activation: Any = identity
 ) -> list[Layer]:
     conv = CrossCor(
-        (size, size), inputs, outputs, stride=stride, pad=size // 2, bias=False, init=kaiming_normal
+        (size, size), inputs, outputs, stride=stride, pad=size // 2, bias=False, init=init
     )
     return [conv, BatchNorm(outputs, activation)]
 
@@ -74,20 +59,25 @@ def _conv_norm(
 class ResidualBlock(Layer):
     """A block of a ResNet: `relu(body(x) + shortcut(x))`."""
 
-    def __init__(self, inputs: int, outputs: int, *, stride: int, bottleneck: bool) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, *, stride: int, bottleneck: bool, init: Init
+    ) -> None:
         if bottleneck:
             width = outputs // 4
             self.body = Chain(
-                *_conv_norm(1, inputs, width, 1, relu),
-                *_conv_norm(3, width, width, stride, relu),
-                *_conv_norm(1, width, outputs),
+                *_conv_norm(init, 1, inputs, width, 1, relu),
+                *_conv_norm(init, 3, width, width, stride, relu),
+                *_conv_norm(init, 1, width, outputs),
             )
         else:
             self.body = Chain(
-                *_conv_norm(3, inputs, outputs, stride, relu), *_conv_norm(3, outputs, outputs)
+                *_conv_norm(init, 3, inputs, outputs, stride, relu),
+                *_conv_norm(init, 3, outputs, outputs),
             )
         reshapes = stride > 1 or inputs != outputs
-        self.shortcut = Chain(*_conv_norm(1, inputs, outputs, stride)) if reshapes else identity
+        self.shortcut = (
+            Chain(*_conv_norm(init, 1, inputs, outputs, stride)) if reshapes else identity
+        )
 
     @compiled
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -116,9 +106,12 @@ def resnet(depth: int, *, classes: int | None = None, pretrained: Source | None 
     if depth not in STAGES:
         raise InputError(f"depth must be one of {list(STAGES)}, got {depth!r}")
     if pretrained is None:
-        return _untrained(depth, 1000 if classes is None else classes)
+        return _untrained(
+            depth, 1000 if classes is None else classes, kaiming_normal, glorot_uniform
+        )
     repository = Repository(pretrained)
-    return pretrained_resnet(repository, repository.config(), depth, classes)
+    _check_plain(config := repository.config(), depth)
+    return ResNetFamily().load(repository, config, jnp.float32, classes=classes)
 
 
 def depth_of(config: Config) -> int | None:
@@ -132,56 +125,124 @@ def depth_of(config: Config) -> int | None:
     return None
 
 
-def _names(config: Config, depth: int) -> dict[str, str]:
-    """How to rename a file's keys for `load_torch`, if its model is a plain ResNet."""
+def _fields(depth: int) -> dict[str, Any]:
+    """A plain ResNet, as Transformers describes it."""
+    return {
+        **{"model_type": "resnet", "depths": list(STAGES[depth]), "hidden_act": "relu"},
+        **{"layer_type": "bottleneck" if depth >= 50 else "basic", "num_channels": 3},
+        "embedding_size": 64,
+        "hidden_sizes": [(256 if depth >= 50 else 64) * 2**stage for stage in range(4)],
+        **{"downsample_in_first_stage": False, "downsample_in_bottleneck": False},
+    }
+
+
+def _check_plain(config: Config, depth: int) -> None:
     what = f"a plain ResNet-{depth}"
     if config.get("model_type") is None:
         config.require(what, architecture=[f"resnet{depth}"], global_pool=["avg", None])
         for name, value in config.get("model_args", {}).items():
             if name not in _TIMM_ARGUMENTS or _TIMM_ARGUMENTS[name] not in (None, value):
                 config.updated(model_args={name: value}).require(what, model_args=[{}])
-        return _TIMM_NAMES
-    config.require(
-        what,
-        model_type=["resnet"],
-        depths=[list(STAGES[depth])],
-        layer_type=["bottleneck" if depth >= 50 else "basic"],
-        hidden_act=["relu", None],
-        downsample_in_first_stage=[False, None],
-        downsample_in_bottleneck=[False, None],
-    )
-    return _TRANSFORMERS_NAMES
+        return
+    plain = _fields(depth)
+    required = {name: [plain.pop(name)] for name in ("model_type", "depths", "layer_type")}
+    config.require(what, **required, **{name: [x, None] for name, x in plain.items()})
 
 
-def pretrained_resnet(source: Repository, config: Config, depth: int, classes: int | None) -> Chain:
-    names, weights = _names(config, depth), dict[str, np.ndarray]()
-    for path in source.files():
-        for key, array in read(path).items():
-            for pattern, new in names.items():
-                key = re.sub(pattern, new, key)
-            weights[key] = array
-    own = len(weights.get("head.weight", ()))
-    if classes is None and not own:
-        raise CheckpointError(f"{source} has no head; pass classes= for a new one")
-    model = _untrained(depth, own if classes is None else classes)
-    if classes in (None, own):
-        return load_torch(model, weights)
-    body = load_torch(
-        replace(model, {"layers.head": identity}), weights, rename={"head": None} if own else None
-    )
-    return replace(body, {"layers.head": model["head"]})
+def _table(depth: int, *, timm: bool) -> Table:
+    names = {}
+
+    def add(ours: str, index: int, by_timm: tuple[str, str], by_transformers: str) -> None:
+        """A convolution and its norm, the pair at `index` in a chain."""
+        own = f"{by_transformers}.convolution", f"{by_transformers}.normalization"
+        names[f"{ours}.{2 * index}"], names[f"{ours}.{2 * index + 1}"] = by_timm if timm else own
+
+    add("stem", 0, ("conv1", "bn1"), "embedder.embedder")
+    for stage, count in enumerate(STAGES[depth]):
+        for block in range(count):
+            ours, short = f"stage{stage + 1}.{block}", f"layer{stage + 1}.{block}"
+            long = f"encoder.stages.{stage}.layers.{block}"
+            for index in range(3):
+                by_timm = f"{short}.conv{index + 1}", f"{short}.bn{index + 1}"
+                add(f"{ours}.body", index, by_timm, f"{long}.layer.{index}")
+            by_timm = f"{short}.downsample.0", f"{short}.downsample.1"
+            add(f"{ours}.shortcut", 0, by_timm, f"{long}.shortcut")
+    head = {"head": "fc" if timm else "classifier.1"}
+    return Table("resnet", names, blocks="", block={}, head=head, ignored=r"num_batches_tracked$")
 
 
-def _untrained(depth: int, classes: int) -> Chain:
+class ResNetFamily(Family):
+    """How a ResNet is described in the files of Transformers, and of timm, which has no type."""
+
+    model, types, dropouts = Chain, ("resnet",), ()
+
+    def holds(self, model: Any) -> bool:
+        return type(model) is Chain and tuple(fields(model)["layers"]) == _PARTS
+
+    def _depth(self, config: Config) -> int:
+        if (depth := depth_of(config)) is None:
+            raise config.refusal("depths", f"fluxlike has only plain ResNets of {[*STAGES]} layers")
+        return depth
+
+    def settled(self, config: Config) -> Config:
+        _check_plain(config, self._depth(config))
+        return config
+
+    def table(self, config: Config) -> Table:
+        return _table(self._depth(config), timm=config.get("model_type") is None)
+
+    def build(self, config: Config, init: Init) -> Layer:
+        return _untrained(self._depth(config), config.classes(), init, init)
+
+    def describe(self, model: Any) -> Config:
+        counts = [len(model[name]) for name in _PARTS[1:5]]
+        kind = "bottleneck" if len(model["stage1"][0].body) > 4 else "basic"
+        config = Config({"model_type": "resnet", "depths": counts, "layer_type": kind})
+        if not isinstance(head := model["head"], Dense):
+            raise CheckpointError("Transformers' ResNet ends with a Dense; use fluxlike.save")
+        config = config.updated(**_fields(self._depth(config))).with_classes(head.weight.shape[1])
+        return config.updated(architectures=["ResNetForImageClassification"])
+
+    def load(
+        self, repository: Repository, config: Config, dtype: Any, bits: Any = None, **head: Any
+    ) -> Any:
+        if bits is not None:
+            raise InputError("bits= is for Dense layers, and a ResNet has only one; leave it out")
+        table, classes = self.table(config), head.get("classes")
+        tensors = table.by_key(repository.tensors())
+        own = next((x.shape[0] for key, x in tensors.items() if table.is_head(key)), 0)
+        if classes is None and not own:
+            raise CheckpointError(f"{repository} has no head; pass classes= for a new one")
+        classes = own if classes is None else checks.integer("classes", classes)
+        shapes, form = self.outline(config.with_classes(classes))
+        entries, new = table.entries(shapes, form), {}
+        # A seed gives the head, and later layers, the same weights as after a new ResNet's body.
+        for _ in range(sum(x.ndim == 4 for x in shapes)):
+            next_raw_key()
+        drawn = Dense(shapes[-2].shape[0], classes)
+        if classes != own:
+            new = {f"layers.head.{name}": x.astype(dtype) for name, x in state(drawn).items()}
+            entries = {key: x for key, x in entries.items() if not table.is_head(key)}
+            tensors = {key: x for key, x in tensors.items() if not table.is_head(key)}
+        return filled((shapes, form), entries, tensors, new, str(repository), dtype)
+
+
+def _untrained(depth: int, classes: int, init: Init, head_init: Init) -> Chain:
     bottleneck, channels = depth >= 50, 64
     layers: dict[str, Layer] = {
-        "stem": Chain(*_conv_norm(7, 3, channels, 2, relu), MaxPool((3, 3), stride=2, pad=1))
+        "stem": Chain(*_conv_norm(init, 7, 3, channels, 2, relu), MaxPool((3, 3), stride=2, pad=1))
     }
     for stage, count in enumerate(STAGES[depth]):
         outputs, blocks = (256 if bottleneck else 64) * 2**stage, []
         for index in range(count):
             stride = 2 if stage and not index else 1
-            blocks.append(ResidualBlock(channels, outputs, stride=stride, bottleneck=bottleneck))
+            blocks.append(
+                ResidualBlock(channels, outputs, stride=stride, bottleneck=bottleneck, init=init)
+            )
             channels = outputs
         layers[f"stage{stage + 1}"] = Chain(*blocks)
-    return Chain(**layers, pool=Chain(GlobalMeanPool(), flatten), head=Dense(channels, classes))
+    return Chain(
+        **layers,
+        pool=Chain(GlobalMeanPool(), flatten),
+        head=Dense(channels, classes, init=head_init),
+    )

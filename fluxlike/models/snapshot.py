@@ -5,9 +5,11 @@ from pathlib import Path
 
 from fluxlike.runtime.environment import optional
 
+ADAPTER = "adapter_config.json"
+
 
 class Snapshot:
-    """A repository as it was when its `config.json` was fetched, whatever is pushed later.
+    """A repository as it was when its config was fetched, whatever is pushed later.
 
     A commit never changes, so the Hub is not asked about a file that the cache holds, or has
     recorded as absent.
@@ -21,7 +23,7 @@ class Snapshot:
                 f"this needs huggingface_hub 0.25 or later, not {self._hub.__version__}: run "
                 "`pip install --upgrade huggingface_hub`"
             )
-        if config := self._download("config.json"):
+        if config := self._download("config.json") or self._download(ADAPTER):
             self._revision = config.parent.name  # the cache has a folder for each commit
 
     def file(self, name: str) -> Path | None:

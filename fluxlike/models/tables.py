@@ -72,24 +72,33 @@ class Table:
     ignored: str  # a pattern for the keys that hold nothing for this model
     # For a pattern in a key that some files have, the usual text.
     spellings: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    transposed: bool = True  # whether matrices are (out, in)
+    transposed: bool = True  # whether the body's matrices are (out, in), as a head's are
+
+    def spelled(self, key: str) -> str | None:
+        """A file's key as this table has it, or None if it holds nothing for this model."""
+        key = key.removeprefix(f"{self.prefix}.")
+        for pattern, new in self.spellings.items():
+            key = re.sub(pattern, new, key)
+        return None if re.search(self.ignored, key) else key
 
     def by_key(self, tensors: Iterable[Tensor]) -> dict[str, Tensor]:
         """A file's tensors under this table's spelling of their keys."""
         found: dict[str, Tensor] = {}
         for tensor in tensors:
-            key = tensor.key.removeprefix(f"{self.prefix}.")
-            for pattern, new in self.spellings.items():
-                key = re.sub(pattern, new, key)
-            if (other := found.setdefault(key, tensor)) is not tensor:
+            key = self.spelled(tensor.key)
+            if key and (other := found.setdefault(key, tensor)) is not tensor:
                 raise CheckpointError(
                     f"{other.key} in {other.path} and {tensor.key} in {tensor.path} are the same "
                     "weights, so one of them is spare"
                 )
-        return {key: x for key, x in found.items() if not re.search(self.ignored, key)}
+        return found
 
     def is_head(self, key: str) -> bool:
         return key.startswith(tuple(f"{name}." for name in self.head.values()))
+
+    def in_full(self, key: str, has_head: bool) -> str:
+        """A key as the file of a model with a head, or with none, has it."""
+        return f"{self.prefix}.{key}" if has_head and not self.is_head(key) else key
 
     def _key(self, path: str) -> str:
         path = path.replace("layers.", "")
@@ -102,11 +111,12 @@ class Table:
         entries: dict[str, Entry] = {}
         for index, use in enumerate(form.first_uses):
             axes = tuple(range(arrays[index].ndim))
-            if isinstance(use.owner, Dense) and self.transposed:
+            key = self._key(use.path)
+            if isinstance(use.owner, Dense) and (self.transposed or self.is_head(key)):
                 axes = axes[::-1]
             elif isinstance(use.owner, CrossCor) and len(axes) > 1:
                 axes = (*axes[2:], 1, 0)
-            entries.setdefault(self._key(use.path), Entry([], axes)).indices.append(index)
+            entries.setdefault(key, Entry([], axes)).indices.append(index)
         return entries
 
 

@@ -1,5 +1,6 @@
 """ViT and DINOv2: transformers on the patches of an image, and their classifiers."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -25,7 +26,8 @@ from fluxlike.layers import (
 )
 from fluxlike.layers.initialisers import Init, param
 from fluxlike.models.config import Config
-from fluxlike.models.family import Configured, Family, config_of
+from fluxlike.models.configured import Configured, config_of
+from fluxlike.models.family import Family
 from fluxlike.models.hub import Source
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import GatedMLP, TransformerBlock
@@ -200,6 +202,14 @@ class ViTFamily(Family):
             ignored=r"^pooler\." if _is_classifier(config) else r"^$",
             spellings=newer,
         )
+
+    def module_tables(self, config: Config) -> list[Table]:
+        older = dataclasses.replace(self.table(config), spellings={})
+        block = {f"attention.{x}": f"attention.{x.replace('out', 'o')}" for x in _PROJECTIONS}
+        block |= {"mlp.up": "mlp.fc1", "mlp.down": "mlp.fc2"}
+        block |= {f"mlp.gated.{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")}
+        blocks = "layers" if config.get("model_type") == "vit" else older.blocks
+        return [dataclasses.replace(older, blocks=blocks, block={**older.block, **block}), older]
 
     def fitted(self, config: Config, tensors: dict[str, Tensor]) -> Config:
         has_pooler = config.get("model_type") == "vit" and "pooler.dense.weight" in tensors

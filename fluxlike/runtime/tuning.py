@@ -98,13 +98,14 @@ class Decoding(NamedTuple):
     steps_a_check: int = 1
     transposed_size: int = 0  # smaller weights are stored transposed, for one prompt
     options: Options = ()
+    steps_a_run: int = 1  # of `stream`: enough that the next is dispatched before they end
 
 
 def decoding_for(arrays: Sequence[Any]) -> Decoding:
     devices = arrays[0].devices() if arrays and isinstance(arrays[0], jax.Array) else ()
     if all(device.platform != "gpu" for device in devices):
         return Decoding()
-    return Decoding(8, 10_000_000, _CONCURRENT) if len(devices) == 1 else Decoding(8)
+    return Decoding(8, 10_000_000, _CONCURRENT, 16) if len(devices) == 1 else Decoding(8, 0, (), 16)
 
 
 # With convolutions in it too, the whole of a request is one CUDA graph, however short.

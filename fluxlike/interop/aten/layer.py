@@ -1,5 +1,6 @@
 """The layers that `trace_torch` makes."""
 
+import abc
 import inspect
 from typing import Any
 
@@ -14,9 +15,9 @@ from fluxlike.core.layer import Layer, scope_of
 from fluxlike.core.walk import fields
 from fluxlike.inputs.convert import as_array, as_float
 from fluxlike.interop.aten.patterns import filled, tensors_in
-from fluxlike.interop.aten.program import WRITE, Block, Graph, TracedProgram, parsed
+from fluxlike.interop.aten.program import WRITE, Block, Graph, Step, TracedProgram, parsed
 from fluxlike.interop.aten.rules import RULES
-from fluxlike.interop.aten.rules.table import as_tensor
+from fluxlike.interop.aten.rules.table import apply, as_tensor
 from fluxlike.interop.aten.run import Run
 from fluxlike.passes.mode_warning import training_or_warn
 
@@ -74,6 +75,41 @@ class TorchModule(TorchPart):
         return filled(graph.output, results)
 
 
+class AdaptedPart(Layer):
+    """Stands in a traced module for `layer`, one of its `linear_parts`, and changes its weight.
+
+    A linear step gets `change(x)` added to its result. Any other reads `weight`, which has it in.
+    """
+
+    layer: Any
+    transposed: bool
+
+    @property
+    @abc.abstractmethod
+    def weight(self) -> jax.Array: ...
+
+    @abc.abstractmethod
+    def change(self, x: jax.Array) -> jax.Array: ...
+
+
+def _linear_use(step: Step) -> tuple[str, int] | None:
+    """If a step is its input times a part's weight: that part, and which argument the weight is."""
+    is_plain = step.operator == "linear" or (step.operator == "addmm" and step.arguments[4] == 1)
+    at = 1 if step.operator == "linear" else 2
+    if not is_plain or not isinstance(weight := step.arguments[at], dict):
+        return None
+    owner, _, name = weight.get("state", "").rpartition(".")
+    return (owner, at) if owner and name == "weight" else None
+
+
+def linear_parts(model: TorchModule) -> dict[str, bool]:
+    """The paths of its linear layers, and for each whether the weight is `(outputs, inputs)`."""
+    program = parsed(model._program)
+    graphs = (graph for graph in (program.test, program.train) if isinstance(graph, Graph))
+    steps = (step for graph in graphs for block in graph.root.blocks() for step in block.own_steps)
+    return {use[0]: step.operator == "linear" for step in steps if (use := _linear_use(step))}
+
+
 def _given(program: TracedProgram, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
     """The tensors among a call's arguments, by name."""
     given = dict(zip(program.positional, args, strict=False))
@@ -104,10 +140,13 @@ class _ModelRun(Run):
         self.model = model
         self.parts: dict[str, TorchPart] = {"": model}
         self.replaced: dict[str, Any] = {}
+        self.adapted: dict[str, AdaptedPart] = {}
         for path, description in self.program.parts.items():  # parents come first
             parent, _, name = path.rpartition(".")
             if parent in self.parts:
                 part = getattr(self.parts[parent], name)
+                if isinstance(part, AdaptedPart) and type(part.layer) is TorchPart:
+                    self.adapted[path], part = part, part.layer
                 is_own = type(part) is TorchPart and part._description == description
                 (self.parts if is_own else self.replaced)[path] = part
         floats = {x.dtype.name for x in jax.tree.leaves(model) if is_inexact(x)} - _COMPLEX
@@ -154,7 +193,20 @@ class _ModelRun(Run):
         owner, _, name = path.rpartition(".")
         if owner not in self.parts:
             raise InputError(f"{owner} was replaced, but {path} is read outside it. {_RETRACE}")
-        return getattr(self.parts[owner], name)
+        is_changed = name == "weight" and owner in self.adapted
+        return getattr(self.adapted[owner] if is_changed else self.parts[owner], name)
+
+    def step(self, step: Step, values: dict[int, Any]) -> Any:
+        owner, at = _linear_use(step) or ("", 0)
+        adapter = self.adapted.get(owner)
+        if adapter is None or adapter.transposed != (step.operator == "linear"):
+            return super().step(step, values)
+        arguments = [
+            adapter.layer.weight if index == at else self.argument(x, values)
+            for index, x in enumerate(step.arguments)
+        ]
+        y = as_tensor(apply(step.operator, arguments, self.uniform))
+        return y + adapter.change(as_tensor(arguments[at - 1]).astype(y.dtype))
 
     def _rests(self, graph: Graph, path: str) -> bool:
         """Whether a part stays in test mode: by `testmode`, or as its statistics are frozen."""
@@ -210,7 +262,8 @@ class _ModelRun(Run):
             raise
         if scope_of(part):
             outputs = as_tensor([values[number] for number in block.outputs])
-            observe(part, "", part, outputs[0] if len(outputs) == 1 else tuple(outputs))
+            for layer in filter(None, [part, self.adapted.get(block.path)]):
+                observe(layer, "", layer, outputs[0] if len(outputs) == 1 else tuple(outputs))
 
     def _call_replacement(self, block: Block, values: dict[int, Any]) -> None:
         if block.path not in self.replaced:

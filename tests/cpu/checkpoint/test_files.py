@@ -177,7 +177,7 @@ def with_header(text):
         (b"PK\x03\x04" + bytes(50), "zip archive"),
         (b"just some text in a file", "not a fluxlike checkpoint"),
         (safetensors.numpy.save({"w": np.ones(1)}), "load_torch"),
-        (safetensors.numpy.save({}, {"fluxlike_version": "3"}), "newer format 3"),
+        (safetensors.numpy.save({}, {"fluxlike_version": "4"}), "newer format 4"),
         ((2**40).to_bytes(8, "little") + b"{}", "the limit is 33,554,432"),
         (with_header(b'{"a":' * 100_000), "nested too deeply"),
     ],

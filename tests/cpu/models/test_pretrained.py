@@ -93,12 +93,11 @@ def test_the_generation_settings_in_a_used_folder_never_win(tmp_path):
     assert json.loads(path.read_text()) == {}
 
 
-def test_a_folder_with_a_peft_adapter_is_neither_read_nor_written(tmp_path):
+def test_a_peft_adapter_in_a_folder_is_never_left_out_in_silence(tmp_path):
     model = saved(tmp_path)
     (tmp_path / "adapter_config.json").write_text("{}")
-    for load in (from_pretrained, lambda x: fl.models.llama(pretrained=x)):
-        with pytest.raises(fl.CheckpointError, match=r"adapter_config\.json.*merge_and_unload"):
-            load(tmp_path)
+    with pytest.raises(fl.CheckpointError, match=r"adapter_config\.json.*from_pretrained"):
+        fl.models.llama(pretrained=tmp_path)
     with pytest.raises(fl.CheckpointError, match=r"adapter_config\.json.*another folder"):
         save_pretrained(tmp_path, model)
 

@@ -26,6 +26,7 @@ NAMES = {
     **{"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"},
 }
 ENCODERS, IMAGES = ("bert", "roberta", "xlm-roberta", "distilbert"), ("vit", "dinov2")
+DECODERS = [kind for kind in NAMES if kind not in ENCODERS + IMAGES]
 VOCAB, ABSENT = 23, object()
 
 
@@ -141,4 +142,5 @@ def output(module, *inputs, **keywords):
     """The logits, or the features of a model that has no head or only that of pre-training."""
     module = module.base_model if "MaskedLM" in type(module).__name__ else module
     keywords = {name: torch.tensor(x) for name, x in keywords.items()}
-    return module(*map(torch.tensor, inputs), **keywords)[0]
+    found = module(*map(torch.tensor, inputs), **keywords)
+    return torch.stack(found[:2], -1) if "start_logits" in found else found[0]

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 import fluxlike as fl
 from fluxlike.models import from_pretrained, save_pretrained
 from tests.full.models.family_cases import (
+    DECODERS,
     ENCODERS,
     IMAGES,
     NAMES,
@@ -22,58 +23,11 @@ from tests.full.models.family_cases import (
     publish,
     reopened,
 )
+from tests.full.models.outputs import ROWS, assert_same_outputs, in_numpy, ours, theirs
 from tests.helpers import assert_close, assert_equal, randn
 
 CASES = [(kind, seed) for kind in NAMES for seed in range(4)]
-DECODERS = [kind for kind in NAMES if kind not in ENCODERS + IMAGES]
-ROWS = [np.random.default_rng(n).integers(VOCAB, size=n) for n in (9, 4)]
-ROWS[0][[2, 5, 6]] = 0, 3, 1  # each is some config's padding token
-
-
-@pytest.fixture(autouse=True)
-def _quick():
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
-def images_for(fields):
-    size = (11, 6) if fields["model_type"] == "dinov2" else np.broadcast_to(fields["image_size"], 2)
-    return randn(2, *map(int, size), fields.get("num_channels", 3))
-
-
-def segments_for(fields):
-    count = fields.get("type_vocab_size", 2) if fields["model_type"] in ENCODERS[:3] else 0
-    return [row % count for row in ROWS] if count else None
-
-
-def theirs(module, fields):
-    """Transformers' output for each row alone, with no padding."""
-    if fields["model_type"] in IMAGES:
-        return list(output(module, images_for(fields).transpose(0, 3, 1, 2)))
-    segments = segments_for(fields)
-    extras = [{"token_type_ids": x[None]} for x in segments] if segments else [{}, {}]
-    return [output(module, row[None], **extra)[0] for row, extra in zip(ROWS, extras, strict=True)]
-
-
-def ours(model, fields, side="right"):
-    """Our output for each row, from one padded batch."""
-    if fields["model_type"] in IMAGES:
-        return list(model(images_for(fields)))
-    tokens, mask = fl.batchseq(ROWS, 99, lengths=[11], side=side)
-    segments = segments_for(fields)
-    extra = {"segments": fl.batchseq(segments, 99, lengths=[11], side=side)[0]} if segments else {}
-    y = model(tokens, mask=mask, **extra)
-    return [row[kept] if row.ndim > 1 else row for row, kept in zip(y, mask, strict=True)]
-
-
-def in_numpy(tensors):
-    return tuple(tensor.detach().float().numpy() for tensor in tensors)
-
-
-def assert_same_outputs(model, module, fields, tol=1e-4):
-    rows = jax.jit(lambda model: ours(model, fields))(model)
-    assert_close(tuple(rows), in_numpy(theirs(module, fields)), tol)
+pytestmark = pytest.mark.usefixtures("quick_compiler")
 
 
 @pytest.mark.parametrize(("kind", "seed"), CASES)
@@ -113,7 +67,9 @@ def test_generate_gives_transformers_greedy_tokens(kind, seed, tmp_path):
     for row in expected:
         for _ in range(6):
             row.append(int(output(module, [row])[0, -1].argmax()))
-    assert fl.generate(from_pretrained(tmp_path), ROWS, 6) == [row[-6:] for row in expected]
+    assert fl.generate(from_pretrained(tmp_path), ROWS, 6, stop=()) == [
+        row[-6:] for row in expected
+    ]
 
 
 @pytest.mark.parametrize("kind", NAMES)
@@ -256,3 +212,35 @@ def test_each_dropout_field_is_obeyed(kind, tmp_path):
         run = jax.jit(fl.in_training(lambda model, fields=fields: tuple(ours(model, fields))))
         rows, _ = run(from_pretrained(tmp_path), key=jax.random.key(0))
         assert_close(rows, in_numpy(theirs(module, fields)), 1e-4)
+
+
+@pytest.mark.parametrize("kind", ENCODERS)
+def test_question_answering_gives_transformers_starts_and_ends(kind, tmp_path):
+    fields = draw(kind, 0) | {
+        "architectures": [f"{NAMES[kind]}ForQuestionAnswering"],
+        "num_labels": 2,
+    }
+    module = publish(tmp_path, fields)
+    assert_same_outputs(model := from_pretrained(tmp_path), module, fields)
+    assert model([[1, 2, 3]]).shape == (1, 3, 2)
+    save_pretrained(tmp_path / "back", model)
+    assert_same_outputs(model, reopened(tmp_path / "back"), fields)
+    assert from_pretrained(tmp_path, classes=2)([[1, 2, 3]]).shape == (1, 2)
+
+
+@pytest.mark.parametrize("depth", [18, 50])
+def test_a_resnet_goes_to_transformers_and_comes_back(depth, tmp_path):
+    model, x = fl.models.resnet(depth, classes=3), randn(2, 32, 32, 3)
+    vectors = {path: x for path, x in fl.read(fl.state(model)).items() if x.ndim == 1}
+    changes = {k: x + abs(randn(*x.shape, seed=i)) / 9 for i, (k, x) in enumerate(vectors.items())}
+    model = fl.replace(model, changes)
+    save_pretrained(tmp_path, model, config={"id2label": dict(enumerate("abc"))})
+    module = reopened(tmp_path)
+    expected = output(module, x.transpose(0, 3, 1, 2)).detach().numpy()
+    scale = abs(expected).max()
+    assert_close(fl.predict(model, x) / scale, expected / scale, 1e-4)
+    assert module.config.id2label[2] == "c"
+    assert_equal(from_pretrained(tmp_path), model)
+    assert_equal(from_pretrained(tmp_path, dtype=jnp.bfloat16), fl.bf16(model))
+    with pytest.raises(fl.CheckpointError, match=r"layers\.stem\.layers\.1\.eps"):
+        save_pretrained(tmp_path, fl.replace(model, {"layers.stem.layers.1.eps": 0.1}))

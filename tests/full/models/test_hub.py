@@ -135,6 +135,15 @@ def test_an_adapter_is_found_beside_cached_weights_and_alone(hub):
             from_pretrained(NAME, revision=revision)
 
 
+def test_an_adapter_on_the_hub_brings_the_commit_of_its_base(hub, tmp_path):
+    model = fl.lora(from_pretrained(NAME, revision=FIRST))
+    fl.models.save_adapter(folder := tmp_path / "adapter", model)
+    hub.commits[SECOND] = {path.name: path.read_bytes() for path in folder.iterdir()}
+    hub.main = SECOND
+    assert_equal(from_pretrained(NAME), model)
+    assert_equal(fl.models.load_adapter(hub.models[FIRST], NAME), model)
+
+
 def test_a_published_mistake_is_corrected_in_a_copy(hub):
     hub.commits[FIRST]["config.json"] = b'{"model_type": "llama",}'
     with pytest.raises(fl.CheckpointError, match=r"column 23.*snapshot_download\('own/tiny'"):

@@ -141,5 +141,5 @@ def test_other_classes_give_a_new_head_on_the_same_body(tmp_path):
 def test_weights_that_contradict_their_config_are_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"architecture": "resnet34"}))
     shutil.copy(hf_hub_download(RESNET, "model.safetensors"), tmp_path)
-    with pytest.raises(fl.CheckpointError, match=r"missing: layers\.stage1\.layers\.2\."):
+    with pytest.raises(fl.CheckpointError, match=r"missing: layer1\.2\."):
         fl.models.resnet(34, pretrained=tmp_path)

@@ -1,0 +1,149 @@
+"""What PyTorch calls the modules and tensors of a model: a family's, or a traced one's."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fluxlike.core.errors import InputError, InputTypeError
+from fluxlike.core.paths import flatten
+from fluxlike.core.walk import layers_in
+from fluxlike.editing.replace import map_layers
+from fluxlike.interop.aten.layer import TorchModule, TorchPart, linear_parts
+from fluxlike.layers import Dense, identity
+from fluxlike.models.configured import Configured
+from fluxlike.models.families import check_unedited, family_of, has_head, with_own_classes
+from fluxlike.models.loading import Outline, outline_of
+from fluxlike.models.lora import adaptable
+from fluxlike.models.quantized import QuantizedDense
+from fluxlike.models.tables import Table
+
+PREFIX = "base_model.model."  # of every key in an adapter's file
+
+
+class Place(NamedTuple):
+    """Our arrays that one tensor holds, side by side along their last axis."""
+
+    paths: list[str]
+    shapes: list[tuple[int, ...]]
+    axes: tuple[int, ...]  # the tensor's axis for each of the arrays'
+
+    @property
+    def whole(self) -> tuple[int, ...]:
+        """The shape of our arrays together."""
+        first = self.shapes[0]
+        return (*first[:-1], sum(shape[-1] for shape in self.shapes)) if first else ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.whole[axis] for axis in np.argsort(self.axes))
+
+    @property
+    def layers(self) -> list[str]:
+        return [path.rpartition(".")[0] for path in self.paths]
+
+    def joined(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        whole = np.concatenate(arrays, -1) if arrays[1:] else arrays[0]
+        return whole.transpose(np.argsort(self.axes))
+
+    def parts(self, whole: np.ndarray) -> list[np.ndarray]:
+        """Each array's share of the last axis."""
+        return np.split(whole, len(self.paths), -1) if self.paths[1:] else [whole]
+
+
+@dataclasses.dataclass(frozen=True)
+class Names:
+    """For a model without adapters.
+
+    Attributes:
+        tensors: By their keys, such as `model.norm.weight`.
+        linear: The weights of the modules that can be adapted, by the modules' names. Their shapes
+            are `(inputs, outputs)`.
+        modules: The names of all modules, at any depth.
+        spelled: Gives a file's key as `tensors` has it, or None if it holds nothing for this model.
+    """
+
+    tensors: dict[str, Place]
+    linear: dict[str, Place]
+    modules: set[str]
+    spelled: Callable[[str], str | None]
+
+
+def _wide_outline(model: Any) -> Outline:
+    """With a `Dense` for each quantised layer."""
+    arrays, form = flatten(model)
+    if not any(isinstance(use.owner, QuantizedDense) for use in form.uses):
+        return arrays, form
+    return outline_of(
+        lambda arrays: map_layers(QuantizedDense.dense, form.build(arrays), QuantizedDense), arrays
+    )
+
+
+def tables_of(model: Any) -> Sequence[Table | None]:
+    """A family's `module_tables`, if no edit has made them wrong. A traced module needs none."""
+    if type(model) is TorchModule:
+        return [None]
+    if not isinstance(model, Configured) or (family := family_of(model)) is None:
+        raise InputTypeError(
+            "peft's adapters are for a bert, vit, gpt2, llama or traced module, not a "
+            f"{type(model).__name__}. Pass that part alone, or use fluxlike.save and fluxlike.load"
+        )
+    arrays, form = _wide_outline(model)
+    try:
+        config = family.settled(with_own_classes(family.describe(model), arrays, form))
+    except (AttributeError, TypeError):
+        raise InputError(
+            "the model's blocks have been wrapped or replaced. Load the adapter before Remat or "
+            "Stack, and keep any other edit with fluxlike.save"
+        ) from None
+    check_unedited(family, config, arrays, form)
+    return family.module_tables(config)
+
+
+def _traced_places(outline: Outline) -> dict[str, Place]:
+    places = {}
+    for use in outline[1].uses:
+        is_dense = type(use.owner) is Dense and use.owner.activation is identity
+        if not (is_dense or isinstance(use.owner, TorchPart)):
+            raise InputError(
+                f"{use.path} is in a layer that PyTorch's module lacks. Keep the model with "
+                "fluxlike.save"
+            )
+        shape = outline[0][use.value.index].shape
+        axes = tuple(range(len(shape)))
+        places[use.path] = Place([use.path], [shape], axes[::-1] if is_dense else axes)
+    return places
+
+
+def names_of(model: Any, table: Table | None) -> Names:
+    (arrays, form), layers = _wide_outline(model), layers_in(model)
+    if table is None:
+        tensors, modules = _traced_places((arrays, form)), set(layers)
+    else:
+        tensors = {
+            table.in_full(key, has_head(model)): Place(
+                [form.paths[i] for i in indices], [arrays[i].shape for i in indices], axes
+            )
+            for key, (indices, axes) in table.entries(arrays, form).items()
+        }
+        modules = {key.rsplit(".", n)[0] for key in tensors for n in range(1, key.count(".") + 1)}
+
+    def spelled(key: str) -> str | None:
+        if table is None:
+            return key
+        return (own := table.spelled(key)) and table.in_full(own, has_head(model))
+
+    paths = adaptable(layers)
+    turned = {} if table else linear_parts(model)
+
+    def as_dense(place: Place) -> Place:
+        is_turned = turned.get(place.layers[0]) and isinstance(layers[place.layers[0]], TorchPart)
+        return place._replace(shapes=[place.shapes[0][::-1]]) if is_turned else place
+
+    linear = {
+        key.removesuffix(".weight"): as_dense(place)
+        for key, place in tensors.items()
+        if key.endswith(".weight") and place.layers[0] in paths
+    }
+    return Names(tensors, linear, modules, spelled)
