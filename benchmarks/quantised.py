@@ -13,7 +13,6 @@ from pathlib import Path
 import jax
 import numpy as np
 from huggingface_hub import hf_hub_download
-from transformers import AutoTokenizer
 
 import fluxlike as fl
 from benchmarks.scaling import resident
@@ -45,6 +44,8 @@ def perplexity(model, rows):
 
 
 def main(files):
+    from transformers import AutoTokenizer  # and not in the process that is measured
+
     texts = {Path(file).name: Path(file).read_text() for file in files} or installed_texts()
     tokenizer, rows = AutoTokenizer.from_pretrained(NAME), {}
     for name, text in texts.items():

@@ -14,7 +14,7 @@ from fluxlike.editing.casts import cast_arrays
 from fluxlike.interop.tensor_files import Tensor
 from fluxlike.layers.initialisers import Initialiser
 from fluxlike.models.quantize import quantize
-from fluxlike.models.quantized import GROUP, rounded
+from fluxlike.models.rounding import GROUP, rounded
 from fluxlike.models.tables import Entry
 
 BLANK = Initialiser(lambda draws, shape: jnp.zeros(shape))  # traced, these zeros take no memory
@@ -73,7 +73,7 @@ def filled(
         indices = entries[key].indices
         parts = entries[key].read(tensors[key], shapes, shapes[indices[0]].dtype)
         for path, part in zip((form.paths[index] for index in indices), parts, strict=True):
-            if path in kept:
+            if bits is None or path in kept:
                 arrays[path] = part
                 continue
             places = (join(path.removesuffix(".weight"), name) for name in ("integers", "scale"))

@@ -26,8 +26,9 @@ from fluxlike.models.families import (
 from fluxlike.models.hub import GENERATION, Repository, Source
 from fluxlike.models.peft.config import base_of, checked, head_of
 from fluxlike.models.peft.load import with_adapter
-from fluxlike.models.quantized import QuantizedDense, checked_bits
+from fluxlike.models.quantized import QuantizedDense
 from fluxlike.models.resnet_family import ResNetFamily, depth_of
+from fluxlike.models.rounding import checked_bits
 from fluxlike.models.snapshot import ADAPTER
 from fluxlike.models.transformer import LanguageModel, unwrapped
 from fluxlike.runtime import transfer

@@ -9,7 +9,8 @@ from fluxlike.editing.replace import map_layers
 from fluxlike.layers import Dense
 from fluxlike.models import linear
 from fluxlike.models.adapters import Adapter
-from fluxlike.models.quantized import GROUP, QuantizedDense, checked_bits
+from fluxlike.models.quantized import QuantizedDense
+from fluxlike.models.rounding import GROUP, checked_bits
 
 T = TypeVar("T")
 

@@ -49,6 +49,15 @@ def test_a_row_of_generate_is_the_same_alone_or_in_a_batch(family, move):
     assert fl.generate(model, PROMPTS, 11, stop=stop) == cut
 
 
+def test_stream_gives_generates_tokens_and_scores_over_several_runs(move):
+    model = move(worn(fl.models.llama(**SIZES | {"depth": 1})))
+    options = {"temperature": 2, "repetition_penalty": 1.3, "logprobs": True, "key": KEY}
+    (row,), (scores,) = fl.generate(model, PROMPTS[:1], 40, **options)
+    tokens, streamed = zip(*fl.stream(model, PROMPTS[0], 40, **options), strict=True)
+    assert list(tokens) == row
+    assert_close(np.array(streamed), scores, 1e-4)
+
+
 def test_half_precision_decoding_follows_float32(move):
     model = move(fl.models.llama(**SIZES | {"dim": 32}, kv_heads=1))
     tokens, mask = fl.batchseq(PROMPTS, side="left")

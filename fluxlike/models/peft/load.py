@@ -96,7 +96,10 @@ def _trained(model: Any, config: Config, places: dict[str, Place], tensors: dict
                 "it in peft with merge_and_unload(), and trace the result"
             )
     firsts = {uses[path][0]: value for path, value in values.items()}
-    return frozen_but(replace(model, firsts), [*map(glob.escape, firsts)])
+    others = [use.path for use in flatten(model)[1].uses if use.path not in values]
+    owners = {path.rpartition(".")[0] for path in values}
+    whole = [x for x in owners if x and not any(path.startswith(f"{x}.") for path in others)]
+    return frozen_but(replace(model, firsts), [*map(glob.escape, [*firsts, *whole])])
 
 
 def with_adapter(model: Any, config: Config, file: Sequence[Tensor]) -> Any:

@@ -57,6 +57,12 @@ def test_a_rebuild_of_attention_that_the_second_release_saved_opens():
     assert_equal(fl.destructure(rebuild(flat))[0], flat)
 
 
+@pytest.mark.parametrize("name", ["lora_8_bits", "dropout_4_bits"])
+def test_a_model_in_format_3_opens_and_computes_the_same(name):
+    model, x, expected = fl.load(ROOT / "tests/data/format_3.safetensors")[name]
+    assert_close(model(x), expected)
+
+
 @pytest.mark.parametrize("name", ["lora_llama", "normed", "gpt2"])
 def test_a_model_in_format_2_opens_and_computes_the_same(name):
     model, x, expected = fl.load(ROOT / "tests/data/format_2.safetensors")[name]

@@ -109,3 +109,10 @@ def test_a_causal_mask_that_fits_as_padding_warns(mask):
     with pytest.warns(UserWarning, match="causal=True"):
         attention(x, mask=mask)
     assert attention(x, mask=mask[::-1]).shape == x.shape
+
+
+def test_documents_keep_their_scores_apart_and_need_a_query_for_each_key():
+    layer, x, ids = fl.MultiHeadAttention(4, heads=1), randn(3, 4), np.array([7, 7, -2])
+    assert ((layer.scores(x, documents=ids)[0] > 0) == (ids[None] == ids[:, None])).all()
+    with pytest.raises(fl.ShapeError, match="a query for each key"):
+        layer(x[:2], x, documents=ids)

@@ -97,6 +97,7 @@ def test_any_model_with_cache_and_decode_generates_and_never_sees_padding():
         expected.append(row[len(prompt) :])
     assert fl.generate(model, PROMPTS, 5) == expected
     assert fl.generate(model, PROMPTS[::2], 5) == expected[::2]
+    assert list(fl.stream(model, PROMPTS[0], 5)) == expected[0]
 
 
 def test_only_a_new_token_stops_a_row():
@@ -104,6 +105,57 @@ def test_only_a_new_token_stops_a_row():
     assert fl.generate(dice, [[2], [2, 2, 2]], 3, stop={0, 2}) == [[1, 1, 1], [1, 1, 1]]
     assert fl.generate(dice, [[1], [1, 1, 1]], 3, stop=[2, 1]) == [[1], [1]]
     assert fl.generate(dice, [[1]], 0) == [[]] and fl.generate(dice, [], 3) == []
+
+
+def test_a_pretrained_model_stops_at_the_end_tokens_of_its_generation_config_first(tmp_path):
+    model = worn(fl.models.llama(**SIZES | {"depth": 1}))
+    (row,) = fl.generate(model, PROMPTS[:1], 6)
+    assert len(row) == 6 and row[1] != row[0]
+    fl.models.save_pretrained(tmp_path, model, config={"eos_token_id": row[0]})
+    assert fl.generate(fl.models.from_pretrained(tmp_path), PROMPTS[:1], 6) == [row[:1]]
+    (tmp_path / "generation_config.json").write_text(f'{{"eos_token_id": [{row[1]}]}}')
+    model = fl.models.from_pretrained(tmp_path)
+    assert fl.generate(model, PROMPTS[:1], 6) == [row[:2]]
+    assert fl.generate(model, PROMPTS[:1], 6, stop=()) == [row]
+
+
+def test_process_sees_each_rows_tokens_after_the_penalty_and_scores_are_the_models_own():
+    dice, banned = Dice([0.1, 0.4, 0.2, 0.3]), [0]
+
+    def no_repeats(logits, tokens, mask):
+        seen = ((tokens[..., None] == jnp.arange(4)[None, None]) & mask[..., None]).any(1)
+        return jnp.where(seen, -jnp.inf, logits.at[:, banned[0]].add(-9))
+
+    rows, scores = fl.generate(dice, [[1], [0, 3]], 2, process=no_repeats, logprobs=True)
+    assert rows == [[3, 2], [1, 2]]
+    assert_close(np.exp(scores), np.array([[0.3, 0.2], [0.4, 0.2]]))
+    banned[0] = 3
+    tokens = fl.stream(dice, [1], 9, process=no_repeats)
+    assert [next(tokens) for _ in range(3)] == [2, 0, 3]
+    with pytest.raises(ValueError, match="ruled out every token"):
+        next(tokens)
+    assert fl.generate(dice, [[1]], 3, repetition_penalty=2) == [[3, 2, 1]]
+
+
+def test_stream_works_only_a_little_ahead_of_its_reader():
+    def count(logits, tokens, mask):
+        jax.debug.callback(lambda: steps.append(1))
+        return logits
+
+    steps = []
+    tokens = fl.stream(Dice([0.4, 0.6]), [0], 1000, process=count)
+    assert [next(tokens) for _ in range(3)] == [1, 1, 1]
+    jax.effects_barrier()
+    assert len(steps) == 4
+
+
+def test_stream_names_a_mistake_before_it_is_read():
+    for prompt in ("Hello", [[1, 2]], 3):
+        with pytest.raises(TypeError, match="one prompt as a list of tokens"):
+            fl.stream(Dice([1.0]), prompt, 2)
+    with pytest.raises(TypeError, match=r"no option top_n=.*top_k"):
+        fl.stream(Dice([1.0]), [0], 2, top_n=2)
+    assert list(fl.stream(Dice([1.0]), [0], 0)) == []
 
 
 def test_nothing_is_compiled_again_within_a_bucket():
@@ -115,12 +167,13 @@ def test_nothing_is_compiled_again_within_a_bucket():
     assert not seen
 
 
-@pytest.mark.parametrize("decoding", [tuning.Decoding(), tuning.Decoding(8, 10_000_000)])
+@pytest.mark.parametrize("decoding", [tuning.Decoding(), tuning.Decoding(8, 10_000_000, (), 16)])
 def test_gpt2_generates_to_the_end_of_its_context_however_it_is_tuned(decoding, monkeypatch):
     monkeypatch.setattr(tuning, "decoding_for", lambda _: decoding)
     model, prompt = worn(fl.models.gpt2(**SIZES | {"depth": 1})), [1, 2, 3] * 7
     (row,) = fl.generate(model, [prompt], 4)
     assert fl.predict(model, [prompt + row[:-1]])[0, -4:].argmax(-1).tolist() == row
+    assert list(fl.stream(model, prompt, 4)) == row
     with pytest.raises(ValueError, match="context of 24; lower count"):
         fl.generate(model, [prompt], 5)
 
@@ -149,6 +202,8 @@ def test_adapters_stacks_and_meshes_change_no_token(axes):
         ([[1]], {"top_p": 0.9}, "pass temperature=1"),
         ([[1]], {"top_k": 2}, "pass temperature=1"),
         ([[1]], {"temperature": -1}, "temperature"),
+        ([[1]], {"repetition_penalty": 0}, "1 is none"),
+        ([[1]], {"process": lambda logits, *_: logits[0]}, r"shape that it gets, \(1, 19\)"),
         ([[1]], {"temperature": 1, "top_p": 1.5}, "top_p"),
     ],
 )

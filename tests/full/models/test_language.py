@@ -1,16 +1,30 @@
 """Packed rows, the loss and generation, on small random configs of each language family."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import torch
 
 import fluxlike as fl
 from fluxlike.models import from_pretrained, next_token_loss
+from tests.derivatives import errors
 from tests.full.models.family_cases import DECODERS, draw, publish
 from tests.full.models.outputs import ROWS
 from tests.helpers import KEY, assert_close
-from tests.samples.language import DOCUMENTS, MASK, SCORED, TOKENS, unpacked, unpacked_loss
+from tests.samples.language import (
+    DOCUMENTS,
+    MASK,
+    PROMPTS,
+    SCORED,
+    SIZES,
+    TOKENS,
+    unpacked,
+    unpacked_loss,
+    worn,
+)
+from tests.samples.quantised import scratch_shares
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 every_config = pytest.mark.parametrize(
@@ -32,6 +46,44 @@ def test_a_packed_row_equals_its_documents_alone(kind, seed, tmp_path):
 
     packed, alone = (jax.jit(jax.value_and_grad(f))(model) for f in (packed_loss, unpacked_loss))
     assert_close(packed, alone, 1e-4)
+
+
+@pytest.mark.parametrize("axes", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_a_mesh_changes_neither_the_loss_nor_the_stream_of_a_quantised_model(axes):
+    model = fl.quantize(worn(fl.models.llama(**SIZES, hidden=80)), bits=4, group=8)
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (axes,) * 2)
+    other = fl.lora(fl.shard(model, mesh, {"**.up.integers": jax.P(None, "model")}))
+    assert list(fl.stream(other, PROMPTS[0], 6)) == fl.generate(model, PROMPTS[:1], 6)[0]
+
+    def loss(model, tokens, mask, documents):
+        return next_token_loss(model, tokens, mask=mask, documents=documents)
+
+    batch = TOKENS[:2], MASK[:2], DOCUMENTS[:2]
+    step = fl.Trainer(loss, other, optax.sgd(0.1)).step(*batch)
+    assert float(step) == pytest.approx(float(loss(model, *batch)), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [None, jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("edit", [lambda x: x, fl.lora, lambda x: fl.lora(fl.quantize(x))])
+def test_steps_on_the_loss_are_those_on_all_the_logits_with_any_head(edit, dtype):
+    model = fl.models.llama(**SIZES | {"depth": 1})
+    model = edit(fl.replace(model, {"output": fl.Dense(16, 19)}))
+
+    def whole(model, tokens):
+        return fl.logitcrossentropy(model(tokens[:, :-1]), tokens[:, 1:])
+
+    def change(loss):
+        trainer = fl.Trainer(loss, model, optax.sgd(1.0), compute_dtype=dtype)
+        trainer.step(TOKENS)
+        return fl.destructure(trainer.model)[0] - fl.destructure(model)[0]
+
+    tolerance = {None: 1e-5, jnp.bfloat16: 2e-2, jnp.float16: 3e-3}[dtype]
+    assert errors(change(next_token_loss), change(whole))[0] < tolerance
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_no_loop_or_gradient_keeps_quantised_weights_wide(bits):
+    assert max(scratch_shares(bits, jax.devices("cpu")[0])) < 0.07
 
 
 def test_a_window_in_a_long_packed_row_takes_no_mask_of_its_square(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -84,6 +85,21 @@ def test_minilm_gives_torchs_features(torch, transformers):
     module = transformers.AutoModel.from_pretrained(name)
     expected = torch.cat([module(torch.tensor([row]))[0][0] for row in rows])
     assert_same_logits(name, features[mask], expected)
+
+
+def test_a_squad_model_finds_the_answer(transformers):
+    name = "distilbert/distilbert-base-cased-distilled-squad"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer("Where did it rain?", "On Tuesday it rained in Lisbon.")["input_ids"]
+    start, end = fl.predict(fl.models.from_pretrained(name), [tokens])[0].argmax(0).tolist()
+    assert tokenizer.decode(tokens[start : end + 1]) == "Lisbon"
+
+
+def test_a_chat_model_loads_in_4_bits_in_less_than_its_16_bit_size():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    file, config = (Path(hf_hub_download(name, x)) for x in ("model.safetensors", "config.json"))
+    code = f"from benchmarks.quantised import loading; print(loading({str(config.parent)!r}, 4)[1])"
+    assert int(python("-c", code)) < file.stat().st_size
 
 
 def test_from_pretrained_finds_a_resnets_depth():
