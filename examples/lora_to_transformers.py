@@ -18,8 +18,7 @@ FACTS = [
 
 
 def loss(model, tokens, mask):
-    logits = model(tokens[:, :-1], mask=mask[:, :-1])
-    return fl.logitcrossentropy(logits, tokens[:, 1:], mask=mask[:, 1:])
+    return fl.models.next_token_loss(model, tokens, mask=mask)
 
 
 def main(folder="tuned", name="distilbert/distilgpt2", steps=40):

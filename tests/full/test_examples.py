@@ -49,6 +49,16 @@ def test_transformers_knows_what_lora_taught(tmp_path):
     assert example("lora_to_transformers")["main"](tmp_path).endswith("called Biscuit.")
 
 
+def test_the_chat_model_streams_an_answer_that_ends_with_its_turn(capsys):
+    _, answer = example("chat")["main"](["What is the capital of France?"])
+    assert "Paris" in answer["content"] and "user" not in answer["content"]
+    assert answer["content"].endswith(".") and answer["content"] in capsys.readouterr().out
+
+
+def test_peft_knows_what_lora_taught_a_4_bit_model(tmp_path):
+    assert example("tune_chat")["main"](tmp_path) == ["The lighthouse cat is called Biscuit."] * 2
+
+
 def test_a_neural_ode_learns_a_pendulum():
     with jax.numpy_rank_promotion("allow"):  # diffrax relies on it
         before, after = example("neural_ode")["main"](steps=200)
