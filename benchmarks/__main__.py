@@ -37,10 +37,13 @@ PREDICT = {
     "fluxlike predict": OURS + "predict",
     "PyTorch eager": TORCH + "predict",
 }
+LANGUAGE, TRANSFORMERS = "benchmarks.language:", "benchmarks.with_transformers:"
 GENERATE = {
-    "fluxlike generate": OURS + "generate",
-    "Transformers, static cache": "benchmarks.with_transformers:generate",
+    "fluxlike generate": LANGUAGE + "generate",
+    "Transformers, static cache": TRANSFORMERS + "generate",
 }
+STREAM = {"fluxlike stream": LANGUAGE + "stream"}
+IN_8_BITS = {"fluxlike generate, 8 bits": LANGUAGE + "generate_in_8_bits"}
 # The rows of one group are in memory at the same time.
 GROUPS = {
     "cpu": [
@@ -71,7 +74,14 @@ GROUPS = {
         },
         {"gpt2": STEP | CUDNN | EAGER, "attention": STEP | EAGER},
         {"bert": STEP | CUDNN | COMPILED | EAGER},
-        {"gpt2_token": GENERATE, "llama_token": GENERATE},
+        {"gpt2_token": GENERATE | STREAM, "llama_token": GENERATE | STREAM | IN_8_BITS},
+        {"llama_rows": GENERATE | IN_8_BITS},
+        {
+            "llama_lora": {
+                "fluxlike step": LANGUAGE + "lora",
+                "peft compiled": TRANSFORMERS + "lora",
+            }
+        },
         {
             "resnet": STEP
             | {"fluxlike fit, data on the host": OURS + "fit_from_the_host"}

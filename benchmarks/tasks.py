@@ -8,20 +8,19 @@ import numpy as np
 
 LEARNING_RATE = 3e-4
 BATCH = {"mlp": 128, "loop": 128, "cnn": 128, "lstm": 64, "resnet": 256, "mobilenet": 8}
-BATCH |= {"gpt2": 16, "bert": 32, "attention": 2}
+BATCH |= {"gpt2": 16, "bert": 32, "attention": 2, "llama_lora": 4}
 IN_BFLOAT16 = ("resnet", "gpt2", "bert")
 ON_PHOTOS = ("resnet", "mobilenet")  # of uint8
 REGRESSIONS = {"lstm": (256, 512), "attention": (8192, 768)}  # with the shape of a sample
 MLPS = ("mlp", "call", "loop", "predict")  # the rows that share that network
-# A token of these is one unit, in calls that continue one prompt by `NEW_TOKENS`.
-GENERATORS = {
-    "gpt2_token": ("gpt2", {}),
-    "llama_token": (
-        "llama",
-        {"vocab": 128256, "dim": 2048, "depth": 16, "heads": 32, "kv_heads": 8, "hidden": 8192},
-    ),
-}
+LLAMA = {"vocab": 128256, "dim": 2048, "depth": 16, "heads": 32, "kv_heads": 8, "hidden": 8192}
+# The rows whose model is read from Transformers' files, with its family and sizes.
+PRETRAINED = {"gpt2_token": ("gpt2", {})}
+PRETRAINED |= dict.fromkeys(["llama_token", "llama_rows", "llama_lora"], ("llama", LLAMA))
+# In generating, a unit is one token for each prompt, in calls that add `NEW_TOKENS`.
 PROMPT, NEW_TOKENS = list(range(100, 132)), 128
+SAMPLING = {"llama_rows": {"temperature": 1.0, "top_k": 50}}  # Transformers' defaults for a draw
+LORA = {"rank": 16, "alpha": 32}  # on every linear layer of the blocks
 # MobileNetV3-Large: each block's kernel size; its widened, output and squeezed channels; whether
 # it has hardswish for ReLU; and its stride.
 MOBILE_BLOCKS = [
@@ -82,6 +81,19 @@ class Task:
             (count, 784) if self.row in MLPS else (count, 28, 28, 1), np.float32
         )
         return x, x.reshape(count, -1)[:, 400:410].argmax(1).astype(np.int32)
+
+    @property
+    def pretrained(self):
+        return self.folder / PRETRAINED[self.row][0]
+
+    def prompts(self):
+        """One, or 32 that are sampled."""
+        return [[x + row for x in PROMPT] for row in range(32 if self.row in SAMPLING else 1)]
+
+    def texts(self):
+        """Two batches of 2,048 tokens a row."""
+        shape = 2, self.batch, 2048
+        return list(np.random.default_rng(0).integers(LLAMA["vocab"], size=shape, dtype=np.int32))
 
     def request(self):
         """One row, or one image."""

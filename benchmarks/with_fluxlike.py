@@ -11,14 +11,12 @@ import optax
 
 import fluxlike as fl
 from benchmarks.tasks import (
-    GENERATORS,
     IN_BFLOAT16,
     LEARNING_RATE,
     MLPS,
     MOBILE_BLOCKS,
-    NEW_TOKENS,
     ON_PHOTOS,
-    PROMPT,
+    PRETRAINED,
     REGRESSIONS,
     Contender,
 )
@@ -74,10 +72,11 @@ def build(row):
 
 def write_weights(row, folder):
     """Every trainable array by its path, or the files that Transformers reads."""
-    if row in GENERATORS:
+    if row in PRETRAINED:
         fl.seed(0)
-        name, sizes = GENERATORS[row]
-        fl.models.save_pretrained(folder / row, fl.bf16(getattr(fl.models, name)(**sizes)))
+        name, sizes = PRETRAINED[row]
+        if not (folder / name).exists():
+            fl.models.save_pretrained(folder / name, fl.bf16(getattr(fl.models, name)(**sizes)))
     elif row == "bert":
         fl.models.save_pretrained(folder / row, build(row))
     else:
@@ -232,20 +231,6 @@ def predictor(task):
     model, x = build(task.row) | _mover(task), task.request()
     serve = fl.Predictor(model)
     return _requests(model, lambda: serve(x))
-
-
-def generate(task):
-    model = fl.models.from_pretrained(task.folder / task.row, dtype=jnp.bfloat16) | _mover(task)
-
-    def run(count):
-        for _ in range(count // NEW_TOKENS):
-            assert len(fl.generate(model, [PROMPT], NEW_TOKENS)[0]) == NEW_TOKENS
-
-    def probe():
-        run(NEW_TOKENS)
-        return float(abs(fl.read(fl.predict(model, [PROMPT])).astype(np.float32)).mean())
-
-    return Contender(_count(model), probe, run, granule=NEW_TOKENS)
 
 
 def _total(arrays):
