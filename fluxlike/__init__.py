@@ -164,8 +164,9 @@ from fluxlike.losses import (
     tversky_loss,
 )
 from fluxlike.metrics.report import Collect
-from fluxlike.models.generate import generate
+from fluxlike.models.generate import generate, stream
 from fluxlike.models.lora import lora, merge_lora
+from fluxlike.models.quantize import quantize
 from fluxlike.onehot import OneHotArray, onecold, onehotbatch
 from fluxlike.passes.gradient import gradient, withgradient
 from fluxlike.passes.in_training import in_training, record, recorded
@@ -202,22 +203,23 @@ __all__ = [
     "PReLU", "PairwiseFusion", "Parallel", "PixelShuffle", "Predictor", "RMSNorm", "RNN", "RNNCell",
     "Recurrence", "Remat", "SaveBest", "Scale", "ShapeError", "SkipConnection", "SpectralNorm",
     "Stack", "TensorBoard", "Trainer", "TrainingError", "Upsample", "WeightNorm", "accuracy",
-    "activations", "allowscalar", "autosize", "backends", "batchseq", "bf16", "binary_focal_loss",
-    "binarycrossentropy", "by_path", "celu", "cpu", "cpu_device", "crossentropy", "destructure",
-    "dice_coeff_loss", "dynamic", "elu", "evaluate", "export_onnx", "f16", "f32", "f64", "flatten",
-    "fmap", "focal_loss", "freeze", "from_layout", "from_torch", "gelu", "gelu_erf", "generate",
-    "get_device", "glorot_normal", "glorot_uniform", "glu", "gpu", "gpu_device", "gradient",
-    "hardsigmoid", "hardswish", "hardtanh", "has_cudnn", "has_gpu", "hinge_loss", "huber_loss",
-    "identity", "identity_init", "in_training", "initialstates", "kaiming_normal",
-    "kaiming_uniform", "kldivergence", "label_smoothing", "leakyrelu", "lecun_normal", "lisht",
-    "load", "load_flux", "load_torch", "logcosh", "logitbinarycrossentropy", "logitcrossentropy",
-    "logsigmoid", "logsoftmax", "logsumexp", "lora", "mae", "map_layers", "masked_mean", "memory",
-    "merge_lora", "mish", "mse", "msle", "normalise", "onecold", "onehot", "onehotbatch", "ones",
-    "orthogonal", "outputsize", "param", "params", "poisson_loss", "predict", "read", "read_async",
-    "ready", "adjust", "grid_sample", "hessian", "jacobian", "kfolds", "sweep", "trainstep",
+    "activations", "adjust", "allowscalar", "autosize", "backends", "batchseq", "bf16",
+    "binary_focal_loss", "binarycrossentropy", "by_path", "celu", "cpu", "cpu_device",
+    "crossentropy", "destructure", "dice_coeff_loss", "dynamic", "elu", "evaluate", "export_onnx",
+    "f16", "f32", "f64", "flatten", "fmap", "focal_loss", "freeze", "from_layout", "from_torch",
+    "gelu", "gelu_erf", "generate", "get_device", "glorot_normal", "glorot_uniform", "glu", "gpu",
+    "gpu_device", "gradient", "grid_sample", "hardsigmoid", "hardswish", "hardtanh", "has_cudnn",
+    "has_gpu", "hessian", "hinge_loss", "huber_loss", "identity", "identity_init", "in_training",
+    "initialstates", "jacobian", "kaiming_normal", "kaiming_uniform", "kfolds", "kldivergence",
+    "label_smoothing", "leakyrelu", "lecun_normal", "lisht", "load", "load_flux", "load_torch",
+    "logcosh", "logitbinarycrossentropy", "logitcrossentropy", "logsigmoid", "logsoftmax",
+    "logsumexp", "lora", "mae", "map_layers", "masked_mean", "memory", "merge_lora", "mish", "mse",
+    "msle", "normalise", "onecold", "onehot", "onehotbatch", "ones", "orthogonal", "outputsize",
+    "param", "params", "poisson_loss", "predict", "quantize", "read", "read_async", "ready",
     "record", "recorded", "relu", "relu6", "replace", "restructure", "save", "scan", "seed", "selu",
     "setup", "shard", "siamese_contrastive_loss", "sigmoid", "softmax", "softplus", "softshrink",
-    "softsign", "sparse_init", "splitobs", "squared_hinge_loss", "state", "summary", "swish",
-    "tanh", "tanhshrink", "testmode", "thaw", "to_cpu", "to_gpu", "trace_torch", "train", "trelu",
-    "truncated_normal", "tversky_loss", "update", "vmap", "withgradient", "zeros",
+    "softsign", "sparse_init", "splitobs", "squared_hinge_loss", "state", "stream", "summary",
+    "sweep", "swish", "tanh", "tanhshrink", "testmode", "thaw", "to_cpu", "to_gpu", "trace_torch",
+    "train", "trainstep", "trelu", "truncated_normal", "tversky_loss", "update", "vmap",
+    "withgradient", "zeros",
 ]  # fmt: skip
