@@ -103,13 +103,14 @@ def main():
         own_sizes = jax_side.submit(_prepare, ours, chosen, options.gpu, options.jobs)
         if own_sizes.result() != sizes.result():
             raise SystemExit(f"outputs differ in size: {own_sizes.result()}, {sizes.result()}")
-        print("| Layer | Forward | Ratio | With the gradient | Ratio |\n|---|--:|--:|--:|--:|")
+        print("| Layer | Input | Forward | Ratio | With the gradient | Ratio |")
+        print("|---|---|--:|--:|--:|--:|")
         for twins in chosen:
             times = [side.submit(_seconds, twins).result() for side in (jax_side, torch_side)]
             cells = (
                 f"{duration(own)} | {other / own:.2f}" for own, other in zip(*times, strict=True)
             )
-            print(f"| `{twins.ours}` | {' | '.join(cells)} |", flush=True)
+            print(f"| `{twins.ours}` | {twins.shape} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

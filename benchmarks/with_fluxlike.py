@@ -3,6 +3,7 @@
 import itertools
 import operator
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -76,13 +77,23 @@ def build(row):
     return fl.models.gpt2() if row == "gpt2" else fl.models.resnet(50)
 
 
+def _quickly(family, **sizes):
+    """A model in bfloat16 that repeats some random numbers, since drawing a billion takes long."""
+    rng = np.random.default_rng(0)
+
+    def init(key, shape, dtype):
+        return np.resize(0.02 * rng.standard_normal(1_000_003, np.float32), shape)
+
+    with mock.patch("fluxlike.models.family.truncated_normal", lambda std: init):
+        return fl.bf16(family(**sizes))
+
+
 def write_weights(row, folder):
     """Every trainable array by its path, or the files that Transformers reads."""
     if row in PRETRAINED:
-        fl.seed(0)
         name, sizes = PRETRAINED[row]
         if not (folder / name).exists():
-            fl.models.save_pretrained(folder / name, fl.bf16(getattr(fl.models, name)(**sizes)))
+            fl.models.save_pretrained(folder / name, _quickly(getattr(fl.models, name), **sizes))
     elif row == "bert":
         fl.models.save_pretrained(folder / row, build(row))
     else:

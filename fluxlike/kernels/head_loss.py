@@ -51,9 +51,8 @@ def _in_one_sweep(jaxpr: Any, weights: list, *chunks: jax.Array) -> tuple[jax.Ar
     return losses.sum(), losses
 
 
-def _jvp(jaxpr: Any, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    weights, *chunks = primals
-    trained = [i for i, x in enumerate(tangents[0]) if not isinstance(x, SymbolicZero)]
+def _gradients(jaxpr: Any, trained: list[int], weights: list, chunks: list) -> tuple:
+    """Those of the `trained` weights and of the input, and the losses."""
     own = [weights[index] for index in trained]
 
     def visit(sums: list, chunk: list) -> tuple[list, tuple]:
@@ -64,8 +63,21 @@ def _jvp(jaxpr: Any, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
         (more, of_x), losses = jax.grad(total, (0, 1), has_aux=True)(own, chunk[0])
         return [a + at_least_f32(b) for a, b in zip(sums, more, strict=True)], (of_x, losses)
 
-    zeros = [at_least_f32(jnp.zeros_like(x)) for x in own]
-    sums, (of_x, losses) = jax.lax.scan(visit, zeros, chunks)
+    return jax.lax.scan(visit, [at_least_f32(jnp.zeros_like(x)) for x in own], chunks)
+
+
+def _kept_whole(f: Callable[..., Any]) -> Callable[..., Any]:
+    """Under a gradient, JAX would store a loop's constants outside it, each as large as logits."""
+    whole = jax.custom_jvp(f)
+    whole.defjvp(functools.partial(jax.jvp, f))
+    return whole
+
+
+def _jvp(jaxpr: Any, primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    weights, *chunks = primals
+    trained = [i for i, x in enumerate(tangents[0]) if not isinstance(x, SymbolicZero)]
+    sweep = _kept_whole(functools.partial(_gradients, jaxpr, trained))
+    sums, (of_x, losses) = sweep(weights, chunks)
     pairs = zip([*sums, of_x], [*(tangents[0][i] for i in trained), tangents[1]], strict=True)
     change = sum(
         (
@@ -93,6 +105,7 @@ def head_loss(
     while rows * length * width > count * MOST_LOGITS:
         count *= 2
     x = jnp.where(kept[..., None], x, 0)  # or padding's NaN would reach the head's gradient
+    classes = jnp.where(kept, classes, 0)
     chunks = [_chunked(array, min(count, length)) for array in (x, classes, kept)]
     # A float16 gradient needs the loss's scale, which is not known until the backward pass.
     if plain or x.dtype == jnp.float16:

@@ -3,40 +3,20 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from fluxlike.core.arrays import at_least_f32, is_fixed
-from fluxlike.kernels.conv import taps
 from fluxlike.kernels.meshes import is_split, on_any_mesh
 from fluxlike.kernels.reduce import masked
+from fluxlike.kernels.reverse_only import with_all_derivatives
+from fluxlike.kernels.windows import Window, spread
 from fluxlike.runtime import target
 
-_MOST_TAPS = 32
-
-
-class Window(NamedTuple):
-    """How a window slides over an input, with one entry for each spatial axis."""
-
-    size: tuple[int, ...]
-    stride: tuple[int, ...]
-    pad: tuple[tuple[int, int], ...]
-
-    @property
-    def tiles(self) -> bool:
-        """Whether the windows lie side by side, so that a reshape finds them."""
-        return self.size == self.stride and not any(map(any, self.pad))
-
-    def along(self, axis: int) -> "Window":
-        """The window that slides like this one on one axis, and leaves the others as they are."""
-
-        def only(values: tuple, neutral: Any) -> tuple:
-            return tuple(value if i == axis else neutral for i, value in enumerate(values))
-
-        return Window(only(self.size, 1), only(self.stride, 1), only(self.pad, (0, 0)))
+_MOST_TAPS, _MOST_AT_ONCE = 32, 9  # along one axis, and in a window that is not taken by axes
 
 
 def _reduce(x: jax.Array, start: float, op: Any, window: Window) -> jax.Array:
@@ -86,53 +66,60 @@ def _tiled(x: jax.Array, size: tuple[int, ...]) -> tuple[jax.Array, tuple[int, .
     return tiles, tuple(range(2, 2 * len(size) + 1, 2))
 
 
-def _window_taps(x: jax.Array, fill: float, window: Window) -> list[jax.Array]:
-    padded = jnp.pad(x, ((0, 0), *window.pad, (0, 0)), constant_values=fill)
-    return taps(padded, window.size, window.stride, (1,) * len(window.size))
-
-
-def _sliding(x: jax.Array, window: Window, **forms: Callable) -> jax.Array:
-    """The platform's form for a whole array of fixed sizes, and the `default` for any other."""
-    if not is_fixed(*x.shape) or is_split(x):
-        return forms["default"](x, window)
-    return target.by_platform(
-        x, **{name: functools.partial(f, window=window) for name, f in forms.items()}
-    )
+def _slides(x: jax.Array, window: Window) -> bool:
+    """Whether a window is few enough slices along each axis of a whole array of fixed sizes."""
+    is_whole = is_fixed(*x.shape, *window.size) and x.size and not is_split(x)
+    return bool(is_whole) and max(window.size) <= _MOST_TAPS
 
 
 def max_by_axes(x: jax.Array, window: Window) -> jax.Array:
     """The same maximum along one axis at a time, which the CPU makes several times faster."""
-    for axis in reversed(range(len(window.size))):
-        x = _slid_max(x, window.along(axis))
-    return x
+    return functools.reduce(_slid_max, window.by_axes(), x)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _max(x: jax.Array, window: Window) -> jax.Array:
-    if _reshapes(x, window):
-        return jnp.max(*_tiled(x, window.size))
-    return _sliding(x, window, cpu=max_by_axes, default=_slid_max)
+def _tiled_max(x: jax.Array, window: Window) -> jax.Array:
+    return jnp.max(*_tiled(x, window.size))
 
 
-@_max.defjvp
-def _max_jvp(window: Window, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+@_tiled_max.defjvp
+def _tiled_max_jvp(window: Window, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     """A tie's gradient goes to its first element, where `jnp.max` would share it out."""
     (x,), (dx,) = primals, tangents
-    y = _max(x, window)
-    count = math.prod(window.size)
-    index = jnp.int8 if count < 128 else jnp.int32
-    if window.tiles:
-        tiles, axes = _tiled(x, window.size)
-        shape = [n if axis in axes else 1 for axis, n in enumerate(tiles.shape)]
-        order = jnp.arange(count, dtype=index).reshape(shape)
-        is_top = (tiles == jnp.expand_dims(y, axes)) | jnp.isnan(tiles)
-        first = jnp.where(is_top, order, count).min(axes, keepdims=True)
-        return y, jnp.where(order == first, _tiled(dx, window.size)[0], 0).sum(axes)
-    first, top = jnp.full(y.shape, count, index), _ranks(y)
-    for offset, tap in reversed(list(enumerate(_window_taps(_ranks(x), -math.inf, window)))):
-        first = jnp.where(tap == top, offset, first)
-    picked = [jnp.where(first == i, tap, 0) for i, tap in enumerate(_window_taps(dx, 0, window))]
-    return y, functools.reduce(jnp.add, picked)
+    y, (tiles, axes), count = _tiled_max(x, window), _tiled(x, window.size), math.prod(window.size)
+    shape = [n if axis in axes else 1 for axis, n in enumerate(tiles.shape)]
+    order = jnp.arange(count, dtype=jnp.int8 if count < 128 else jnp.int32).reshape(shape)
+    is_top = (tiles == jnp.expand_dims(y, axes)) | jnp.isnan(tiles)
+    first = jnp.where(is_top, order, count).min(axes, keepdims=True)
+    return y, jnp.where(order == first, _tiled(dx, window.size)[0], 0).sum(axes)
+
+
+def _first_max(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
+    """Each window's maximum and its first place, in one type. A NaN is the maximum."""
+    y, *taps = window.taps(x, -math.inf)
+    first = jnp.zeros_like(y)
+    for place, tap in enumerate(taps, 1):
+        is_larger = ~(tap <= y) & (y == y)
+        y, first = jnp.where(is_larger, tap, y), jnp.where(is_larger, place, first)
+    return y, first
+
+
+def _sliding_max(x: jax.Array, window: Window) -> jax.Array:
+    """Its gradient keeps only the places of the maxima."""
+    shape = x.shape
+
+    def value(xs: list, _: list) -> jax.Array:
+        forms = {"cpu": max_by_axes, "default": _slid_max}
+        return target.by_platform(
+            *xs, **{name: functools.partial(f, window=window) for name, f in forms.items()}
+        )
+
+    kernel = jax.custom_vjp(value)
+    kernel.defvjp(
+        lambda xs, _: _first_max(xs[0], window),
+        lambda first, dy: ([spread(dy, window, shape, first)], []),
+    )
+    return with_all_derivatives(kernel, lambda xs, _: plain_max(xs[0], window))([x], [])
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -142,17 +129,30 @@ def max_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> jax
     if mask is not None:
         some = _slid_max(jnp.broadcast_to(mask, x.shape).astype(x.dtype), window) > 0
         return jnp.where(some, max_pool(jnp.where(mask, x, -jnp.inf), window), 0)
-    count = math.prod(window.size)
-    tuned = _reshapes(x, window) or (is_fixed(count) and count <= _MOST_TAPS)
-    return _max(x, window) if tuned else plain_max(x, window)
+    if _reshapes(x, window):
+        return _tiled_max(x, window)
+    if not _slides(x, window):
+        return plain_max(x, window)
+    is_small = math.prod(window.size) <= _MOST_AT_ONCE
+    return functools.reduce(_sliding_max, [window] if is_small else window.by_axes(), x)
+
+
+def _sliding_sum(x: jax.Array, window: Window) -> jax.Array:
+    shape = x.shape
+
+    def total(xs: list, _: list) -> jax.Array:
+        return functools.reduce(jnp.add, window.taps(xs[0], 0))
+
+    kernel = jax.custom_vjp(total)
+    kernel.defvjp(
+        lambda *args: (total(*args), None), lambda _, dy: ([spread(dy, window, shape)], [])
+    )
+    return with_all_derivatives(kernel, total)([x], [])
 
 
 def mean_by_axes(x: jax.Array, window: Window) -> jax.Array:
     """Sums of shifted slices, along one axis at a time, which the CPU makes much faster."""
-    total, ones = jnp.pad(at_least_f32(x), ((0, 0), *window.pad, (0, 0))), (1,) * len(window.size)
-    for axis in range(len(ones)):
-        size, stride, _ = window.along(axis)
-        total = functools.reduce(jnp.add, taps(total, size, stride, ones))
+    total = functools.reduce(_sliding_sum, window.by_axes()[::-1], at_least_f32(x))
     return (total / math.prod(window.size)).astype(x.dtype)
 
 
@@ -162,11 +162,14 @@ def mean_pool(x: jax.Array, window: Window, mask: jax.Array | None = None) -> ja
     x = x if mask is None else jnp.where(mask, x, 0)
     if _reshapes(x, window):
         return jnp.mean(*_tiled(x, window.size))
-    if not is_fixed(*window.size) or max(window.size) > _MOST_TAPS:
+    if not _slides(x, window):
         return plain_mean(x, window)
     # With a stride, the plain form's gradient slides the whole window over inserted zeros.
     on_gpu = mean_by_axes if max(window.stride) > 1 else plain_mean
-    return _sliding(x, window, cpu=mean_by_axes, cuda=on_gpu, default=plain_mean)
+    forms = {"cpu": mean_by_axes, "cuda": on_gpu, "default": plain_mean}
+    return target.by_platform(
+        x, **{name: functools.partial(f, window=window) for name, f in forms.items()}
+    )
 
 
 def kept_max(x: jax.Array, mask: jax.Array, axis: int) -> jax.Array:

@@ -189,7 +189,10 @@ def selu(x: jax.Array) -> jax.Array:
     return jax.nn.selu(x)
 
 
-_half_gelu = recomputing(jax.nn.gelu)
+# Half of 1 + tanh(u) is sigmoid(2 * u), which takes fewer instructions.
+_half_gelu = recomputing(
+    lambda x: x * jax.lax.logistic(x * (1 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
+)
 # `jax.nn.gelu` uses erfc, which is slower, for digits that half precision does not have.
 _half_gelu_erf = recomputing(lambda x: x / 2 * (1 + jax.lax.erf(x * math.sqrt(0.5))))
 

@@ -12,7 +12,8 @@ from fluxlike.core.errors import InputError, ShapeError
 from fluxlike.core.layer import Layer
 from fluxlike.inputs import checks, masks
 from fluxlike.inputs.convert import as_float
-from fluxlike.kernels.pool import Window, adaptive_pool, kept_max, kept_mean, max_pool, mean_pool
+from fluxlike.kernels.pool import adaptive_pool, kept_max, kept_mean, max_pool, mean_pool
+from fluxlike.kernels.windows import Window
 from fluxlike.layers.shapes import Pad, check_fit, check_image, padding
 
 

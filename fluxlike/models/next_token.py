@@ -1,6 +1,5 @@
 """`next_token_loss`: a language model's training loss, in the memory of a few of its logits."""
 
-import functools
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from fluxlike.kernels.head_loss import head_loss
 from fluxlike.layers.positions import checked_documents
 from fluxlike.metrics import counts
 from fluxlike.models.packing import kept_tokens, next_slots
-from fluxlike.models.transformer import LanguageModel, indices, tied_logits
+from fluxlike.models.transformer import LanguageModel, indices, tied_head
 
 
 def _targets(tokens: Any, mask: Any, scored: Any, documents: Any) -> tuple[jax.Array, jax.Array]:
@@ -33,8 +32,9 @@ def _targets(tokens: Any, mask: Any, scored: Any, documents: Any) -> tuple[jax.A
 @compiled
 def _mean_loss(layer: Any, x: jax.Array, targets: jax.Array, counted: jax.Array, tied: bool) -> Any:
     """`layer` is the output layer, or the embedding that is tied to it."""
-    head = functools.partial(tied_logits, table=layer.weight) if tied else layer.__call__
-    good = value_checks.in_range(targets, jax.eval_shape(head, x).shape[-1], "next token", counted)
+    head = tied_head(layer.weight) if tied else layer.__call__
+    vocab = len(layer.weight) if tied else jax.eval_shape(head, x).shape[-1]
+    good = value_checks.in_range(targets, vocab, "next token", counted)
     total, losses = head_loss(head, x, targets.astype(jnp.int32), counted)
     mean = value_checks.nan_unless(total / jnp.maximum(counted.sum(), 1), good)
     return counts.marked(mean, losses, counted, is_sum=False)

@@ -190,10 +190,19 @@ def _check_take_documents(blocks: Any) -> None:
             )
 
 
+def tied_head(table: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """A function that gives a table's logits, and after them minus infinity, up to a round width.
+
+    Matrix units are fastest on widths that 128 divides, and 50,257 is odd.
+    """
+    padded = jnp.pad(table, ((0, -len(table) % 128), (0, 0)))
+    is_token = jnp.arange(len(padded))[None, None] < len(table)
+    return lambda x: jnp.where(is_token, matmul(x, padded.T), -jnp.inf)
+
+
 def tied_logits(x: jax.Array, table: jax.Array) -> jax.Array:
     if x.shape[1] == 1:  # padding the table would take longer than the product
         return matmul(x, table.T)
-    # Matrix units are fastest on widths that 128 divides, and 50,257 is odd.
     return matmul(x, jnp.pad(table, ((0, -len(table) % 128), (0, 0))).T)[..., : len(table)]
 
 

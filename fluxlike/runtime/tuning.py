@@ -210,11 +210,13 @@ class Packing:
     def __init__(self, tree: Any, packed_size: int) -> None:
         self.treedef: Any
         leaves, self.treedef = jax.tree.flatten(tree)
-        self._shapes = [leaf.shape for leaf in leaves]
+        self._shapes, self._types = [x.shape for x in leaves], [x.dtype for x in leaves]
         groups: dict[Any, list[int]] = {}
         for index, leaf in enumerate(leaves):
             small = 0 < leaf.size <= packed_size and not is_key(leaf)
-            groups.setdefault(str(leaf.dtype) if small else index, []).append(index)
+            # A step's counters are of both signs, and either type holds the other's bits.
+            kind = "int32" if leaf.dtype == jnp.uint32 else str(leaf.dtype)
+            groups.setdefault(kind if small else index, []).append(index)
         # Sizes with the most factors of two come first, which keeps every start aligned.
         self.groups = [  # for each buffer, the leaves that it holds
             sorted(group, key=lambda i: -math.gcd(leaves[i].size, 1 << 62))
@@ -224,7 +226,7 @@ class Packing:
     def pack(self, tree: Any) -> list[jax.Array]:
         leaves = self.treedef.flatten_up_to(tree)
         return [
-            jnp.concatenate([leaves[i].ravel() for i in group])
+            jnp.concatenate([leaves[i].ravel().view(self._types[group[0]]) for i in group])
             if len(group) > 1
             else leaves[group[0]]
             for group in self.groups
@@ -236,6 +238,8 @@ class Packing:
             ends = list(itertools.accumulate(math.prod(self._shapes[i]) for i in group))
             for index, start, end in zip(group, [0, *ends], ends, strict=False):
                 leaves[index] = (
-                    buffer[start:end].reshape(self._shapes[index]) if len(group) > 1 else buffer
+                    buffer[start:end].view(self._types[index]).reshape(self._shapes[index])
+                    if len(group) > 1
+                    else buffer
                 )
         return self.treedef.unflatten(leaves[index] for index in range(len(leaves)))

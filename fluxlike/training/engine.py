@@ -194,10 +194,13 @@ class Engine:
                 data = data._replace(arguments=self.placement.put_batch(data.arguments))
             batch = data.batch(0) if isinstance(data, Span) else data
             inputs, treedef = jax.tree.flatten(batch.arguments)
-            self._check_device(inputs)
             count, kind = 1, self._kind(inputs, treedef)
             program = kind.one(self._store, self._pace.tuning)
-        results = self._store.advance(program, kind.constants, inputs)
+        try:
+            results = self._store.advance(program, kind.constants, inputs)
+        except ValueError:
+            self._check_device(jax.tree.leaves(inputs))
+            raise
         if tally is not None or not self.step.skip:
             # Holding every loss would move the program's buffers about, and make XLA record its
             # CUDA graph again for each step.
@@ -212,7 +215,7 @@ class Engine:
         for x in () if self.placement.chosen else leaves:
             elsewhere = getattr(x, "committed", False) and x.sharding != home
             if elsewhere and (error := different_devices(model=self._store.buffers, batch=x)):
-                raise error
+                raise error from None
 
     def poll(self, *, throttle: bool = False) -> None:
         """Now and then, read the results that are ready. `throttle` bounds the data in flight."""

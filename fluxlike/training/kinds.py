@@ -111,7 +111,7 @@ def _scan_up_to(advance: Callable[..., tuple], state: Any, count: jax.Array, roo
 
 def _brief(x: Any) -> Any:
     """What tells one kind of a batch's leaf from another."""
-    return (x.shape, x.dtype, getattr(x, "weak_type", False)) if hasattr(x, "shape") else type(x)
+    return (x.shape, x.dtype, getattr(x, "weak_type", False)) if hasattr(x, "dtype") else type(x)
 
 
 class Pace:

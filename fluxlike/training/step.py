@@ -61,8 +61,10 @@ def _finite(x: jax.Array) -> jax.Array:
 
 
 def _all(answers: Sequence[jax.Array]) -> jax.Array:
-    each = [lax.expand_dims(lax.reduce_and(x, range(x.ndim)), [0]) for x in answers]
-    return lax.reduce_and(lax.concatenate(each, 0), [0])
+    """By counting the others, which a GPU does several times faster than it reduces booleans."""
+    wrong = (lax.convert_element_type(lax.bitwise_not(x), jnp.float32) for x in answers)
+    counts = [lax.expand_dims(lax.reduce_sum(x, range(x.ndim)), [0]) for x in wrong]
+    return lax.reduce_sum(lax.concatenate(counts, 0), [0]) == 0
 
 
 def _as(x: jax.Array, like: jax.Array) -> jax.Array:

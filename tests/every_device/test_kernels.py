@@ -9,6 +9,7 @@ import pytest
 
 import fluxlike as fl
 from fluxlike.kernels import conv, entropy, interpolation, norm, pool, recurrence, reduce
+from fluxlike.kernels.windows import Window
 from fluxlike.layers import cells
 from tests.derivatives import assert_agree, assert_near, derivatives
 from tests.helpers import randn
@@ -24,6 +25,7 @@ pytestmark = pytest.mark.usefixtures("without_tf32")
         (conv.forms.by_folding, conv.Geometry((2, 2), ((1, 1), (0, 2)), (1, 1))),
         (conv.forms.by_folding, conv.Geometry((2, 3), ((0, 0), (0, 0)), (1, 1))),
         (conv.forms.by_folding, conv.Geometry((4, 2), ((2, 0), (1, 0)), (1, 1))),
+        (conv.forms.by_tiles, conv.Geometry((3, 2), ((1, 1), (0, 1)), (1, 1))),
         (conv.forms.by_lattices, conv.Geometry((1, 1), ((2, 1), (0, 3)), (2, 4))),
         (conv.gpu.correlate, conv.Geometry((1, 1), ((2, 2), (1, 0)), (2, 3))),
         (conv.gpu.correlate, conv.Geometry((2, 1), ((1, 1), (0, 1)), (1, 1))),
@@ -62,7 +64,7 @@ def test_standardising(axes, activation, move):
 
 @pytest.mark.parametrize(
     "window",
-    [pool.Window((2, 3), (2, 3), ((0, 0), (0, 0))), pool.Window((3, 3), (2, 2), ((1, 1), (1, 0)))],
+    [Window((2, 3), (2, 3), ((0, 0), (0, 0))), Window((3, 3), (2, 2), ((1, 1), (1, 0)))],
 )
 @pytest.mark.parametrize(
     "forms", [(pool.max_pool, pool.plain_max), (pool.mean_pool, pool.plain_mean)]

@@ -28,7 +28,7 @@ def test_many_steps_a_dispatch_give_what_single_steps_on_the_cpu_give(move, many
     trainer = fl.Trainer(loss, network() | move, optax.adam(0.01), key=KEY)
     history = trainer.fit(fl.DataLoader(move((X, Y)), 4, shuffle=True), 2)
     assert trainer._engine.joining(move((X[:4], Y[:4])), None) == (5, many_steps)
-    assert (len(trainer._engine._store.buffers) == 3) == many_steps  # float32, int32 and uint32
+    assert (len(trainer._engine._store.buffers) == 2) == many_steps  # floats, and integers
     assert_on(trainer.model, move)
     assert_close((trainer.model, dict(history)), (plain.model, dict(expected)), 1e-3)
 

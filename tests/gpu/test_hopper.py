@@ -1,6 +1,7 @@
 """Our own fused attention: that it is used, and that it is right under every transform."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +12,11 @@ import pytest
 import fluxlike as fl
 from fluxlike.kernels import attention, dropping
 from fluxlike.kernels.attention import hopper, plain
-from fluxlike.runtime.backends import runs_our_kernels
-from tests.derivatives import assert_near, derivatives
+from tests.derivatives import assert_near, derivatives, errors
 from tests.helpers import randn
 
 pytestmark = pytest.mark.usefixtures("an_h100")
 PADDED = np.arange(256) < np.array([[256], [70], [0], [1]] * 4)
-
-
-@pytest.fixture
-def an_h100(move):
-    if not runs_our_kernels():
-        pytest.skip("the kernel is for one GPU of compute capability 9.0")
 
 
 def is_used(f, *args):
@@ -56,6 +50,41 @@ def test_it_agrees_with_the_plain_form(
     assert_near(derivatives(own, *args), derivatives(formula, *fl.f32(args)))
 
 
+@pytest.mark.parametrize(
+    ("precision", "width", "rate", "most"), [(None, 64, 0.1, 3e-6), ("tensorfloat32", 96, 0, 2e-4)]
+)
+def test_float32_keeps_the_digits_that_are_asked_for(precision, width, rate, most, move):
+    args = [randn(4, 520, 4, width, seed=i) + i // 2 for i in range(4)]
+    mask = (np.arange(520) < np.array([[520], [300], [70], [0]]))[:, None, None]
+
+    def both(q, k, v, dy):
+        key = jax.random.key(0) if rate else None
+        attend = functools.partial(attention.attend, mask=mask, causal=True, rate=rate, key=key)
+        y, pullback = jax.vjp(attend, q, k, v)
+        return y, pullback(dy)
+
+    with jax.default_matmul_precision(precision):
+        assert is_used(both, *move(args))
+        found = jax.jit(both)(*move(args))
+    assert max(errors(found, jax.jit(both)(*fl.cpu(args)))) < most
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_inf_and_nan_go_where_they_do_in_the_plain_form(dtype, move):
+    def both(form, q, k, v, dy):
+        y, pullback = jax.vjp(lambda *xs: form(*xs, plain.Extras(), False, 0), q, k, v)
+        return y, *pullback(dy)
+
+    forms = [jax.jit(functools.partial(both, form)) for form in (hopper.attend, plain.attend)]
+    for which, bad in itertools.product(range(4), (np.inf, -np.inf, np.nan)):
+        args = [randn(2, 128, 2, 64, seed=i).astype(dtype) for i in range(4)]
+        args[which][1, 70, 0, 5] = bad
+        (y, *grads), (wanted, *theirs) = (fl.read(fl.f32(f(*move(args)))) for f in forms)
+        np.testing.assert_allclose(y, wanted, 0.05, 0.05, err_msg=f"{bad} in array {which}")
+        for a, b in zip(grads, theirs, strict=True):
+            assert (np.isfinite(a) == np.isfinite(b)).all(), f"{bad} in array {which}"
+
+
 def test_the_choices_of_dropout_are_those_of_the_cpu(move):
     x = fl.bf16(randn(16, 256, 4, 64))
 
@@ -80,6 +109,10 @@ def _gradient(model, x):
     return jax.tree.leaves(grads)
 
 
+def _on_the_cpu(*args):
+    return jax.jit(_gradient)(*fl.f32(fl.cpu(args)))
+
+
 @pytest.mark.parametrize(
     "build",
     [
@@ -93,12 +126,12 @@ def test_a_layer_uses_it_in_any_container(build, move):
     x = np.where(PADDED[..., None], randn(16, 256, 256), np.nan)
     model, x = move(fl.bf16((build(), x)))
     assert is_used(_gradient, model, x)
-    assert_near(jax.jit(_gradient)(model, x), jax.jit(_gradient)(*fl.f32((model, x))))
+    assert_near(jax.jit(_gradient)(model, x), _on_the_cpu(model, x))
 
 
 def test_plain_calls_and_64_bit_mode_work(move):
     model, x = move(fl.bf16((_layer(), randn(16, 256, 256))))
-    expected = _gradient(*fl.f32((model, x)))
+    expected = _on_the_cpu(model, x)
     assert_near(_gradient(model, x), expected)
     with jax.enable_x64(True):
         assert_near(jax.jit(_gradient)(model, x), expected)

@@ -65,8 +65,11 @@ def attend(
     qkv = [_even(x, 1) for x in (q, k, v)]
     if mask is None and (causal or keys % 2 == 0):
         return _kernel(qkv, {}, causal, implementation)[:, :queries]
-    if mask is None or mask.shape[1:3] == (1, 1):
-        of_keys = jnp.broadcast_to(True if mask is None else mask[:, 0, 0], (batch, keys))
+    if mask is None:
+        lengths = jnp.full(batch, keys, jnp.int32)
+        return _kernel(qkv, {"lengths": lengths}, False, implementation)[:, :queries]
+    if mask.shape[1:3] == (1, 1):
+        of_keys = jnp.broadcast_to(mask[:, 0, 0], (batch, keys))
         return _by_lengths(qkv, _even(of_keys, 1), implementation)[:, :queries]
     mask = _even(_even(jnp.broadcast_to(mask, (*mask.shape[:2], queries, keys)), 2), 3)
     # The kernel gives a query with no keys the mean of all values; it must get zero.

@@ -33,10 +33,26 @@ _CACHED_VALUES = 1 << 19
 def correlate(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
     if max(geometry.spread or [1]) > 1:
         return _checked(_transposed, geometry)([x, weight], [])
-    geometry = geometry._replace(spread=None)
+    weight, geometry = _without_idle_taps(x, weight, geometry._replace(spread=None))
     if geometry.groups > 1 and not _is_depthwise(weight):
         return _checked(_by_groups, geometry)([x, weight], [])
     return _unspread(x, weight, geometry)
+
+
+def _without_idle_taps(
+    x: jax.Array, weight: jax.Array, geometry: Geometry
+) -> tuple[jax.Array, Geometry]:
+    """A kernel that is larger than its input has taps at its ends that meet only padding."""
+    kept, pads = [], []
+    for n, k, step, (low, high), gap in zip(
+        x.shape[1:-1], weight.shape, *geometry[:3], strict=False
+    ):
+        last_start = (n + low + high - (k - 1) * gap - 1) // step * step - low
+        first, stop = max(-(last_start // gap), 0), min((n - 1 + low) // gap + 1, k)
+        first, stop = (first, stop) if first < stop else (0, k)
+        kept.append(slice(first, stop))
+        pads.append((low - first * gap, high - (k - stop) * gap))
+    return weight[tuple(kept)], geometry._replace(pad=tuple(pads))
 
 
 def _is_depthwise(weight: jax.Array) -> bool:
@@ -68,7 +84,12 @@ def _ordinary(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
 
     The gradient's padding is negative if this one's passes the kernel's reach.
     """
-    axes = zip(geometry.pad, weight.shape[:-2], geometry.dilation, strict=True)
+    kernel = weight.shape[:-2]
+    is_small = math.prod(x.shape[1:-1]) < math.prod(kernel)
+    if is_small and geometry.groups == 1 and not geometry.spread:
+        # XLA would let the two change roles, which can take a hundred times as long.
+        return by_patches(x, weight, geometry)
+    axes = zip(geometry.pad, kernel, geometry.dilation, strict=True)
     if all(0 <= min(pad) <= max(pad) <= (k - 1) * d for pad, k, d in axes):
         return plain(x, weight, geometry)
     x, geometry = spread_out(x, geometry)
@@ -209,23 +230,37 @@ def _depthwise_gradient(
 def _weight_gradient(
     x: jax.Array, dy: jax.Array, kernel: tuple[int, ...], geometry: Geometry
 ) -> jax.Array:
-    """Patches times the gradient, for as many images at a time as keep the patches in the cache."""
-    (stride, pad, dilation, _, _), width = geometry, math.prod(kernel) * x.shape[-1]
-    most = _CACHED_VALUES // (math.prod(dy.shape[1:-1]) * width)
-    if not most:  # then as a convolution, in which the batch and the channels change roles
-        images, filters = lax.optimization_barrier(
-            (padded(x, pad).swapaxes(0, -1), jnp.moveaxis(dy, 0, -2))
-        )
-        wider = plain(images, filters, Geometry(dilation, ((0, 0),) * len(pad), stride))
-        return jnp.moveaxis(wider[:, *map(slice, kernel)], 0, -2)
-    count = max(n for n in range(1, most + 1) if len(x) % n == 0)
+    """The gradient times the patches, for as many images or rows as keep those in the cache."""
+    (images, rows, *others, outputs), width = dy.shape, math.prod(kernel) * x.shape[-1]
+    most = max(_CACHED_VALUES // (math.prod(others) * width), 1)  # rows
+    height = _largest_divisor(rows, most)
+    if most < rows and height < most // 8:  # as for a prime number of them
+        return _in_two_parts(x, dy, kernel, geometry, rows // most * most)
+    count, bands = _largest_divisor(images, max(most // rows, 1)), rows // height
+    x, dy = padded(x, geometry.pad), dy.reshape(images // count * bands, -1, outputs)
+    span = (height - 1) * geometry.stride[0] + (kernel[0] - 1) * geometry.dilation[0] + 1
 
-    def add(total: jax.Array, pair: tuple) -> tuple:
-        patches = jnp.concatenate(_shifted(pair[0], kernel, geometry), -1).reshape(-1, width)
-        return total + patches.T @ pair[1].reshape(-1, dy.shape[-1]), None
+    def add(index: jax.Array, total: jax.Array) -> jax.Array:
+        image, band = lax.div(index, bands), lax.rem(index, bands)
+        part = lax.dynamic_slice_in_dim(x, image * count, count)
+        part = lax.dynamic_slice_in_dim(part, band * height * geometry.stride[0], span, 1)
+        shifted = taps(lax.optimization_barrier(part), kernel, geometry.stride, geometry.dilation)
+        return total + dy[index].T @ jnp.concatenate(shifted, -1).reshape(-1, width)
 
-    groups = tuple(a.reshape(len(a) // count, count, *a.shape[1:]) for a in (x, dy))
-    return lax.scan(add, jnp.zeros((width, dy.shape[-1]), dy.dtype), groups)[0]
+    return lax.fori_loop(0, len(dy), add, jnp.zeros((outputs, width), dy.dtype)).T
+
+
+def _largest_divisor(number: int, most: int) -> int:
+    return max(n for n in range(1, min(most, number) + 1) if number % n == 0)
+
+
+def _in_two_parts(
+    x: jax.Array, dy: jax.Array, kernel: tuple[int, ...], geometry: Geometry, rows: int
+) -> jax.Array:
+    """The weight's gradient from so many rows of `dy`, plus that from the others."""
+    x, bare = padded(x, geometry.pad), geometry._replace(pad=((0, 0),) * len(kernel))
+    parts = (x, dy[:, :rows]), (x[:, rows * geometry.stride[0] :], dy[:, rows:])
+    return jnp.add(*(_weight_gradient(*part, kernel, bare) for part in parts))
 
 
 def _input_gradient(

@@ -10,6 +10,7 @@ import pytest
 import fluxlike as fl
 from fluxlike.kernels import conv, entropy, interpolation, norm, pool, recurrence, reduce
 from fluxlike.kernels.attention import blocks, plain
+from fluxlike.kernels.windows import Window
 from fluxlike.layers import cells
 from tests.helpers import assert_close, host, randn
 
@@ -39,7 +40,7 @@ def recurrent(form, weight, x, h):
 
 AT = np.array([0, 0, 0.25, 0.5, 1, 1.75, 3.5, 4])
 PLACES = {"axis": 1, "below": AT.astype(int), "above": np.ceil(AT).astype(int), "share": AT % 1}
-TILED, SLIDING = pool.Window((2,), (2,), ((0, 0),)), pool.Window((3,), (2,), ((1, 1),))
+TILED, SLIDING = Window((2,), (2,), ((0, 0),)), Window((3,), (2,), ((1, 1),))
 CLASSES = np.array([0, 2])
 LOSSES = entropy.cross_entropy, entropy.plain
 KERNELS = {
@@ -49,6 +50,7 @@ KERNELS = {
     "strided": convolution(conv.cpu.correlate, 2, 3, stride=2, pad=1),
     "depthwise": convolution(conv.cpu.correlate, 2, 3, pad=1, groups=2),
     "patches": convolution(conv.forms.by_patches, 1, 3, stride=2, pad=1),
+    "tiles": convolution(conv.forms.by_tiles, 2, 2, stride=2, pad=1),
     "folded": convolution(conv.forms.by_folding, 3, 7, stride=2, pad=3),
     "folded, with gaps": convolution(conv.forms.by_folding, 3, 2, stride=3),
     "lattices": convolution(conv.gpu.correlate, 2, 3, pad=3, dilation=3),

@@ -69,3 +69,27 @@ def test_a_kernel_larger_than_its_output_has_a_gradient(groups):
         return jax.jit(jax.grad(lambda x: layer(jnp.pad(x, ((0, 0), *pad_first, (0, 0)))).sum()))(x)
 
     assert_close(gradient(pad, [(0, 0)] * 2), gradient(0, pad))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_inputs_smaller_than_their_kernel(seed):
+    rng = np.random.default_rng(seed)
+    sizes, kernel, stride, dilation = (rng.integers(1, n, 2) for n in (4, 7, 4, 3))
+    spare = np.maximum((kernel - 1) * dilation + 1 - sizes, 0) + rng.integers(0, 3, 2)
+    lows, groups = rng.integers(0, spare + 1), int(rng.choice([1, 1, 2, 4]))
+    pad = tuple(zip(lows.tolist(), (spare - lows).tolist(), strict=True))
+    geometry = conv.Geometry(tuple(stride.tolist()), pad, tuple(dilation.tolist()), groups)
+
+    def formula(x, weight):
+        return conv.plain(conv.forms.padded(x, pad), weight, geometry._replace(pad=((0, 0),) * 2))
+
+    x, weight = randn(2, *sizes, 4), randn(*kernel, 4 // groups, 4) / 4
+    assert_agree(functools.partial(conv.cpu.correlate, geometry=geometry), formula, (x, weight))
+
+
+@pytest.mark.parametrize("rows", [74, 73])
+def test_a_large_images_gradient_goes_in_bands_also_for_a_prime_number_of_rows(rows, monkeypatch):
+    monkeypatch.setattr(conv.cpu, "_CACHED_VALUES", 2000)
+    geometry = conv.Geometry((2, 1), ((1, 1), (0, 1)), (1, 1))
+    forms = (functools.partial(f, geometry=geometry) for f in (conv.cpu.correlate, conv.plain))
+    assert_agree(*forms, (randn(2, 2 * rows, 5, 2) / 4, randn(3, 2, 2, 3) / 4), tol=1e-3)

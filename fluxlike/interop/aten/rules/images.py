@@ -12,7 +12,8 @@ from fluxlike.interop.aten.rules.products import plus_bias
 from fluxlike.interop.aten.rules.table import rule
 from fluxlike.interop.aten.rules.types import along, factors, widened
 from fluxlike.kernels.conv import Geometry, correlate
-from fluxlike.kernels.pool import Window, max_pool, mean_pool
+from fluxlike.kernels.pool import max_pool, mean_pool
+from fluxlike.kernels.windows import Window
 
 Sizes = Sequence[int]
 # For one axis: the places that each window reads, `(windows, size)`, and which of them count.
