@@ -82,7 +82,7 @@ def _quickly(family, **sizes):
     rng = np.random.default_rng(0)
 
     def init(key, shape, dtype):
-        return np.resize(0.02 * rng.standard_normal(1_000_003, np.float32), shape)
+        return np.resize((0.02 * rng.standard_normal(1_000_003)).astype(jnp.bfloat16), shape)
 
     with mock.patch("fluxlike.models.family.truncated_normal", lambda std: init):
         return fl.bf16(family(**sizes))
