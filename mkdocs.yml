@@ -32,6 +32,9 @@ nav:
       - saving.md
   - In and out:
       - models.md
+      - generating.md
+      - fine-tuning.md
+      - quantising.md
       - importing.md
       - tracing.md
       - serving.md

@@ -44,12 +44,14 @@ def loss(model, tokens, documents, scored, mask):
     return fl.models.next_token_loss(model, tokens, mask=mask, scored=scored, documents=documents)
 
 
-def main(folder="adapter", name="HuggingFaceTB/SmolLM2-135M-Instruct", steps=20):
+def main(folder="adapter", name="HuggingFaceTB/SmolLM2-135M-Instruct", steps=12):
     """What the tuned model answers here in 4 bits, and in peft on the base's own weights."""
     fl.seed(0)
     tokenizer = AutoTokenizer.from_pretrained(name)
-    model = fl.lora(fl.models.from_pretrained(name, bits=4), "**.mlp") | fl.gpu
-    model = fl.train(loss, model, [packed(tokenizer)], optax.adam(1e-3), steps)
+    model = fl.models.from_pretrained(name, bits=4)
+    model = fl.replace(model, {"blocks": fl.Stack(*model.blocks)})  # so that one block is compiled
+    model = fl.lora(model, "**.mlp") | fl.gpu
+    model = fl.train(loss, model, [packed(tokenizer)], optax.adam(2e-3), steps)
     fl.models.save_adapter(folder, model)
 
     prompt = prompt_for(tokenizer, "What is the lighthouse cat called?")

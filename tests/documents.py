@@ -22,6 +22,7 @@ PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob(
 # These need PyTorch, onnx or downloads, or train for long.
 HEAVY_PAGES = [
     *(f"docs/{name}.md" for name in ("importing", "tracing", "models", "exporting")),
+    *(f"docs/{name}.md" for name in ("generating", "fine-tuning", "quantising")),
     *(f"docs/examples/{name}.md" for name in ("pinn", "unet", "graph")),
 ]
 MODULES = [found.name for found in pkgutil.walk_packages(fl.__path__, "fluxlike.")]
