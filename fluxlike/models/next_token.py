@@ -7,13 +7,17 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.compiling.plain_calls import call_function, compiled
-from fluxlike.core.errors import InputTypeError, ShapeError, public
+from fluxlike.core.errors import InputTypeError, ShapeError, TrainingError, public
+from fluxlike.core.tree import is_layer
 from fluxlike.inputs import value_checks
 from fluxlike.kernels.head_loss import head_loss
+from fluxlike.layers import Chain
 from fluxlike.layers.positions import checked_documents
 from fluxlike.metrics import counts
 from fluxlike.models.packing import kept_tokens, next_slots
 from fluxlike.models.transformer import LanguageModel, indices, tied_logits
+
+_BY_HAND = "logitcrossentropy(model(tokens[:, :-1]), tokens[:, 1:])"
 
 
 def _targets(tokens: Any, mask: Any, scored: Any, documents: Any) -> tuple[jax.Array, jax.Array]:
@@ -71,7 +75,7 @@ def next_token_loss(
     if not isinstance(model, LanguageModel) or type(model).__call__ is not LanguageModel.__call__:
         raise InputTypeError(
             f"next_token_loss takes a gpt2 or a llama, then tokens; got a {type(model).__name__}. "
-            "For another model, use logitcrossentropy(model(tokens[:, :-1]), tokens[:, 1:])"
+            f"For another model, use {_BY_HAND}"
         )
     tokens = indices(tokens, mask, None)
     if (length := tokens.shape[1]) < 2:
@@ -84,4 +88,11 @@ def next_token_loss(
         arrays = tokens, mask, documents, targets, counted
         tokens, mask, documents, targets, counted = jax.tree.map(lambda x: x[:, :-1], arrays)
     x, tied = model._features(tokens, mask, documents), model.output is None
-    return _mean_loss(model.tokens if tied else model.output, x, targets, counted, tied)
+    head = model.tokens if tied else model.output
+    try:
+        return _mean_loss(head if is_layer(head) else Chain(head), x, targets, counted, tied)
+    except TrainingError as error:
+        raise InputTypeError(
+            "next_token_loss runs the output layer in a loop, where it cannot draw or update, as "
+            f"Dropout does. Put it in testmode, or use {_BY_HAND}"
+        ) from error

@@ -86,5 +86,8 @@ def test_a_mistake_is_named(model, options, message):
 def test_a_model_that_would_be_misread_is_refused(model):
     with pytest.raises(TypeError, match="got a Chain"):
         next_token_loss(fl.Chain(model, jnp.tanh), TOKENS)
+    dropping = fl.replace(model, {"output": fl.Chain(fl.Dropout(0.5), fl.Dense(16, 19))})
+    with pytest.raises(TypeError, match="output layer in a loop"):
+        fl.Trainer(next_token_loss, dropping, optax.sgd(1.0)).step(TOKENS)
     with pytest.raises(TypeError, match="block 1 takes mask= but not documents="):
         packed_loss(fl.replace(model, {"blocks": fl.Chain(*model.blocks, Blind())}), *BATCH)

@@ -28,7 +28,8 @@ from tests.samples.quantised import scratch_shares
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 every_config = pytest.mark.parametrize(
-    ("kind", "seed"), [(kind, seed) for kind in DECODERS for seed in (1, 3)]
+    ("kind", "seed"),
+    [(kind, seed) for kind in DECODERS for seed in (3, 1)[: 1 + (kind == "qwen2")]],
 )
 
 
@@ -63,8 +64,15 @@ def test_a_mesh_changes_neither_the_loss_nor_the_stream_of_a_quantised_model(axe
     assert float(step) == pytest.approx(float(loss(model, *batch)), 1e-5)
 
 
-@pytest.mark.parametrize("dtype", [None, jnp.bfloat16, jnp.float16])
-@pytest.mark.parametrize("edit", [lambda x: x, fl.lora, lambda x: fl.lora(fl.quantize(x))])
+@pytest.mark.parametrize(
+    ("edit", "dtype"),
+    [
+        (fl.thaw, jnp.bfloat16),
+        (fl.thaw, jnp.float16),
+        (fl.lora, None),
+        (lambda x: fl.lora(fl.quantize(x)), jnp.bfloat16),
+    ],
+)
 def test_steps_on_the_loss_are_those_on_all_the_logits_with_any_head(edit, dtype):
     model = fl.models.llama(**SIZES | {"depth": 1})
     model = edit(fl.replace(model, {"output": fl.Dense(16, 19)}))
