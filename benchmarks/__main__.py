@@ -15,6 +15,7 @@ STEP, FIT = {"fluxlike step": OURS + "step"}, {"fluxlike fit": OURS + "fit"}
 EAGER, COMPILED = {"PyTorch eager": TORCH + "eager"}, {"PyTorch compiled": TORCH + "compiled"}
 GRAPH = {"PyTorch CUDA graph": TORCH + "graph"}
 CUDNN = {"PyTorch compiled, cuDNN's attention": TORCH + "compiled_with_cudnn"}
+IN_16_BITS = GRAPH | {"PyTorch CUDA graph, float16": TORCH + "graph_in_float16"}
 SMALL = {
     **FIT,
     **STEP,
@@ -27,7 +28,9 @@ SMALL = {
     "Equinox, flattened once": PEERS + "equinox_flattened",
 }
 CALL = {"fluxlike model(x)": OURS + "call", "PyTorch eager": TORCH + "call"}
+SWEEP = {"fluxlike sweep of 64": OURS + "sweep", "fluxlike fit of one": OURS + "one_of_a_sweep"}
 LOOP = {
+    "fluxlike trainstep": OURS + "trainstep",
     "fluxlike gradient, update": OURS + "loop",
     "fluxlike, with in_training": OURS + "loop_in_training",
     **EAGER,
@@ -50,6 +53,7 @@ GROUPS = {
         {"mlp": SMALL},
         {"cnn": SMALL},
         {"call": CALL, "loop": LOOP, "predict": PREDICT},
+        {"sweep": SWEEP},
         {"mobilenet": STEP | EAGER, "mobilenet_predict": PREDICT},
     ],
     "gpu": [
@@ -68,11 +72,13 @@ GROUPS = {
         {
             "call": CALL,
             "loop": LOOP,
+            "sweep": SWEEP,
             "resnet_call": CALL,
             "resnet_predict": PREDICT
             | {"PyTorch compiled, CUDA graphs": TORCH + "predict_compiled"},
         },
         {"gpt2": STEP | CUDNN | EAGER, "attention": STEP | EAGER},
+        {"lstm16": STEP | IN_16_BITS, "gru16": STEP | IN_16_BITS, "vit": STEP | CUDNN | COMPILED},
         {"bert": STEP | CUDNN | COMPILED | EAGER},
         {"gpt2_token": GENERATE | STREAM, "llama_token": GENERATE | STREAM | IN_8_BITS},
         {"llama_rows": GENERATE | IN_8_BITS},

@@ -3,6 +3,7 @@
 import itertools
 import operator
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from benchmarks.tasks import (
     MOBILE_BLOCKS,
     ON_PHOTOS,
     PRETRAINED,
+    RECURRENT,
     REGRESSIONS,
     Contender,
 )
@@ -59,8 +61,13 @@ def build(row):
             fl.CrossCor((3, 3), 32, 64, fl.relu, pad=1), fl.MaxPool((2, 2)),
             fl.flatten, fl.Dense(7 * 7 * 64, 128, fl.relu), fl.Dense(128, 10),
         )  # fmt: skip
-    if row == "lstm":
-        return fl.Chain(fl.LSTM(512, 512), fl.LSTM(512, 512))
+    if row == "sweep":
+        return fl.Chain(fl.Dense(32, 128, fl.relu), fl.Dense(128, 128, fl.relu), fl.Dense(128, 1))
+    if row in RECURRENT:
+        layer = fl.GRU if row == "gru16" else fl.LSTM
+        return fl.Chain(layer(512, 512), layer(512, 512))
+    if row == "vit":
+        return fl.models.vit(classes=1000)
     if row == "attention":
         return fl.MultiHeadAttention(768, heads=12, bias=True)
     if row == "bert":
@@ -70,13 +77,23 @@ def build(row):
     return fl.models.gpt2() if row == "gpt2" else fl.models.resnet(50)
 
 
+def _quickly(family, **sizes):
+    """A model in bfloat16 that repeats some random numbers, since drawing a billion takes long."""
+    rng = np.random.default_rng(0)
+
+    def init(key, shape, dtype):
+        return np.resize(0.02 * rng.standard_normal(1_000_003, np.float32), shape)
+
+    with mock.patch("fluxlike.models.family.truncated_normal", lambda std: init):
+        return fl.bf16(family(**sizes))
+
+
 def write_weights(row, folder):
     """Every trainable array by its path, or the files that Transformers reads."""
     if row in PRETRAINED:
-        fl.seed(0)
         name, sizes = PRETRAINED[row]
         if not (folder / name).exists():
-            fl.models.save_pretrained(folder / name, fl.bf16(getattr(fl.models, name)(**sizes)))
+            fl.models.save_pretrained(folder / name, _quickly(getattr(fl.models, name), **sizes))
     elif row == "bert":
         fl.models.save_pretrained(folder / row, build(row))
     else:
@@ -105,11 +122,15 @@ def _traced(task):
 
 def _loss(row):
     def loss(model, x, y):
+        if row == "gpt2":
+            return fl.models.next_token_loss(model, jnp.concatenate([x, y[:, -1:]], 1))
         keywords = (
             {"mask": x > 0} if row == "bert" else {"causal": True} if row == "attention" else {}
         )
         output = model(x / 255 if row in ON_PHOTOS else x, **keywords)
-        return fl.mse(output, y) if row in REGRESSIONS else fl.logitcrossentropy(output, y)
+        return (
+            fl.mse(output, y) if row in (*REGRESSIONS, "sweep") else fl.logitcrossentropy(output, y)
+        )
 
     return loss
 
@@ -174,6 +195,57 @@ def fit(task, *, streamed=False):
 
 def fit_from_the_host(task):
     return fit(task, streamed=True)
+
+
+def _whole_runs(task, train):
+    """`train(loss, model, data, steps)` is a new run each time, and its start is timed with it."""
+    model, loss = build(task.row) | _mover(task), _loss(task.row)
+    loader = fl.DataLoader(_mover(task)(task.data()), task.batch)
+    batch = next(iter(loader))
+
+    def run(steps):
+        nonlocal model
+        model = train(loss, model, loader, steps)
+
+    def probe():
+        run(len(loader))
+        return float(loss(model, *batch))
+
+    return Contender(_count(model), probe, run, granule=len(loader), fewest=20 * len(loader))
+
+
+def sweep(task):
+    """Each member has its own rate. The first is the one that is trained alone."""
+    optimizers = [optax.adam(LEARNING_RATE * 1.03**index) for index in range(64)]
+
+    def train(loss, model, data, steps):
+        return fl.sweep(loss, [model] * 64, data, optimizers, steps=steps, progress=False)[0][0]
+
+    return _whole_runs(task, train)
+
+
+def one_of_a_sweep(task):
+    def train(loss, model, data, steps):
+        return fl.train(loss, model, data, optax.adam(LEARNING_RATE), steps=steps, progress=False)
+
+    return _whole_runs(task, train)
+
+
+def trainstep(task):
+    model, loss = build(task.row) | _mover(task), _loss(task.row)
+    opt = fl.setup(optax.adam(LEARNING_RATE), model)
+    batches = _mover(task)(task.batches(*task.data()))
+
+    def step(batch):
+        nonlocal model, opt
+        value, model, opt = fl.trainstep(loss, model, batch, opt)
+        return value
+
+    def run(steps):
+        for batch in itertools.islice(itertools.cycle(batches), steps):
+            step(batch)
+
+    return Contender(_count(model), lambda: float(step(batches[0])), run, fewest=16)
 
 
 def loop(task, *, training=False):

@@ -12,7 +12,7 @@ from fluxlike.core.layer import Layer, Size
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import as_float
 from fluxlike.kernels.precision import broadcast, fast_matmul
-from fluxlike.kernels.recurrence import Gates, State
+from fluxlike.kernels.recurrence import Gates, State, advance
 from fluxlike.layers.activation_functions import Activation, tanh
 from fluxlike.layers.basic import input_of, new_bias, plus_bias
 from fluxlike.layers.initialisers import Init, glorot_uniform, param
@@ -31,7 +31,7 @@ class Cell(Layer):
         in_features: Size,
         out_features: Size,
         *,
-        bias: bool = True,
+        bias: Any = True,
         init: Init = glorot_uniform,
         init_hidden: Init = glorot_uniform,
         key: jax.Array | None = None,
@@ -86,12 +86,12 @@ class Cell(Layer):
         pre, side = self._project(x)
         old = self._state_in(state, pre.shape[:-1])
         gates, extra = self._gates()
-        new = gates(pre + fast_matmul(old[0], self.weight_hidden), side, old, extra)
+        new = advance(gates, None, pre + fast_matmul(old[0], self.weight_hidden), side, old, extra)
         return new[0], self._state_out(new)
 
 
-def _elman(pre: jax.Array, _: None, state: State, activation: Activation) -> State:
-    return (activation(pre),)
+def _elman(pre: list[jax.Array], _: None, state: State, activation: Activation) -> State:
+    return (activation(pre[0]),)
 
 
 class RNNCell(Cell):
@@ -101,7 +101,7 @@ class RNNCell(Cell):
         in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
         out_features: The size of the output, and of the state `h`.
         activation: The function that gives the new state from that sum.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, for
             `weight_input`, of shape `(in_features, out_features)`.
         init_hidden: The same for `weight_hidden`, of shape `(out_features, out_features)`.
@@ -119,7 +119,7 @@ class RNNCell(Cell):
         out_features: Size,
         activation: Activation = tanh,
         *,
-        bias: bool = True,
+        bias: Any = True,
         init: Init = glorot_uniform,
         init_hidden: Init = glorot_uniform,
         key: jax.Array | None = None,
@@ -133,8 +133,8 @@ class RNNCell(Cell):
         return _elman, jax.tree_util.Partial(self.activation)
 
 
-def _lstm(pre: jax.Array, _: None, state: State, __: None) -> State:
-    i, f, g, o = jnp.split(pre, 4, axis=-1)
+def _lstm(pre: list[jax.Array], _: None, state: State, __: None) -> State:
+    i, f, g, o = pre
     c = sigmoid(f) * state[1] + sigmoid(i) * jnp.tanh(g)
     return sigmoid(o) * jnp.tanh(c), c
 
@@ -147,7 +147,7 @@ class LSTMCell(Cell):
     Args:
         in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
         out_features: The size of the output, and of `h` and `c`.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, for
             `weight_input`, of shape `(in_features, 4 * out_features)`.
         init_hidden: The same for `weight_hidden`, of shape `(out_features, 4 * out_features)`.
@@ -166,8 +166,8 @@ class LSTMCell(Cell):
         return _lstm, None
 
 
-def _gru(pre: jax.Array, candidate: jax.Array, state: State, _: None) -> State:
-    r, z, hidden = jnp.split(pre, 3, axis=-1)
+def _gru(pre: list[jax.Array], candidate: jax.Array, state: State, _: None) -> State:
+    r, z, hidden = pre
     new = jnp.tanh(candidate + sigmoid(r) * hidden)
     return (new + sigmoid(z) * (state[0] - new),)
 
@@ -180,7 +180,7 @@ class GRUCell(Cell):
     Args:
         in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
         out_features: The size of the output, and of the state `h`.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         hidden_bias: Whether to learn a second bias, `bias_hidden`, that is added to `h @ Un`, as in
             PyTorch.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, for
@@ -200,7 +200,7 @@ class GRUCell(Cell):
         in_features: Size,
         out_features: Size,
         *,
-        bias: bool = True,
+        bias: Any = True,
         hidden_bias: bool = False,
         init: Init = glorot_uniform,
         init_hidden: Init = glorot_uniform,
@@ -221,8 +221,8 @@ class GRUCell(Cell):
         return _gru, None
 
 
-def _gru_v3(pre: jax.Array, candidate: jax.Array, state: State, weight: jax.Array) -> State:
-    r, z = jnp.split(sigmoid(pre), 2, axis=-1)
+def _gru_v3(pre: list[jax.Array], candidate: jax.Array, state: State, weight: jax.Array) -> State:
+    r, z = map(sigmoid, pre)
     new = jnp.tanh(candidate + fast_matmul(r * state[0], weight))
     return (new + z * (state[0] - new),)
 
@@ -235,7 +235,7 @@ class GRUv3Cell(Cell):
     Args:
         in_features: The size of the input's last axis, or `...` for `autosize` to fill in.
         out_features: The size of the output, and of the state `h`.
-        bias: Whether to learn a bias, which starts at zero.
+        bias: Whether to learn a bias, which starts at zero, or an array of its first values.
         init: An initialiser, such as `kaiming_normal`, or an array to start from, for
             `weight_input`, of shape `(in_features, 3 * out_features)`.
         init_hidden: An initialiser for `weight_hidden` and `weight_candidate`. Their shapes differ,
@@ -254,7 +254,7 @@ class GRUv3Cell(Cell):
         in_features: Size,
         out_features: Size,
         *,
-        bias: bool = True,
+        bias: Any = True,
         init: Init = glorot_uniform,
         init_hidden: Init = glorot_uniform,
         key: jax.Array | None = None,

@@ -61,8 +61,10 @@ def _finite(x: jax.Array) -> jax.Array:
 
 
 def _all(answers: Sequence[jax.Array]) -> jax.Array:
-    each = [lax.expand_dims(lax.reduce_and(x, range(x.ndim)), [0]) for x in answers]
-    return lax.reduce_and(lax.concatenate(each, 0), [0])
+    """By counting the others, which a GPU does several times faster than it reduces booleans."""
+    wrong = (lax.convert_element_type(lax.bitwise_not(x), jnp.float32) for x in answers)
+    counts = [lax.expand_dims(lax.reduce_sum(x, range(x.ndim)), [0]) for x in wrong]
+    return lax.reduce_sum(lax.concatenate(counts, 0), [0]) == 0
 
 
 def _as(x: jax.Array, like: jax.Array) -> jax.Array:
@@ -128,10 +130,11 @@ class TracedStep:
         self.identity = Identity.of(self.objective.identity, self.descent.identity, settings)
 
     def __call__(
-        self, constants: list, state: State, batch: tuple
+        self, constants: list, state: State, batch: tuple, key_data: Any = None
     ) -> tuple[State, jax.Array, Report]:
-        step, status = self._step, Status(*state.status)
-        view, key_data = step.objective.view, jax.random.key_data(status.key())
+        """The pass has the key that follows from the status, unless one is given."""
+        step, status, view = self._step, Status(*state.status), self._step.objective.view
+        key_data = jax.random.key_data(status.key()) if key_data is None else key_data
         scale = jnp.exp2(status.scale.astype(jnp.float32)) if step.scales_loss else None
         inputs = Inputs(constants[1:], state.arrays, state.carry, batch, key_data, scale)
         found, grads = self.objective(inputs)
