@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from fluxlike.kernels.conv import taps
@@ -64,7 +63,7 @@ def spread(
     def term(shift: tuple[int, ...]) -> jax.Array:
         starts = (at - own.start for at, own in zip(shift, shifts, strict=True))
         part = slice(None), *(slice(a, a + c) for a, c in zip(starts, counts, strict=True))
-        place, is_inside = np.int32(0), np.True_
+        place, is_inside = jnp.int32(0), jnp.bool_(True)
         for axis, at, (_, size, step, (low, _)) in zip(inner, shift, axes, strict=True):
             offset = lax.broadcasted_iota(jnp.int32, blocked, axis) + (low - at * step)
             place, is_inside = place * size + offset, is_inside & (offset >= 0) & (offset < size)

@@ -105,7 +105,7 @@ class _Stepper:
             kind = self._kinds.find(leaves, treedef)
             if () not in kind.programs:
                 kind.programs[()] = self._program(kind)
-            changed, result, *answers = kind.programs[()](
+            changed, result, loss, warnings = kind.programs[()](
                 kind.constants, arrays, moments, leaves, key
             )
         except ValueError as error:
@@ -114,7 +114,7 @@ class _Stepper:
         self._kinds.turned(1)
         changed = place.outward((substitute(arrays, self._changing, changed[0]), changed[1]))
         return changed, functools.partial(
-            self._result, kind, result, *answers, (arrays, batch, key)
+            self._result, kind, result, loss, warnings, (arrays, batch, key)
         )
 
     def _result(self, kind: Kind, result: list, loss: Any, warnings: dict, given: tuple) -> Any:

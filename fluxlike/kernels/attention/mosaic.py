@@ -298,7 +298,12 @@ def _launch(kernel: Callable, settings: Settings, inputs: tuple, outputs: tuple)
 
     def body(*refs: Any) -> None:
         ins, outs = refs[: len(given)], refs[len(given) : -len(scratch)]
-        kernel(settings, given_tree.unflatten(ins), wanted_tree.unflatten(outs), refs[-3:])
+        kernel(
+            settings,
+            jax.tree.unflatten(given_tree, ins),
+            jax.tree.unflatten(wanted_tree, outs),
+            refs[-3:],
+        )
 
     with jax.enable_x64(False):  # or Python's numbers would be 64 bits wide in the kernel
         results = plgpu.kernel(
@@ -310,7 +315,7 @@ def _launch(kernel: Callable, settings: Settings, inputs: tuple, outputs: tuple)
             kernel_name=f"flash{kernel.__name__}",
             compiler_params=plgpu.CompilerParams(approx_math=True),
         )(*given)
-    return wanted_tree.unflatten(results)
+    return jax.tree.unflatten(wanted_tree, results)
 
 
 def _pieces(x: jax.Array, count: int) -> Pieces:

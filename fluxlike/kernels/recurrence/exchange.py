@@ -64,7 +64,8 @@ def _run(code: str, types: tuple, *args: Any, result: Any = None) -> Any:
             for x in given
         ]
         kind = operands[0].type if result else ()
-        value = utils.inline_ptx(code, *operands, result_types=kind, has_side_effects=True)
+        ptx = utils.inline_ptx  # type: ignore[attr-defined]  # JAX has it from 0.11
+        value = ptx(code, *operands, result_types=kind, has_side_effects=True)
         return result and FragmentedArray.splat(value, (), is_signed=True)
 
     return run(*args)

@@ -138,7 +138,7 @@ def _pulled_back(f: Callable[..., Any], args: Sequence, cotangent: Any) -> tuple
 
     def bind(equation: Any, operands: list) -> list:
         is_sum = equation.primitive.name == "add_any"
-        return [lax.add(*operands)] if is_sum else jaxprs.bind(equation, operands)
+        return [lax.add(*operands)] if is_sum else list(jaxprs.bind(equation, operands))
 
     trace = jax.make_jaxpr(lambda: jax.vjp(f, *args)[1](cotangent), return_shape=True)
     program, shapes = trace()
@@ -217,7 +217,9 @@ def _launch(
     def body(weights: Any, *refs: Any) -> None:
         ins, outs = refs[: len(given)], refs[len(given) : -len(scratch)]
         block = _Block(weights, refs[-len(scratch) :])
-        kernel(gates, block, given_tree.unflatten(ins), wanted_tree.unflatten(outs))
+        kernel(
+            gates, block, jax.tree.unflatten(given_tree, ins), jax.tree.unflatten(wanted_tree, outs)
+        )
         block.meet()  # or it could end while another block is still copying from it
 
     with jax.enable_x64(False):  # or Python's numbers would be 64 bits wide in the kernel
@@ -232,7 +234,7 @@ def _launch(
             kernel_name=f"recurrence{kernel.__name__}",
             compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
         )(weights, *given)
-    return wanted_tree.unflatten(results)
+    return jax.tree.unflatten(wanted_tree, results)
 
 
 def _run(gates: Gates, weight: jax.Array, steps: tuple, state: tuple, keeps: bool) -> tuple:
