@@ -13,7 +13,7 @@ from fluxlike.core.walk import layers_in
 from fluxlike.editing.replace import map_layers
 from fluxlike.inputs import checks, masks, value_checks
 from fluxlike.inputs.convert import host_or_jax
-from fluxlike.kernels.precision import matmul
+from fluxlike.kernels.precision import einsum, matmul
 from fluxlike.layers import Chain, Dense, Embedding, Remat, Stack
 from fluxlike.layers.attention import KVCache
 from fluxlike.layers.initialisers import Init
@@ -21,6 +21,7 @@ from fluxlike.layers.positions import checked_documents
 from fluxlike.layers.routing import takes
 from fluxlike.models.packing import packed_positions
 from fluxlike.onehot import OneHotArray
+from fluxlike.runtime import target
 
 
 class TransformerBlock(Layer):
@@ -190,20 +191,26 @@ def _check_take_documents(blocks: Any) -> None:
             )
 
 
-def tied_head(table: jax.Array) -> Callable[[jax.Array], jax.Array]:
-    """A function that gives a table's logits, and after them minus infinity, up to a round width.
+def _padded(table: jax.Array) -> jax.Array:
+    """With rows of zeros up to a multiple of 128, the widths that matrix units are fastest on."""
+    return jnp.pad(table, ((0, -len(table) % 128), (0, 0)))
 
-    Matrix units are fastest on widths that 128 divides, and 50,257 is odd.
-    """
-    padded = jnp.pad(table, ((0, -len(table) % 128), (0, 0)))
+
+def tied_head(table: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """A function that gives the logits of a `_padded` table, with minus infinity at the padding."""
+    padded = _padded(table)
     is_token = jnp.arange(len(padded))[None, None] < len(table)
     return lambda x: jnp.where(is_token, matmul(x, padded.T), -jnp.inf)
 
 
 def tied_logits(x: jax.Array, table: jax.Array) -> jax.Array:
-    if x.shape[1] == 1:  # padding the table would take longer than the product
-        return matmul(x, table.T)
-    return matmul(x, jnp.pad(table, ((0, -len(table) % 128), (0, 0))).T)[..., : len(table)]
+    if x.shape[1] != 1:
+        return matmul(x, _padded(table).T)[..., : len(table)]
+    # For one token, padding the table would take longer than the product. So would transposing
+    # it, which XLA's CPU code does anew for each token.
+    if target.platform() == "cpu":
+        return einsum("ntd,vd->ntv", x, table)
+    return matmul(x, table.T)
 
 
 def unwrapped(model: Any) -> Any:

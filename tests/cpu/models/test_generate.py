@@ -167,6 +167,25 @@ def test_nothing_is_compiled_again_within_a_bucket():
     assert not seen
 
 
+def test_a_cpu_decodes_with_no_precision_asked_for_and_no_transposed_table():
+    seen = []
+
+    class Watched(fl.Layer):
+        def __init__(self):
+            self.model = fl.models.llama(**SIZES | {"depth": 1})
+
+        def cache(self, batch, length):
+            return self.model.cache(batch, length)
+
+        def decode(self, tokens, caches):
+            seen.append(str(jax.make_jaxpr(self.model.decode)(tokens, caches)))
+            return jnp.zeros((*tokens.shape, 19)), caches
+
+    fl.generate(fl.cpu(Watched()), [[1]], 2)
+    assert "dot_general" in seen[-1]
+    assert "HIGHEST" not in seen[-1] and "f32[16,19]" not in seen[-1]
+
+
 @pytest.mark.parametrize("decoding", [tuning.Decoding(), tuning.Decoding(8, 10_000_000, (), 16)])
 def test_gpt2_generates_to_the_end_of_its_context_however_it_is_tuned(decoding, monkeypatch):
     monkeypatch.setattr(tuning, "decoding_for", lambda _: decoding)
