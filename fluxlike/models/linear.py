@@ -4,7 +4,7 @@ import glob
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fluxlike.core.errors import InputError, listed, warn
+from fluxlike.core.errors import InputError, InputTypeError, listed, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import flatten, matches
 from fluxlike.core.tree import join
@@ -26,15 +26,27 @@ def under(globs: Sequence[str], paths: Sequence[str]) -> list[str]:
     return [path for path in paths if any(matches(pattern, path) for pattern in globs)]
 
 
-def check_globs(globs: Sequence[str], paths: Sequence[str], what: str) -> None:
-    """Each glob must cover one of the paths, which are those of `what`."""
+def covered(model: Any, globs: Sequence[str], paths: Sequence[str], what: str) -> list[str]:
+    """The paths that a user's globs cover. Each glob must cover one; `what` says what they are."""
+    globs = flatten(model)[1].counted(globs)
     for pattern in globs:
-        if not isinstance(pattern, str) or not under([pattern], paths):
-            names = {f"'**.{x.rpartition('.')[2]}'": None for x in paths if not x[-1:].isdigit()}
-            raise InputError(
-                f"{pattern!r} matches nothing that is or holds {what}. Pass globs one by one, such "
-                f"as {listed(names or paths)}"
+        if not isinstance(pattern, str):
+            raise InputTypeError(
+                f"expected a glob such as '**.q_proj', got {pattern!r:.60}. Pass globs one by one, "
+                "and options by keyword"
             )
+        if not under([pattern], paths):
+            raise InputError(f"{pattern!r} matches nothing that is or holds {what}{_hint(paths)}")
+    return under(globs, paths)
+
+
+def _hint(paths: Sequence[str]) -> str:
+    """Examples of globs that would match."""
+    if not any(paths):
+        return ""
+    last_names = (path.rpartition(".")[2] for path in paths if not path[-1].isdigit())
+    examples = dict.fromkeys([paths[0], *(f"**.{name}" for name in last_names)])
+    return f". Pass paths or globs such as {listed([*map(repr, examples)])}"
 
 
 def tied(model: Any, paths: Sequence[str]) -> list[str]:

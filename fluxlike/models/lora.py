@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -47,7 +47,9 @@ def _chosen(model: Any, globs: Sequence[str], trained: Sequence[str]) -> list[st
     """The paths of the layers to adapt."""
     layers = layers_in(model)
     paths = [*adaptable(layers)]
-    linear.check_globs(globs, paths, "a Dense or a traced linear layer, which lora adapts")
+    named = linear.covered(
+        model, globs, paths, "a Dense or a traced linear layer, which lora adapts"
+    )
     tied = linear.tied(model, paths)
     left = [] if globs else [*tied, *linear.under(trained, paths)]
 
@@ -57,7 +59,7 @@ def _chosen(model: Any, globs: Sequence[str], trained: Sequence[str]) -> list[st
         return linear.obstacle(path, layers)
 
     chosen = linear.without_obstacles(
-        linear.under(globs, paths) if globs else [path for path in paths if path not in left],
+        named if globs else [path for path in paths if path not in left],
         obstacle,
         refusal="cannot be adapted" if globs else None,
         warning="is frozen without an adapter, as it {}. To train it in full, name it in train=",
@@ -120,8 +122,10 @@ def lora(
         ['layers.0.down', 'layers.0.up', 'layers.1.weight', 'layers.1.bias']
     """
     rank, alpha = checks.integer("rank", rank), checks.real("alpha", alpha)
-    layers, trained = layers_in(model), [train] if isinstance(train, str) else list(train)
-    matching(trained, [use.path for use in flatten(model)[1].places])
+    layers, form = layers_in(model), flatten(model)[1]
+    is_several = isinstance(train, Iterable) and not isinstance(train, str)
+    trained = form.counted(train if is_several else [train])
+    matching(trained, [use.path for use in form.places])
     trained += linear.heads(layers)
     ready, classes, counter = frozen_but(model, trained), adaptable(layers), itertools.count()
     chosen = _chosen(model, globs, trained)

@@ -45,10 +45,10 @@ def quantize(model: T, *globs: str, bits: int = 8, group: int = GROUP) -> T:
     dense = {path: layer for path, layer in layers.items() if isinstance(layer, Dense)}
     tied = linear.tied(model, [*dense])
     paths = [path for path in dense if path not in tied]
-    linear.check_globs(globs, paths, "a Dense that is neither tied nor quantised")
+    named = linear.covered(model, globs, paths, "a Dense that is neither tied nor quantised")
     left = [] if globs else linear.under(linear.heads(layers), paths)
     paths = linear.without_obstacles(
-        linear.under(globs, paths) if globs else [path for path in paths if path not in left],
+        named if globs else [path for path in paths if path not in left],
         lambda path: linear.obstacle(path, layers),
         refusal="cannot be quantised" if globs else None,
         warning="is not quantised, as it {}",

@@ -72,7 +72,7 @@ def test_globs_choose_what_is_adapted_and_what_is_trained_in_full():
     ]
     for globs, options, message in [
         (["layers.c"], {}, "matches nothing"),
-        (["layers.norm"], {}, r"holds a Dense.*'\*\*\.b'"),
+        (["layers.norm"], {}, r"holds a Dense.*'layers\.a\.layers\.0'.*'\*\*\.b'"),
         ([], {"train": "head"}, "matches nothing"),
         ([], {"rank": 0}, "rank"),
     ]:
@@ -82,6 +82,19 @@ def test_globs_choose_what_is_adapted_and_what_is_trained_in_full():
         fl.lora(fl.lora(model))
     with pytest.raises(ValueError, match="no adapters"):
         fl.merge_lora(model)
+
+
+def test_a_negative_index_counts_from_the_end():
+    model = fl.Chain(dense(), fl.Chain(dense(), dense()), dense())
+    paths = trainable(fl.lora(model, "layers.-2.layers.-1", train="layers.-1"))
+    assert paths == trainable(fl.lora(model, "layers.1.layers.1", train="layers.2"))
+    assert "layers.2.weight" in trainable(fl.lora(model, train="layers.-1"))
+
+
+def test_what_is_no_glob_is_named():
+    for globs, options in [([8], {}), ([["layers.0"]], {}), ([], {"train": None})]:
+        with pytest.raises(TypeError, match=r"expected .*glob"):
+            fl.lora(fl.Chain(dense()), *globs, **options)
 
 
 def test_a_familys_classifier_stays_trainable_inside_another_model():

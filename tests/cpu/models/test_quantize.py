@@ -39,6 +39,7 @@ def test_ties_and_a_classifier_stay_wide_and_only_the_weights_are_frozen():
     first = fl.Dense(4, 4)
     model = fl.Chain(first, fl.Dense(4, 4, init=first.weight), fl.Dense(4, 2), fl.Dense(2, 2))
     assert quantised(fl.quantize(model)) == ["layers.2", "layers.3"]
+    assert quantised(fl.quantize(model, "layers.-1")) == ["layers.3"]
     part = fl.quantize(fl.freeze(model, "layers.3"), "layers.[23]")[2:]
     assert [*fl.state(part, trainable=True)] == ["layers.0.bias"]
     assert repr(part[0]).startswith("QuantizedDense(4, 2, bits=8)")
@@ -71,6 +72,7 @@ def test_loading_gives_what_quantize_does_and_a_file_keeps_it(bits, dtype, tmp_p
         (lambda x: fl.quantize(fl.lora(x)), "quantize before lora"),
         (lambda x: fl.quantize(fl.WeightNorm(x[0]), "layer"), "computed by a norm"),
         (lambda x: fl.lora(fl.quantize(x), train="layers.1"), "layers.1 is quantised"),
+        (lambda x: fl.lora(fl.quantize(x), train="layers.-2"), "layers.1 is quantised"),
     ],
 )
 def test_a_mistake_is_named(call, message):
