@@ -158,8 +158,9 @@ def save_adapter(folder: Source, model: Any) -> None:
     tensors = dict(trained)
     for module, (down, up, _) in factors.items():
         tensors |= {f"{module}.lora_A.weight": down.T, f"{module}.lora_B.weight": up.T}
-        if f"{module}.bias" in tensors:
-            tensors[f"{module}.base_layer.bias"] = tensors.pop(f"{module}.bias")
+        for name in ("weight", "bias"):  # peft moves an adapted module's own tensors
+            if f"{module}.{name}" in tensors:
+                tensors[f"{module}.base_layer.{name}"] = tensors.pop(f"{module}.{name}")
     ranks = {module: len(up) for module, (_, up, _) in factors.items()}
     alphas = {module: _alpha(scale, ranks[module]) for module, (*_, scale) in factors.items()}
     is_turned = all(getattr(adapter, "transposed", True) for adapter in adapters.values())

@@ -85,6 +85,13 @@ def test_our_adapter_gives_the_same_outputs_in_peft(kind, tmp_path):
     assert_opens_in_peft(model, tmp_path / "ours", fields, source)
 
 
+def test_one_part_of_a_fused_projection_may_be_adapted_and_another_trained_in_full(tmp_path):
+    fields, source = draw("gpt2", 0), tmp_path / "base"
+    publish(source, fields)
+    model = trained(fl.lora(from_pretrained(source), "**.k_proj", train="**.q_proj"))
+    assert_opens_in_peft(model, tmp_path / "ours", fields, source)
+
+
 @pytest.mark.parametrize(
     ("kind", "tied", "options"),
     [
