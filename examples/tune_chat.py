@@ -53,6 +53,7 @@ def main(folder="adapter", name="HuggingFaceTB/SmolLM2-135M-Instruct", steps=12)
     model = fl.lora(model, "**.mlp") | fl.gpu
     model = fl.train(loss, model, [packed(tokenizer)], optax.adam(2e-3), steps)
     fl.models.save_adapter(folder, model)
+    tokenizer.save_pretrained(folder)  # or peft would look for it on the Hub
 
     prompt = prompt_for(tokenizer, "What is the lighthouse cat called?")
     (ours,) = fl.generate(model, [prompt], 16)
