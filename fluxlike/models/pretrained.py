@@ -68,13 +68,7 @@ def from_pretrained(
         >>> fl.models.from_pretrained("tiny", classes=3)([[1, 2]]).shape
         (1, 3)
     """
-    if isinstance(dtype, str) and dtype == "auto":
-        raise InputError("dtype must be a type, such as jnp.bfloat16; the file's own is not taken")
-    dtype = jnp.dtype(jnp.float32 if dtype is None else dtype)
-    if dtype not in map(jax.dtypes.canonicalize_dtype, ("float16", jnp.bfloat16, "float32", float)):
-        raise InputError(
-            f"dtype must be float32, bfloat16, float16, or in 64-bit mode float64; got {dtype}"
-        )
+    dtype = _checked_dtype(dtype)
     bits = None if bits is None else checked_bits(bits)[0]
     repository = Repository(name_or_folder, revision)
     if (adapter := repository.adapter()) is None:
@@ -85,6 +79,22 @@ def from_pretrained(
     head = head_of(adapter, tensors) | ({} if classes is None else {"classes": classes})
     model = _loaded(base, base.config(knows_adapter=base is repository), dtype, bits, **head)
     return with_adapter(model, adapter, tensors)
+
+
+def _checked_dtype(dtype: Any) -> np.dtype:
+    if isinstance(dtype, str) and dtype == "auto":
+        raise InputError("dtype must be a type, such as jnp.bfloat16; the file's own is not taken")
+    try:
+        dtype = jnp.dtype(jnp.float32 if dtype is None else dtype)
+    except TypeError:
+        raise InputTypeError(
+            f"dtype must be one of JAX's types, such as jnp.bfloat16; got {dtype!r:.60}"
+        ) from None
+    if dtype not in map(jax.dtypes.canonicalize_dtype, ("float16", jnp.bfloat16, "float32", float)):
+        raise InputError(
+            f"dtype must be float32, bfloat16, float16, or in 64-bit mode float64; got {dtype}"
+        )
+    return dtype
 
 
 def _loaded(repository: Repository, config: Config, dtype: Any, bits: Any, **head: Any) -> Any:

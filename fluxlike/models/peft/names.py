@@ -18,6 +18,7 @@ from fluxlike.models.loading import Outline, outline_of
 from fluxlike.models.lora import adaptable
 from fluxlike.models.quantized import QuantizedDense
 from fluxlike.models.tables import Table
+from fluxlike.models.transformer import unwrapped
 
 PREFIX = "base_model.model."  # of every key in an adapter's file
 
@@ -89,13 +90,15 @@ def tables_of(model: Any) -> Sequence[Table | None]:
             "peft's adapters are for a bert, vit, gpt2, llama or traced module, not a "
             f"{type(model).__name__}. Pass that part alone, or use fluxlike.save and fluxlike.load"
         )
+    if unwrapped(model) is not model:
+        raise InputError("load the adapter before Remat or Stack wraps the model's blocks")
     arrays, form = _wide_outline(model)
     try:
         config = family.settled(with_own_classes(family.describe(model), arrays, form))
     except (AttributeError, TypeError):
         raise InputError(
-            "the model's blocks have been wrapped or replaced. Load the adapter before Remat or "
-            "Stack, and keep any other edit with fluxlike.save"
+            "the model's blocks have been replaced, which peft's files cannot hold. Keep such an "
+            "edit with fluxlike.save"
         ) from None
     check_unedited(family, config, arrays, form)
     return family.module_tables(config)

@@ -73,6 +73,7 @@ def test_an_adapter_for_another_model_is_refused(saved, tmp_path):
         (fl.models.llama(**SIZES | {"depth": 3}), r"missing: model\.layers\.2\."),
         (fl.models.gpt2(**SIZES), r"(?s)spare: .*It was made for .*base"),
         (fl.replace(base, {"blocks": fl.Remat(base.blocks)}), "before Remat"),
+        (fl.replace(base, {"blocks": fl.Stack(*base.blocks)}), "before Remat or Stack"),
         (fl.Chain(base), "not a Chain"),
         (model, "already has adapters"),
     ]:

@@ -274,6 +274,8 @@ def test_arguments_that_do_not_fit_the_repository_are_refused(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             load()
+    with pytest.raises(TypeError, match="one of JAX's types"):
+        from_pretrained(tmp_path, dtype="torch.bfloat16")
 
 
 def test_new_sizes_go_back_and_another_edit_is_refused(tmp_path):
