@@ -152,19 +152,19 @@ class Family(abc.ABC):
         if config.integer(self.sizes["depth"]) > len(tensors):
             raise config.refusal(self.sizes["depth"], f"the files have {len(tensors)} tensors")
         shapes, form = self.outline(config)
-        entries = table.entries(shapes, form)
+        places = table.places(shapes, form)
         new: dict[str, jax.Array] = {}
         if has_new_head:  # its last layer is drawn anew, as is any part that the files lack
             old = [k for k in tensors if table.is_head(k) or self.table(own).is_head(k)]
-            tensors = {k: x for k, x in tensors.items() if k in entries or k not in old}
+            tensors = {k: x for k, x in tensors.items() if k in places or k not in old}
             weights = truncated_normal(std=config.real("initializer_range", 0.02))
-            for key, ((index, *_), _) in list(entries.items()):
-                path, shape = form.paths[index], shapes[index].shape
+            for key, place in list(places.items()):
+                path, shape = place.paths[0], place.shapes[0]
                 if path.startswith("head.") and (key not in tensors or ".classifier." in path):
                     new[path] = param(shape, weights if len(shape) > 1 else zeros, dtype=dtype)
-                    del entries[key]
+                    del places[key]
                     tensors.pop(key, None)
-        return filled((shapes, form), entries, tensors, new, str(repository), dtype, bits)
+        return filled((shapes, form), places, tensors, new, str(repository), dtype, bits)
 
 
 def tie_output(tensors: dict[str, Tensor], embedding: str) -> bool:

@@ -15,7 +15,7 @@ from fluxlike.interop.tensor_files import Tensor
 from fluxlike.layers.initialisers import Initialiser
 from fluxlike.models.quantize import quantize
 from fluxlike.models.rounding import GROUP, rounded
-from fluxlike.models.tables import Entry
+from fluxlike.models.tables import Place
 
 BLANK = Initialiser(lambda draws, shape: jnp.zeros(shape))  # traced, these zeros take no memory
 
@@ -50,16 +50,16 @@ def misfits(wanted: Mapping[str, tuple], tensors: Mapping[str, Tensor]) -> str:
 
 def filled(
     outline: Outline,
-    entries: Mapping[str, Entry],
+    places: Mapping[str, Place],
     tensors: Mapping[str, Tensor],
     new: Mapping[str, jax.Array],
     source: str,
     dtype: Any,
     bits: int | None = None,
 ) -> Any:
-    """The model with each entry's tensor, and with the `new` arrays at their paths."""
+    """The model with the tensor of each place, and with the `new` arrays at their paths."""
     (shapes, form), arrays = outline, dict(new)
-    if lines := misfits({key: entry.shape(shapes) for key, entry in entries.items()}, tensors):
+    if lines := misfits({key: place.tensor_shape for key, place in places.items()}, tensors):
         raise CheckpointError(
             f"the tensors of {source} do not fit its config:{lines}\n"
             "Check that config.json is that of these weights, and that its architectures names "
@@ -67,15 +67,16 @@ def filled(
         )
     shapes = jax.eval_shape(lambda arrays: cast_arrays(arrays, form, dtype), shapes)
     final = outline_of(lambda x: quantize(form.build(x), bits=bits), shapes)[1] if bits else form
-    kept = set(final.paths)
-    # The largest come first, while there is room for a passing copy.
-    for key in sorted(entries, key=lambda key: -math.prod(tensors[key].shape)):
-        indices = entries[key].indices
-        parts = entries[key].read(tensors[key], shapes, shapes[indices[0]].dtype)
-        for path, part in zip((form.paths[index] for index in indices), parts, strict=True):
-            if bits is None or path in kept:
+    types = {path: x.dtype for path, x in zip(form.paths, shapes, strict=True)}
+    stays_wide = set(final.paths)
+    # Reading a tensor may copy it for a moment, so the largest come while memory is emptiest.
+    for key in sorted(places, key=lambda key: -math.prod(tensors[key].shape)):
+        paths = places[key].paths
+        parts = places[key].read(tensors[key], types[paths[0]])
+        for path, part in zip(paths, parts, strict=True):
+            if bits is None or path in stays_wide:
                 arrays[path] = part
                 continue
-            places = (join(path.removesuffix(".weight"), name) for name in ("integers", "scale"))
-            arrays |= zip(places, jax.block_until_ready(rounded(part, bits, GROUP)), strict=True)
+            names = (join(path.removesuffix(".weight"), name) for name in ("integers", "scale"))
+            arrays |= zip(names, jax.block_until_ready(rounded(part, bits, GROUP)), strict=True)
     return final.build(arrays[path] for path in final.paths)

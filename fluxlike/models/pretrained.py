@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core.errors import CheckpointError, InputError, InputTypeError, public
+from fluxlike.core.paths import Form
 from fluxlike.core.walk import layers_in
 from fluxlike.models.adapters import Adapter
 from fluxlike.models.config import Config
@@ -30,6 +31,7 @@ from fluxlike.models.quantized import QuantizedDense
 from fluxlike.models.resnet_family import ResNetFamily, depth_of
 from fluxlike.models.rounding import checked_bits
 from fluxlike.models.snapshot import ADAPTER
+from fluxlike.models.tables import Table
 from fluxlike.models.transformer import LanguageModel, unwrapped
 from fluxlike.runtime import transfer
 
@@ -173,24 +175,35 @@ def save_pretrained(folder: Source, model: Any, *, config: Mapping[str, Any] | N
     _check_obeyed(given, settled)
     check_unedited(family, settled, arrays, form)
     dtype = functools.reduce(jnp.promote_types, [array.dtype for array in arrays])
-    table, on_host = family.table(own), transfer.fetch(arrays)
-    tensors = {
-        table.in_full(key, has_head(model)): entry.tensor(on_host, dtype)
-        for key, entry in table.entries(arrays, form).items()
-    }
-    norms = [key.removesuffix("running_var") for key in tensors if key.endswith(".running_var")]
-    tensors |= {f"{norm}num_batches_tracked": np.zeros((), np.int64) for norm in norms}
-    fields = own.public() | {"dtype": dtype.name, "torch_dtype": dtype.name}
-    if own.get("id2label"):
-        fields["id2label"] = own.labels()  # numbers, so that 10 is not sorted before 2
-    if given.get("id2label"):
-        fields["label2id"] = {name: index for index, name in own.labels().items()}
-    documents = {"config.json": fields}
+    tensors = _tensors(family.table(own), arrays, form, dtype, has_head(model))
+    documents = {"config.json": _fields(own, given, dtype)}
     if isinstance(model, LanguageModel) and (
         own.get("_generation") or (folder / GENERATION).exists()
     ):
         documents[GENERATION] = _generation(own, given)
     write(folder, "model.safetensors", tensors, documents)
+
+
+def _tensors(
+    table: Table, arrays: list[Any], form: Form, dtype: np.dtype, with_head: bool
+) -> dict[str, np.ndarray]:
+    """The contents of `model.safetensors`."""
+    on_host, tensors = dict(zip(form.paths, transfer.fetch(arrays), strict=True)), {}
+    for key, place in table.places(arrays, form).items():
+        tensor = place.tensor([on_host[path] for path in place.paths])
+        tensors[table.in_full(key, with_head)] = np.asarray(tensor, dtype, order="C")
+    norms = [key.removesuffix("running_var") for key in tensors if key.endswith(".running_var")]
+    return tensors | {f"{norm}num_batches_tracked": np.zeros((), np.int64) for norm in norms}
+
+
+def _fields(config: Config, given: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:
+    """The contents of `config.json`."""
+    fields = config.public() | {"dtype": dtype.name, "torch_dtype": dtype.name}
+    if config.get("id2label"):
+        fields["id2label"] = config.labels()  # numbers, so that 10 is not sorted before 2
+    if given.get("id2label"):
+        fields["label2id"] = {name: index for index, name in config.labels().items()}
+    return fields
 
 
 def _as_in_a_file(config: Mapping[str, Any] | None) -> dict[str, Any]:

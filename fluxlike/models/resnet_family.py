@@ -215,16 +215,16 @@ class ResNetFamily(Family):
             raise CheckpointError(f"{repository} has no head; pass classes= for a new one")
         classes = own if classes is None else checks.integer("classes", classes)
         shapes, form = self.outline(config.with_classes(classes))
-        entries, new = table.entries(shapes, form), {}
+        places, new = table.places(shapes, form), {}
         # A seed gives the head, and later layers, the same weights as after a new ResNet's body.
         for _ in range(sum(x.ndim == 4 for x in shapes)):
             next_raw_key()
         drawn = Dense(shapes[-2].shape[0], classes)
         if classes != own:
             new = {f"layers.head.{name}": x.astype(dtype) for name, x in state(drawn).items()}
-            entries = {key: x for key, x in entries.items() if not table.is_head(key)}
+            places = {key: x for key, x in places.items() if not table.is_head(key)}
             tensors = {key: x for key, x in tensors.items() if not table.is_head(key)}
-        return filled((shapes, form), entries, tensors, new, str(repository), dtype)
+        return filled((shapes, form), places, tensors, new, str(repository), dtype)
 
 
 def _untrained(depth: int, classes: int, init: Init, head_init: Init) -> Chain:

@@ -17,37 +17,51 @@ from fluxlike.layers import CrossCor, Dense
 _ALIGNMENT = 64  # of memory that JAX's CPU device takes over without a copy
 
 
-class Entry(NamedTuple):
-    """The arrays that one tensor holds, side by side along their last axis."""
+class Place(NamedTuple):
+    """Our arrays that one tensor of a file holds, side by side along their last axis."""
 
-    indices: list[int]
-    axes: tuple[int, ...]  # the tensor's axis for each of the arrays'
+    paths: list[str]
+    shapes: list[tuple[int, ...]]
+    axes: tuple[int, ...]  # for each axis of our arrays, the tensor's
 
-    def joined(self, arrays: Sequence[Any]) -> tuple[int, ...]:
-        shapes = [arrays[index].shape for index in self.indices]
-        return *shapes[0][:-1], sum(shape[-1] for shape in shapes)
+    @property
+    def joined_shape(self) -> tuple[int, ...]:
+        """The shape of our arrays together."""
+        first = self.shapes[0]
+        return (*first[:-1], sum(shape[-1] for shape in self.shapes)) if first else ()
 
-    def shape(self, arrays: Sequence[Any]) -> tuple[int, ...]:
-        """Of the tensor."""
-        return tuple(self.joined(arrays)[axis] for axis in np.argsort(self.axes))
+    @property
+    def tensor_shape(self) -> tuple[int, ...]:
+        return tuple(self.joined_shape[axis] for axis in np.argsort(self.axes))
 
-    def read(self, tensor: Tensor, shapes: Sequence[Any], dtype: Any) -> list[jax.Array]:
-        whole = _aligned(self.joined(shapes), dtype)
+    @property
+    def layers(self) -> list[str]:
+        """The paths of the layers that hold the arrays."""
+        return [path.rpartition(".")[0] for path in self.paths]
+
+    def tensor(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """The file's tensor, from our arrays."""
+        joined = np.concatenate(arrays, -1) if arrays[1:] else arrays[0]
+        return joined.transpose(np.argsort(self.axes))
+
+    def split(self, joined: np.ndarray) -> list[np.ndarray]:
+        """Each array's share of the last axis."""
+        return np.split(joined, len(self.paths), -1) if self.paths[1:] else [joined]
+
+    def read(self, tensor: Tensor, dtype: Any) -> list[jax.Array]:
+        """Our arrays, from the file's tensor, which is read a few rows at a time."""
+        joined = _aligned(self.joined_shape, dtype)
         for rows, piece in tensor.pieces():
             try:
                 with np.errstate(over="raise"):
                     wide = piece.astype(np.promote_types(piece.dtype, np.float32), copy=False)
-                    whole.transpose(np.argsort(self.axes))[rows] = wide
+                    joined.transpose(np.argsort(self.axes))[rows] = wide
             except FloatingPointError:
                 raise CheckpointError(
-                    f"{tensor.key} has values too large for {whole.dtype}; use bfloat16"
+                    f"{tensor.key} has values too large for {joined.dtype}; use bfloat16"
                 ) from None
-        parts = np.split(whole, len(self.indices), -1)
-        return jax.block_until_ready([jax.device_put(np.ascontiguousarray(x)) for x in parts])
-
-    def tensor(self, arrays: Sequence[np.ndarray], dtype: Any) -> np.ndarray:
-        whole = np.concatenate([arrays[index] for index in self.indices], -1)
-        return np.asarray(whole.transpose(np.argsort(self.axes)), dtype, order="C")
+        parts = map(np.ascontiguousarray, self.split(joined))
+        return jax.block_until_ready([jax.device_put(part) for part in parts])
 
 
 def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -106,18 +120,20 @@ class Table:
             return f"{self.blocks}.{found[1]}.{_renamed(found[2], self.block)}"
         return _renamed(path, {**self.body, **self.head})
 
-    def entries(self, arrays: Sequence[Any], form: Form) -> dict[str, Entry]:
+    def places(self, arrays: Sequence[Any], form: Form) -> dict[str, Place]:
         """For each key, without the prefix, what it holds."""
-        entries: dict[str, Entry] = {}
-        for index, use in enumerate(form.first_uses):
-            axes = tuple(range(arrays[index].ndim))
+        places: dict[str, Place] = {}
+        for array, use in zip(arrays, form.first_uses, strict=True):
+            axes = tuple(range(array.ndim))
             key = self._key(use.path)
             if isinstance(use.owner, Dense) and (self.transposed or self.is_head(key)):
                 axes = axes[::-1]
             elif isinstance(use.owner, CrossCor) and len(axes) > 1:
                 axes = (*axes[2:], 1, 0)
-            entries.setdefault(key, Entry([], axes)).indices.append(index)
-        return entries
+            place = places.setdefault(key, Place([], [], axes))
+            place.paths.append(use.path)
+            place.shapes.append(array.shape)
+        return places
 
 
 def _renamed(path: str, names: Mapping[str, str]) -> str:

@@ -20,9 +20,10 @@ from fluxlike.models.hub import Repository, Source
 from fluxlike.models.loading import misfits
 from fluxlike.models.lora import adaptable, check_unadapted, frozen_but
 from fluxlike.models.peft.config import checked, is_saved_whole, is_target, options_for
-from fluxlike.models.peft.names import PREFIX, Names, Place, names_of, tables_of
+from fluxlike.models.peft.names import PREFIX, Names, names_of, tables_of
 from fluxlike.models.quantized import QuantizedDense
 from fluxlike.models.snapshot import ADAPTER
+from fluxlike.models.tables import Place
 from fluxlike.models.transformer import LanguageModel
 
 T = TypeVar("T")
@@ -61,12 +62,12 @@ def _with_output(model: Any, config: Config, names: Names, tensors: dict[str, Te
 def _wanted(config: Config, names: Names, tensors: dict) -> tuple[dict, dict]:
     """The options of each module that is to be adapted, and the shapes of the file's tensors."""
     options = {}
-    shapes = {key: names.tensors[key].shape for key in tensors if key in names.tensors}
+    shapes = {key: names.tensors[key].tensor_shape for key in tensors if key in names.tensors}
     for module, place in names.linear.items():
         has_tensors = f"{module}.lora_A.weight" in tensors
         if has_tensors if (is_named := is_target(config, module)) is None else is_named:
             options[module] = options_for(config, module)
-            inputs, outputs = place.whole
+            inputs, outputs = place.joined_shape
             shapes[f"{module}.lora_A.weight"] = options[module]["rank"], inputs
             shapes[f"{module}.lora_B.weight"] = outputs, options[module]["rank"]
     return options, shapes
@@ -78,7 +79,7 @@ def _trained(model: Any, config: Config, places: dict[str, Place], tensors: dict
         path: part
         for key, place in places.items()
         for path, part in zip(
-            place.paths, place.parts(tensors[key].read().transpose(place.axes)), strict=True
+            place.paths, place.split(tensors[key].read().transpose(place.axes)), strict=True
         )
     }
     layers = layers_in(model)
@@ -128,7 +129,7 @@ def with_adapter(model: Any, config: Config, file: Sequence[Tensor]) -> Any:
     for module, own in options.items():
         down, up = (tensors[f"{module}.lora_{x}.weight"].read().T for x in "AB")
         place = names.linear[module]
-        for path, part in zip(place.layers, place.parts(up), strict=True):
+        for path, part in zip(place.layers, place.split(up), strict=True):
             adapters[path] = classes[path](layers[path], init=(down, part), **own)
     return replace(model, adapters)
 

@@ -2,9 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from fluxlike.core.errors import InputError, InputTypeError
 from fluxlike.core.paths import flatten
@@ -17,40 +15,10 @@ from fluxlike.models.families import check_unedited, family_of, has_head, with_o
 from fluxlike.models.loading import Outline, outline_of
 from fluxlike.models.lora import adaptable
 from fluxlike.models.quantized import QuantizedDense
-from fluxlike.models.tables import Table
+from fluxlike.models.tables import Place, Table
 from fluxlike.models.transformer import unwrapped
 
 PREFIX = "base_model.model."  # of every key in an adapter's file
-
-
-class Place(NamedTuple):
-    """Our arrays that one tensor holds, side by side along their last axis."""
-
-    paths: list[str]
-    shapes: list[tuple[int, ...]]
-    axes: tuple[int, ...]  # the tensor's axis for each of the arrays'
-
-    @property
-    def whole(self) -> tuple[int, ...]:
-        """The shape of our arrays together."""
-        first = self.shapes[0]
-        return (*first[:-1], sum(shape[-1] for shape in self.shapes)) if first else ()
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.whole[axis] for axis in np.argsort(self.axes))
-
-    @property
-    def layers(self) -> list[str]:
-        return [path.rpartition(".")[0] for path in self.paths]
-
-    def joined(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
-        whole = np.concatenate(arrays, -1) if arrays[1:] else arrays[0]
-        return whole.transpose(np.argsort(self.axes))
-
-    def parts(self, whole: np.ndarray) -> list[np.ndarray]:
-        """Each array's share of the last axis."""
-        return np.split(whole, len(self.paths), -1) if self.paths[1:] else [whole]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,10 +93,8 @@ def names_of(model: Any, table: Table | None) -> Names:
         tensors, modules = _traced_places((arrays, form)), set(layers)
     else:
         tensors = {
-            table.in_full(key, has_head(model)): Place(
-                [form.paths[i] for i in indices], [arrays[i].shape for i in indices], axes
-            )
-            for key, (indices, axes) in table.entries(arrays, form).items()
+            table.in_full(key, has_head(model)): place
+            for key, place in table.places(arrays, form).items()
         }
         modules = {key.rsplit(".", n)[0] for key in tensors for n in range(1, key.count(".") + 1)}
 

@@ -18,8 +18,9 @@ from fluxlike.models.configured import Configured, config_of
 from fluxlike.models.families import write
 from fluxlike.models.hub import ADAPTER_WEIGHTS, Source
 from fluxlike.models.peft.config import ends_with
-from fluxlike.models.peft.names import PREFIX, Names, Place, names_of, tables_of
+from fluxlike.models.peft.names import PREFIX, Names, names_of, tables_of
 from fluxlike.models.snapshot import ADAPTER
+from fluxlike.models.tables import Place
 from fluxlike.models.transformer import LanguageModel, unwrapped
 from fluxlike.runtime import transfer
 
@@ -92,7 +93,7 @@ def _trained(base: Any, names: Names) -> dict[str, np.ndarray]:
             f"{min(lost)} is trained, but it belongs to a quantised weight, which peft's files "
             "cannot hold. Keep the model with fluxlike.save"
         )
-    return {key: x.joined(transfer.fetch([*map(found.get, x.paths)])) for key, x in places.items()}
+    return {key: x.tensor(transfer.fetch([*map(found.get, x.paths)])) for key, x in places.items()}
 
 
 def _saved_whole(base: Any, names: Names, trained: dict, adapted: list[str]) -> list[str]:
