@@ -1,7 +1,5 @@
-"""All the families, and what it takes to hand one's model to Transformers or to peft."""
+"""All the families, and whether a model is still what its family's config builds."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 from fluxlike.checkpoint.compare import outline
@@ -16,11 +14,10 @@ from fluxlike.models.gpt_family import GPT2Family
 from fluxlike.models.llama_family import LlamaFamily
 from fluxlike.models.resnet_family import ResNetFamily
 from fluxlike.models.vit_family import ViTFamily
-from fluxlike.runtime import files
 
 FAMILIES = BertFamily(), GPT2Family(), LlamaFamily(), ViTFamily(), ResNetFamily()
 # Settings that do not change the outputs in test mode: dropout's, and a norm's in training.
-_FREE = "dropout", "p", "axis", "momentum"
+_TRAINING_ONLY = "dropout", "p", "axis", "momentum"
 
 
 def family_of(model: Any) -> Family | None:
@@ -33,39 +30,30 @@ def has_head(model: Any) -> bool:
 
 
 def with_own_classes(config: Config, arrays: list[Any], form: Form) -> Config:
+    """The config, with the number of classes that the model's classifier has now."""
     weight = dict(zip(form.paths, arrays, strict=True)).get("head.layers.classifier.weight")
     if weight is None or weight.shape[-1] == config.classes():
         return config
     return config.with_classes(weight.shape[-1])
 
 
-def _outline(arrays: list[Any], form: Form) -> dict[str, str]:
+def _structure(arrays: list[Any], form: Form) -> dict[str, str]:
     """What is at each path, as far as it decides the outputs in test mode."""
     entries = outline(encode(form.slots()), [("an array of", x.shape) for x in arrays])
     return {
         join(*keys): entry.text
         for keys, entry in entries.items()
         if entry.role != "setting"
-        or not (keys[-1] in _FREE or keys[-2:] == ("tokens", "padding_idx"))
+        or not (keys[-1] in _TRAINING_ONLY or keys[-2:] == ("tokens", "padding_idx"))
     }
 
 
 def check_unedited(family: Family, settled: Config, arrays: list[Any], form: Form) -> None:
     """Refuse a model that is not what its config builds."""
-    own, expected = _outline(arrays, form), _outline(*family.outline(settled))
+    own, expected = _structure(arrays, form), _structure(*family.outline(settled))
     for path in own | expected:
         if own.get(path) != expected.get(path):
             raise CheckpointError(
                 f"{path} is {own.get(path, 'missing')}, where Transformers' model has "
                 f"{expected.get(path, 'nothing')}. Undo that edit, or use fluxlike.save"
             )
-
-
-def write(folder: Path, weights: str, tensors: dict[str, Any], documents: dict[str, Any]) -> None:
-    """Earlier files are replaced only once all the new ones are whole."""
-    with files.drafts(folder) as drafts:
-        files.write_tensors(drafts / weights, tensors, {"format": "pt"})
-        for name, fields in documents.items():
-            (drafts / name).write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
-        for name in (weights, *documents):
-            files.publish(drafts / name, folder / name)

@@ -15,10 +15,10 @@ from fluxlike.editing.replace import map_layers
 from fluxlike.models import linear
 from fluxlike.models.adapters import Adapter
 from fluxlike.models.configured import Configured, config_of
-from fluxlike.models.families import write
 from fluxlike.models.hub import ADAPTER_WEIGHTS, Source
 from fluxlike.models.peft.config import ends_with
 from fluxlike.models.peft.names import PREFIX, Names, names_of, tables_of
+from fluxlike.models.saving import write_folder
 from fluxlike.models.snapshot import ADAPTER
 from fluxlike.models.tables import Place
 from fluxlike.models.transformer import LanguageModel, unwrapped
@@ -176,4 +176,4 @@ def save_adapter(folder: Source, model: Any) -> None:
         "fan_in_fan_out": not (table.transposed if table else is_turned),
     }
     tensors = {PREFIX + key: np.asarray(x, order="C") for key, x in tensors.items()}
-    write(Path(folder).expanduser(), ADAPTER_WEIGHTS, tensors, {ADAPTER: config})
+    write_folder(Path(folder).expanduser(), ADAPTER_WEIGHTS, tensors, {ADAPTER: config})
