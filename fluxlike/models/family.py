@@ -15,9 +15,9 @@ from fluxlike.interop.tensor_files import Tensor
 from fluxlike.layers.initialisers import Init, param, truncated_normal, zeros
 from fluxlike.models.config import Config
 from fluxlike.models.hub import Repository, Source
+from fluxlike.models.language_model import LanguageModel
 from fluxlike.models.loading import BLANK, Outline, filled, outline_of
 from fluxlike.models.tables import Table
-from fluxlike.models.transformer import LanguageModel
 
 
 class Family(abc.ABC):

@@ -20,7 +20,7 @@ from fluxlike.inputs import checks
 from fluxlike.inputs.convert import host_or_jax
 from fluxlike.models.configured import Configured, config_of
 from fluxlike.models.decoding import BAD_EDIT, Decoder, Job, Process, Progress, Stage
-from fluxlike.models.transformer import LanguageModel
+from fluxlike.models.language_model import LanguageModel
 from fluxlike.runtime import tuning
 from fluxlike.runtime.seeding import raw_key
 

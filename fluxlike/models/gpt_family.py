@@ -12,8 +12,9 @@ from fluxlike.models.config import Config
 from fluxlike.models.configured import Configured, config_of
 from fluxlike.models.family import Family, tie_output
 from fluxlike.models.hub import Source
+from fluxlike.models.language_model import LanguageModel
 from fluxlike.models.tables import Table
-from fluxlike.models.transformer import LanguageModel, TransformerBlock
+from fluxlike.models.transformer import TransformerBlock
 
 _DEFAULTS = {
     **{"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_layer": 12, "n_head": 12},

@@ -14,8 +14,9 @@ from fluxlike.models.config import Config
 from fluxlike.models.configured import Configured, config_of
 from fluxlike.models.family import Family, tie_output
 from fluxlike.models.hub import Source
+from fluxlike.models.language_model import LanguageModel
 from fluxlike.models.tables import Table
-from fluxlike.models.transformer import GatedMLP, LanguageModel, TransformerBlock
+from fluxlike.models.transformer import GatedMLP, TransformerBlock
 
 _DEFAULTS = {
     **{"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008},
@@ -112,6 +113,7 @@ class Llama(LanguageModel, Configured):
 
     def _for_attention(self, positions: jax.Array, **given: Any) -> dict[str, Any]:
         keywords = super()._for_attention(positions, **given)
+        # With neither a mask nor documents they are 0, 1, 2, ..., which attention assumes.
         return keywords | {"positions": positions} if keywords else keywords
 
 

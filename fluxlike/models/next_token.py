@@ -13,8 +13,9 @@ from fluxlike.kernels.head_loss import head_loss
 from fluxlike.layers import Chain
 from fluxlike.layers.positions import checked_documents
 from fluxlike.metrics import counts
+from fluxlike.models.language_model import LanguageModel, tied_head
 from fluxlike.models.packing import kept_tokens, next_slots
-from fluxlike.models.transformer import LanguageModel, indices, tied_head
+from fluxlike.models.transformer import indices
 
 _BY_HAND = "logitcrossentropy(model(tokens[:, :-1]), tokens[:, 1:])"
 

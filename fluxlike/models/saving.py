@@ -22,10 +22,11 @@ from fluxlike.models.families import (
     with_own_classes,
 )
 from fluxlike.models.hub import GENERATION, Source
+from fluxlike.models.language_model import LanguageModel
 from fluxlike.models.quantized import QuantizedDense
 from fluxlike.models.snapshot import ADAPTER
 from fluxlike.models.tables import Table
-from fluxlike.models.transformer import LanguageModel, unwrapped
+from fluxlike.models.transformer import unwrapped
 from fluxlike.runtime import files, transfer
 
 

@@ -17,6 +17,7 @@ from fluxlike.layers import Dense
 from fluxlike.models import linear
 from fluxlike.models.config import Config
 from fluxlike.models.hub import Repository, Source
+from fluxlike.models.language_model import LanguageModel
 from fluxlike.models.loading import misfits
 from fluxlike.models.lora import adaptable, check_unadapted, frozen_but
 from fluxlike.models.peft.config import checked, is_saved_whole, is_target, options_for
@@ -24,7 +25,6 @@ from fluxlike.models.peft.names import PREFIX, Names, names_of, tables_of
 from fluxlike.models.quantized import QuantizedDense
 from fluxlike.models.snapshot import ADAPTER
 from fluxlike.models.tables import Place
-from fluxlike.models.transformer import LanguageModel
 
 T = TypeVar("T")
 _OUTPUT = "lm_head.weight"

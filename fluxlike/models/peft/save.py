@@ -16,12 +16,13 @@ from fluxlike.models import linear
 from fluxlike.models.adapters import Adapter
 from fluxlike.models.configured import Configured, config_of
 from fluxlike.models.hub import ADAPTER_WEIGHTS, Source
+from fluxlike.models.language_model import LanguageModel
 from fluxlike.models.peft.config import ends_with
 from fluxlike.models.peft.names import PREFIX, Names, names_of, tables_of
 from fluxlike.models.saving import write_folder
 from fluxlike.models.snapshot import ADAPTER
 from fluxlike.models.tables import Place
-from fluxlike.models.transformer import LanguageModel, unwrapped
+from fluxlike.models.transformer import unwrapped
 from fluxlike.runtime import transfer
 
 _TASKS = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS"}
