@@ -56,7 +56,7 @@ class _State(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """What a row has come to."""
+    """A row's new tokens so far, on the host."""
 
     tokens: list[int]
     scores: list[float]
@@ -91,7 +91,7 @@ def _penalised(logits: jax.Array, tokens: jax.Array, mask: jax.Array, penalty: A
 
 
 def _are_usable(logits: jax.Array) -> jax.Array:
-    """For each row. Minus infinity rules a token out, but one must be left."""
+    """Whether each row can be chosen from: it has no NaN or plus infinity, and a finite logit."""
     return (logits < jnp.inf).all(-1) & (logits > -jnp.inf).any(-1)
 
 
@@ -108,6 +108,7 @@ class Decoder:
     decoding: tuning.Decoding
 
     def whole(self, model: Any, job: Job) -> jax.Array:
+        """The packed progress after the last token: the whole of `generate`."""
         state, copies = self._begin(model, job)
         return jax.lax.while_loop(
             lambda state: ~state.done.all(),
@@ -116,11 +117,12 @@ class Decoder:
         ).packed()
 
     def first(self, model: Any, job: Job) -> tuple:
-        """The progress after the prompt, the state, and what else `further` takes."""
+        """The start of `stream`: the packed progress, the state, and `further`'s `rest`."""
         state, copies = self._begin(model, job)
         return state.packed(), state, (copies, job)
 
     def further(self, model: Any, state: _State, rest: tuple[dict, Job]) -> tuple:
+        """The packed progress and the state, a few tokens later."""
         state = self._steps(self.decoding.steps_a_run, model, *rest, state)
         return state.packed(), state
 
@@ -145,6 +147,7 @@ class Decoder:
         return jax.lax.fori_loop(0, count, step, state)
 
     def _advance(self, model: Any, job: Job, state: _State, length: int) -> _State:
+        """Read the `length` slots before `state.at`, and choose the token for that slot."""
         fed = jax.lax.dynamic_slice_in_dim(state.tokens, state.at - length, length, 1)
         options = {} if job.mask is None else {"mask": job.mask, "last": True}
         with _plain_products():
@@ -233,9 +236,10 @@ def _transposed(model: Any, size: int) -> dict[int, jax.Array]:
 
 
 def _in_loop(model: Any, copies: dict[int, jax.Array], step: jax.Array) -> Any:
-    """The model as one step reads it: from the transposed copies, and with its integers new.
+    """The model for one step, whose weights are read from their transposed `copies`, if any.
 
-    The barrier makes those depend on the step, so that XLA cannot widen them once before the loop.
+    Quantised weights are made to depend on the step. Otherwise XLA would widen them all before the
+    loop, and keep them wide.
     """
     arrays, form = flatten(model)
     narrow = [
@@ -244,9 +248,9 @@ def _in_loop(model: Any, copies: dict[int, jax.Array], step: jax.Array) -> Any:
         if isinstance(use.owner, QuantizedDense) and arrays[index].dtype.itemsize == 1
     ]
     arrays = substitute(arrays, copies, copies.values())
-    arrays = substitute(arrays, narrow, [_anew(arrays[index], step) for index in narrow])
+    arrays = substitute(arrays, narrow, [_dependent_on(arrays[index], step) for index in narrow])
     return form.build(substitute(arrays, copies, [arrays[index].T for index in copies]))
 
 
-def _anew(array: jax.Array, step: jax.Array) -> jax.Array:
+def _dependent_on(array: jax.Array, step: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier((array, step))[0]

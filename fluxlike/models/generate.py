@@ -10,104 +10,16 @@ import numpy as np
 
 from fluxlike.compiling import programs
 from fluxlike.compiling.functions import Compiled, for_model
-from fluxlike.core.errors import BadValue, InputError, InputTypeError, public, warn
+from fluxlike.core.errors import BadValue, InputError, InputTypeError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.pass_state import under_transform
-from fluxlike.data.padding import batchseq, bucket
 from fluxlike.distributed.placement import without_mesh
 from fluxlike.inference.predict import placement_of
 from fluxlike.inputs import checks
-from fluxlike.inputs.convert import host_or_jax
-from fluxlike.models.configured import Configured, config_of
 from fluxlike.models.decoding import BAD_EDIT, Decoder, Job, Process, Progress, Stage
-from fluxlike.models.language_model import LanguageModel
+from fluxlike.models.prompts import laid_out, stop_tokens, token_lists, warn_of_padding
 from fluxlike.runtime import tuning
 from fluxlike.runtime.seeding import raw_key
-
-_SMALLEST_BUCKET = 16
-
-
-def _token_lists(prompts: Any) -> list[np.ndarray]:
-    advice = "prompts must be a list of token lists, such as [tokenizer.encode(text).ids]"
-    if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
-        raise InputTypeError(f"{advice}; got {prompts!r:.60}")
-    rows = []
-    for index, prompt in enumerate(prompts):
-        if isinstance(prompt, str) or np.ndim(prompt) != 1:
-            raise InputTypeError(f"{advice}; prompt {index} is {prompt!r:.60}")
-        if not len(prompt):
-            raise InputError(f"prompt {index} is empty; start it with the tokenizer's first token")
-        rows.append(_tokens(prompt, f"prompt {index}"))
-    return rows
-
-
-def _tokens(value: Any, name: str) -> np.ndarray:
-    array = np.asarray(jax.device_get(host_or_jax(value, name)))
-    if array.size and array.dtype.kind not in "iu":
-        raise InputTypeError(f"{name} must be tokens, which are integers; got {array.dtype}")
-    if array.ndim > 1:
-        raise InputTypeError(f"{name} must be single tokens, and not sequences of them")
-    return array.astype(np.int32).ravel()
-
-
-def _stated_tokens(model: Any, name: str) -> list[list[int]]:
-    """A field's tokens in the model's generation config, and then in its config."""
-    if not isinstance(model, Configured):
-        return []
-    config = config_of(model)
-    stated = config.get("_generation", {}).get(name), config.get(name)
-    lists = (value if isinstance(value, list) else [value] for value in stated)
-    return [[x for x in tokens if isinstance(x, int) and x >= 0] for tokens in lists]
-
-
-def _stop_tokens(model: Any, stop: Any) -> np.ndarray:
-    if isinstance(stop, str):
-        raise InputTypeError(f"stop must be tokens, such as tokenizer.token_to_id({stop!r})")
-    if stop is None:
-        stop = next(filter(None, _stated_tokens(model, "eos_token_id")), [])
-    return _tokens(list(stop) if isinstance(stop, set) else stop, "stop")
-
-
-def _padding_tokens(model: Any) -> list[int]:
-    """The model's padding token, or else its end tokens, with which Transformers pads."""
-    pads, ends = (_stated_tokens(model, f"{name}_token_id") for name in ("pad", "eos"))
-    return [*itertools.chain(*pads)] or [*itertools.chain(*ends)]
-
-
-def _warn_of_padding(model: Any, rows: list[np.ndarray]) -> None:
-    if len(rows) < 2 or len(set(map(len, rows))) > 1:
-        return
-    batch = np.stack(rows)
-    for pad, inward in itertools.product(_padding_tokens(model), (batch, batch[:, ::-1])):
-        # One such token on every prompt is a mark of its start or its end.
-        counts = np.cumprod(inward == pad, 1).sum(1)
-        if counts.max() > counts.min() or counts.max() > 1:
-            warn(
-                f"prompt {counts.argmax()} seems padded with {pad}, which is read as text. "
-                "Tokenize without padding: prompts may have any lengths"
-            )
-            return
-
-
-def _layout(model: Any, rows: list[np.ndarray], count: int) -> tuple[int, Any, Any, np.ndarray]:
-    """How many slots to read at once, and a job's tokens, mask and ends."""
-    lengths = np.array([len(row) for row in rows], np.int32)
-    longest, spare = int(lengths.max()), max(bucket(count), _SMALLEST_BUCKET)
-    width = max(bucket(longest), _SMALLEST_BUCKET)
-    if not isinstance(model, LanguageModel) or type(model).decode is not LanguageModel.decode:
-        # Another model's positions may not follow a mask, so it never sees padding.
-        start = max(bucket(int(lengths.min())) // 2, 1)
-        return start, batchseq(rows, lengths=[width + spare])[0], None, lengths
-    if model.context is not None and longest + count - 1 > model.context:
-        raise InputError(
-            f"a prompt of {longest} tokens and count={count} do not fit the model's context of "
-            f"{model.context}; lower count, or shorten the prompt"
-        )
-    width = min(width, model.context or width)
-    tokens, mask = batchseq(rows, lengths=[width], side="left")
-    after = (0, 0), (0, spare)
-    mask = np.pad(mask, after, constant_values=True)
-    return width, np.pad(tokens, after), mask, np.full_like(lengths, width)
 
 
 class _Request(NamedTuple):
@@ -127,6 +39,7 @@ class _Request(NamedTuple):
         return [Progress.of(row, end, self.job.tokens.shape[1]) for row, end in rows]
 
     def check(self, found: list[Progress]) -> None:
+        """Raise the reason, if a row had no logits to choose by."""
         if not (faults := {row.fault for row in found} - {0}):
             return
         if faults == {BAD_EDIT}:
@@ -160,8 +73,8 @@ def _request(
     logprobs: bool,
     key: jax.Array | None,
 ) -> _Request | None:
-    """None if there is nothing to make."""
-    count, stops = checks.integer("count", count, least=0), _stop_tokens(model, stop)
+    """Check the options of `generate`. The result is None if no token is asked for."""
+    count, stops = checks.integer("count", count, least=0), stop_tokens(model, stop)
     samples = bool(np.float32(checks.real("temperature", temperature, 0, 1e30)) > 1e-30)
     top_k = None if top_k is None else checks.integer("top_k", top_k)
     share = 1.0 if top_p is None else checks.real("top_p", top_p, 0, 1)
@@ -178,10 +91,16 @@ def _request(
     logprobs = checks.flag("logprobs", logprobs)
     if not rows or not count:
         return None
-    _warn_of_padding(model, rows)
-    start, tokens, mask, ends = _layout(model, rows, count)
+    warn_of_padding(model, rows)
+    start, tokens, mask, ends = laid_out(model, rows, count)
     job = Job(
-        *(tokens, mask, ends, np.int32(count), stops, np.float32(temperature), np.float32(share)),
+        tokens=tokens,
+        mask=mask,
+        ends=ends,
+        count=np.int32(count),
+        stop=stops,
+        temperature=np.float32(temperature),
+        top_p=np.float32(share),
         penalty=None if penalty == 1 else np.float32(penalty),
         key_data=raw_key(key) if samples else np.zeros(2, np.uint32),
     )
@@ -258,7 +177,7 @@ def generate(
         [5, 5]
     """
     _check_call("generate", model)
-    rows = _token_lists(prompts)
+    rows = token_lists(prompts)
     request = _request(
         model,
         rows,
@@ -346,5 +265,5 @@ def stream(model: Any, prompt: Any, count: int, **options: Any) -> Iterator[Any]
         raise InputTypeError(
             f"stream has no option {min(unknown)}=; it takes {', '.join(defaults)}"
         )
-    request = _request(model, _token_lists([prompt]), count, **defaults | options)
+    request = _request(model, token_lists([prompt]), count, **defaults | options)
     return _streamed(request) if request else iter(())
