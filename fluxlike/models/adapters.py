@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from fluxlike.compiling.plain_calls import compiled
 from fluxlike.core.arrays import at_least_f32, is_traced
 from fluxlike.core.layer import Layer, remake
-from fluxlike.core.walk import fields
+from fluxlike.core.walk import fields, layers_in
 from fluxlike.interop.aten.layer import AdaptedPart
 from fluxlike.kernels.precision import matmul
 from fluxlike.layers import Dropout
@@ -16,11 +16,11 @@ from fluxlike.layers.basic import activate, input_of, plus_bias
 from fluxlike.layers.initialisers import Init, kaiming_uniform, param, zeros
 from fluxlike.models.quantized import QuantizedDense
 
-_DOWN = kaiming_uniform(gain=3**-0.5)  # within one over the root of the inputs
+_DOWN = kaiming_uniform(gain=3**-0.5)  # uniform within 1 / sqrt(inputs), as in peft
 
 
 def _beside(array: jax.Array, weight: Any) -> jax.Array:
-    """A new array, whole on each device that holds a weight."""
+    """The array on the weight's device. On a mesh, each device gets all of it."""
     if is_traced(array, weight) or not getattr(weight, "committed", False):
         return array
     mesh = getattr(weight.sharding, "mesh", None)
@@ -63,7 +63,7 @@ class Adapter(Layer):
 
     @property
     def weight(self) -> jax.Array:
-        """With the change, so that code which reads a weight does not miss it."""
+        """The layer's weight plus the change, for code that reads it and does not call us."""
         return (at_least_f32(self.layer.weight) + self._difference()).astype(self.stored.dtype)
 
     @property
@@ -77,6 +77,7 @@ class Adapter(Layer):
         return matmul(self.scale * matmul(x, down), up)
 
     def merged(self) -> Layer:
+        """The layer with the change in its weight. A quantised one becomes a `Dense`."""
         if isinstance(self.layer, QuantizedDense):
             return self.layer.dense(self.weight)
         return remake(self.layer, fields(self.layer) | {"weight": self.weight})
@@ -107,3 +108,8 @@ class TorchLoRA(Adapter, AdaptedPart):
 
     def _difference(self) -> jax.Array:
         return super()._difference().T if self.transposed else super()._difference()
+
+
+def adapters_in(model: Any) -> dict[str, Adapter]:
+    """A model's adapters, by their paths."""
+    return {path: layer for path, layer in layers_in(model).items() if isinstance(layer, Adapter)}

@@ -23,7 +23,11 @@ _ACTIVATIONS = {
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """A reader takes its `default` for a field that is absent or null, and without one fails."""
+    """A config's fields, and the name of its `source` for errors.
+
+    `integer`, `real` and the like check a field. If it is absent or null they take their `default`,
+    and without one they raise.
+    """
 
     fields: Mapping[str, Any]
     source: str = "the model"
@@ -43,7 +47,7 @@ class Config:
         return Config({k: x for k, x in self.fields.items() if k not in names}, self.source)
 
     def moved(self, **names: str) -> "Config":
-        """With each of these fields, if it is there, in the place of the one that it names."""
+        """With fields renamed: `moved(old="new")` puts any value of `old` in `new`."""
         found = {new: self.fields[old] for old, new in names.items() if old in self.fields}
         return self.without(*names).updated(**found)
 

@@ -45,7 +45,8 @@ class Family(abc.ABC):
         """The config with its defaults and in one spelling, or an error if it cannot be obeyed."""
 
     @abc.abstractmethod
-    def table(self, config: Config) -> Table: ...
+    def table(self, config: Config) -> Table:
+        """Where the files keep each array of the config's model."""
 
     def module_tables(self, config: Config) -> list[Table]:
         """The names of Transformers' modules, which adapters use: today's, and any before."""
@@ -94,7 +95,7 @@ class Family(abc.ABC):
         fresh: Mapping[str, Any],
         **head: Any,
     ) -> Any:
-        """The work of a family's function. `fresh` has the fields of a model with no source."""
+        """What `bert`, `llama` and the like return. `fresh` has a new model's config fields."""
         sizes = {name: checks.integer(name, x) for name, x in sizes.items() if x is not None}
         repository = None if pretrained is None else Repository(pretrained)
         fields = {
@@ -120,7 +121,7 @@ class Family(abc.ABC):
         return self.build(self._with_head(config, **head), truncated_normal(std=0.02))
 
     def _with_head(self, config: Config, classes: Any = None, per_token: Any = None) -> Config:
-        """The config itself if its head will do."""
+        """The config with the head that is asked for: the same object, if it has that already."""
         asks_for_a_kind = per_token is not None and (
             checks.flag("per_token", per_token)
             or self.classifier(config, False) != self.classifier(config, None)

@@ -9,7 +9,7 @@ from typing import Any
 from fluxlike.core.errors import CheckpointError, InputError, InputTypeError, warn
 from fluxlike.interop.tensor_files import Tensor, tensors_in
 from fluxlike.models.config import Config
-from fluxlike.models.snapshot import ADAPTER, Snapshot
+from fluxlike.models.snapshot import ADAPTER_CONFIG, Snapshot
 
 Source = str | os.PathLike[str]
 
@@ -68,13 +68,13 @@ class Repository:
         return f"In a copy from huggingface_hub.snapshot_download({self._name!r}, local_dir='copy')"
 
     def origin(self) -> dict[str, str | None]:
-        """What finds it again from any folder, in the fields of an adapter's config."""
+        """Its name or absolute path, and its revision, as the fields of an adapter's config."""
         name = self._name if self._snapshot else str(self._folder.resolve())
         return {"base_model_name_or_path": name, "revision": self._revision}
 
     def adapter(self) -> Config | None:
         """The config of its peft adapter, if it has one."""
-        path = self._optional_file(ADAPTER)
+        path = self._optional_file(ADAPTER_CONFIG)
         return Config(self._json(path), f"the adapter {self}") if path else None
 
     def adapter_tensors(self) -> list[Tensor]:
@@ -103,10 +103,13 @@ class Repository:
         raise CheckpointError(f"{path} is not valid JSON: {problem}. {self._to_edit()}, correct it")
 
     def config(self, *, knows_adapter: bool = False) -> Config:
-        """Without private fields, which Transformers makes anew."""
-        if not knows_adapter and self._optional_file(ADAPTER):
+        """Its `config.json`, without the private fields that Transformers makes anew.
+
+        An adapter in the repository is an error, unless the caller `knows_adapter` and applies it.
+        """
+        if not knows_adapter and self._optional_file(ADAPTER_CONFIG):
             raise CheckpointError(
-                f"{self} has a peft adapter ({ADAPTER}), which would be left out. To apply it, use "
+                f"{self} has a peft adapter ({ADAPTER_CONFIG}), which would be left out. To apply it, use "
                 f"fluxlike.models.from_pretrained({self._name!r})"
             )
         if (path := self._file("config.json")) is None:

@@ -23,6 +23,7 @@ def heads(layers: dict[str, Layer]) -> list[str]:
 
 
 def under(globs: Sequence[str], paths: Sequence[str]) -> list[str]:
+    """The paths that any of the globs covers."""
     return [path for path in paths if any(matches(pattern, path) for pattern in globs)]
 
 
@@ -68,7 +69,10 @@ def obstacle(path: str, layers: dict[str, Layer]) -> str | None:
 def without_obstacles(
     paths: Sequence[str], why: Callable[[str], str | None], *, refusal: str | None, warning: str
 ) -> list[str]:
-    """The paths with no reason against them. If the user named them, any other is a `refusal`."""
+    """The paths for which `why` gives no reason to leave them out.
+
+    Any other is an error with the words `refusal`, or without those a `warning`.
+    """
     reasons = {path: reason for path in paths if (reason := why(path))}
     for path, reason in reasons.items():
         if refusal:
@@ -78,5 +82,5 @@ def without_obstacles(
 
 
 def exactly(model: Any, paths: Sequence[str]) -> list[Any]:
-    """What makes `map_layers` take just these layers. The model itself has no path."""
+    """Arguments for `map_layers` that choose just these paths. The root is chosen by its class."""
     return [glob.escape(path) or type(model) for path in paths]

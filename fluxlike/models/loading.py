@@ -23,7 +23,7 @@ Outline = tuple[list[Any], Form]  # a model, with shapes in the place of its arr
 
 
 def outline_of(make: Callable[..., Any], *arrays: Any) -> Outline:
-    """That of `make(*arrays)`, which is traced, so that it computes nothing."""
+    """The outline of the model `make(*arrays)`. That is only traced, so no array is made."""
     forms = []
 
     def leaves(*arrays: Any) -> list[Any]:

@@ -20,13 +20,14 @@ from fluxlike.inputs import checks
 from fluxlike.interop.aten.layer import TorchModule, TorchPart, linear_parts
 from fluxlike.layers import Dense
 from fluxlike.models import linear
-from fluxlike.models.adapters import Adapter, LoRA, TorchLoRA
+from fluxlike.models.adapters import Adapter, LoRA, TorchLoRA, adapters_in
 from fluxlike.models.quantized import QuantizedDense
 from fluxlike.runtime.seeding import checked_key
 
 T = TypeVar("T")
-# `lora` adds this to each layer's frozen names, alone and before each name that it found there.
-# No array has such a name, so they freeze nothing, and they follow the layer through any edit.
+# `merge_lora` restores what was frozen before `lora`. The record is kept among each layer's frozen
+# names, which follow it through any edit: {"bias"} gains "before lora:" and "before lora: bias".
+# No array has such a name, so the record freezes nothing.
 _BEFORE = "before lora:"
 _TRACED = {flag: functools.partial(TorchLoRA, transposed=flag) for flag in (False, True)}
 
@@ -70,12 +71,12 @@ def _chosen(model: Any, globs: Sequence[str], trained: Sequence[str]) -> list[st
 
 
 def check_unadapted(model: Any) -> None:
-    if any(isinstance(layer, Adapter) for layer in layers_in(model).values()):
+    if adapters_in(model):
         raise InputError("the model already has adapters; call merge_lora first")
 
 
 def frozen_but(model: T, trained: Sequence[str]) -> T:
-    """A model that is ready for adapters. It remembers what was frozen, for `merge_lora`."""
+    """The model, frozen except under the globs `trained`, with a record for `merge_lora`."""
     check_unadapted(model)
     layers = layers_in(model)
     scales = [join(path, "scale") for path, x in layers.items() if isinstance(x, QuantizedDense)]
@@ -84,7 +85,7 @@ def frozen_but(model: T, trained: Sequence[str]) -> T:
             f"{fixed[0].rpartition('.')[0]} is quantised, so it cannot be trained in full. Give "
             "quantize globs that leave it out"
         )
-    model = freeze(with_marks(*flatten(model), _remembered))
+    model = freeze(with_marks(*flatten(model), _record_frozen))
     return thaw(model, *trained) if trained else model
 
 
@@ -140,12 +141,12 @@ def lora(
     return ready
 
 
-def _remembered(_: str, layer: Layer) -> dict[str, Any]:
+def _record_frozen(_: str, layer: Layer) -> dict[str, Any]:
     frozen = layer._blueprint.frozen
     return {"frozen": frozen | {_BEFORE, *(f"{_BEFORE} {name}" for name in frozen)}}
 
 
-def _recalled(_: str, layer: Layer) -> dict[str, Any]:
+def _restore_frozen(_: str, layer: Layer) -> dict[str, Any]:
     if _BEFORE not in (frozen := layer._blueprint.frozen):
         return {}
     names = [name.removeprefix(f"{_BEFORE} ") for name in frozen if name.startswith(f"{_BEFORE} ")]
@@ -169,8 +170,7 @@ def merge_lora(model: T) -> T:
         >>> fl.merge_lora(fl.lora(fl.Dense(3, 2)))
         Dense(3, 2)  # 8 parameters
     """
-    adapters = {path: x for path, x in layers_in(model).items() if isinstance(x, Adapter)}
-    if not adapters:
+    if not (adapters := adapters_in(model)):
         raise InputError("the model has no adapters; pass what lora gave, or training made of it")
     if any(is_half(adapter.stored) for adapter in adapters.values()):
         warn(
@@ -180,4 +180,4 @@ def merge_lora(model: T) -> T:
     uses = uses_of_parts(flatten(model)[1])
     if tied := [x for x in adapters if len(uses.get(join(x, "layer.weight"), ())) > len(uses[x])]:
         warn(f"the weight of {tied[0]} was tied, and only this use of it changes, so it is untied")
-    return with_marks(*flatten(map_layers(Adapter.merged, model, Adapter)), _recalled)
+    return with_marks(*flatten(map_layers(Adapter.merged, model, Adapter)), _restore_frozen)

@@ -12,7 +12,7 @@ from fluxlike.models.families import (
     FAMILIES,
 )
 from fluxlike.models.hub import Repository, Source
-from fluxlike.models.peft.config import base_of, checked, head_of
+from fluxlike.models.peft.config import base_of, checked_config, head_of
 from fluxlike.models.peft.load import with_adapter
 from fluxlike.models.resnet_family import ResNetFamily, depth_of
 from fluxlike.models.rounding import checked_bits
@@ -58,7 +58,7 @@ def from_pretrained(
     if (adapter := repository.adapter()) is None:
         config = repository.config(knows_adapter=True)
         return _loaded(repository, config, dtype, bits, classes=classes)
-    adapter, tensors = checked(adapter), repository.adapter_tensors()
+    adapter, tensors = checked_config(adapter), repository.adapter_tensors()
     base = repository if repository.has_own_base() else base_of(adapter)
     head = head_of(adapter, tensors) | ({} if classes is None else {"classes": classes})
     model = _loaded(base, base.config(knows_adapter=base is repository), dtype, bits, **head)

@@ -8,7 +8,7 @@ from fluxlike.editing.freeze import freeze
 from fluxlike.editing.replace import map_layers
 from fluxlike.layers import Dense
 from fluxlike.models import linear
-from fluxlike.models.adapters import Adapter
+from fluxlike.models.adapters import adapters_in
 from fluxlike.models.quantized import QuantizedDense
 from fluxlike.models.rounding import GROUP, checked_bits
 
@@ -40,7 +40,7 @@ def quantize(model: T, *globs: str, bits: int = 8, group: int = GROUP) -> T:
         {'integers': 256, 'scale': 64, 'bias': 32}
     """
     (bits, group), layers = checked_bits(bits, group), layers_in(model)
-    if any(isinstance(layer, Adapter) for layer in layers.values()):
+    if adapters_in(model):
         raise InputError("the model has adapters; quantize before lora, or after merge_lora")
     dense = {path: layer for path, layer in layers.items() if isinstance(layer, Dense)}
     tied = linear.tied(model, [*dense])

@@ -38,7 +38,7 @@ class QuantizedDense(Layer):
 
     @property
     def weight(self) -> jax.Array:
-        """Made anew for code that reads it."""
+        """The wide weight, which is computed at each read."""
         return quantized.widened(self.integers, self.scale)
 
     def dense(self, weight: Any = None) -> Dense:
@@ -48,6 +48,7 @@ class QuantizedDense(Layer):
         return layer if self.bias is None else replace(layer, {"bias": self.bias})
 
     def input(self, x: Any) -> jax.Array:
+        """`x`, checked, in the type that the layer computes in."""
         x = as_float(x, self.scale.dtype)
         checks.features(x, self.shape[:1])
         return x

@@ -115,7 +115,7 @@ def resnet(depth: int, *, classes: int | None = None, pretrained: Source | None 
 
 
 def depth_of(config: Config) -> int | None:
-    """That of the ResNet that a config of timm or Transformers describes, if it does."""
+    """The depth of the ResNet that a config of timm or Transformers describes, or None."""
     for depth, stages in STAGES.items():
         kind = "resnet", list(stages), "bottleneck" if depth >= 50 else "basic"
         if config.get("architecture") == f"resnet{depth}" or kind == tuple(

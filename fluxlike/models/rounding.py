@@ -12,9 +12,10 @@ from fluxlike.inputs import checks
 from fluxlike.kernels.meshes import on_any_mesh
 
 GROUP = 32
-# The levels that a group's largest weight may get. Past -8 or 7 it is clipped, and the others gain.
+# A 4-bit scale is tried for each of these levels of its group's largest weight. Past -8 or 7 that
+# weight is clipped, but the others get finer steps.
 _TRIED_LEVELS = np.array([*range(-40, -25), *range(26, 37)], np.float32) / 4
-_VALUES_A_BLOCK = 1 << 16  # which stay in the cache while all of those are tried
+_VALUES_A_BLOCK = 1 << 16  # so that a block stays in the CPU's cache while the levels are tried
 
 
 def checked_bits(bits: Any, group: Any = GROUP) -> tuple[int, int]:

@@ -13,7 +13,7 @@ import numpy as np
 from fluxlike.core.errors import CheckpointError, InputError, InputTypeError, public
 from fluxlike.core.paths import Form
 from fluxlike.core.walk import layers_in
-from fluxlike.models.adapters import Adapter
+from fluxlike.models.adapters import adapters_in
 from fluxlike.models.config import Config
 from fluxlike.models.families import (
     check_unedited,
@@ -24,7 +24,7 @@ from fluxlike.models.families import (
 from fluxlike.models.hub import GENERATION, Source
 from fluxlike.models.language_model import LanguageModel
 from fluxlike.models.quantized import QuantizedDense
-from fluxlike.models.snapshot import ADAPTER
+from fluxlike.models.snapshot import ADAPTER_CONFIG
 from fluxlike.models.tables import Table
 from fluxlike.models.transformer import unwrapped
 from fluxlike.runtime import files, transfer
@@ -63,11 +63,11 @@ def save_pretrained(folder: Source, model: Any, *, config: Mapping[str, Any] | N
             f"{quantized[0]} is quantised, in a form that Transformers does not read. Keep the "
             "model with fluxlike.save, or hand on what lora learned with save_adapter"
         )
-    if any(isinstance(layer, Adapter) for layer in layers.values()):
+    if adapters_in(model):
         raise InputError("the model has adapters; save merge_lora(model), or use save_adapter")
-    if ((folder := Path(folder).expanduser()) / ADAPTER).exists():
+    if ((folder := Path(folder).expanduser()) / ADAPTER_CONFIG).exists():
         raise CheckpointError(
-            f"{folder} has a peft adapter ({ADAPTER}), which Transformers would apply to this "
+            f"{folder} has a peft adapter ({ADAPTER_CONFIG}), which Transformers would apply to this "
             "model. Save to another folder"
         )
     model, given = unwrapped(model), _as_in_a_file(config)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fluxlike.runtime.environment import optional
 
-ADAPTER = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Snapshot:
@@ -23,7 +23,7 @@ class Snapshot:
                 f"this needs huggingface_hub 0.25 or later, not {self._hub.__version__}: run "
                 "`pip install --upgrade huggingface_hub`"
             )
-        if config := self._download("config.json") or self._download(ADAPTER):
+        if config := self._download("config.json") or self._download(ADAPTER_CONFIG):
             self._revision = config.parent.name  # the cache has a folder for each commit
 
     def file(self, name: str) -> Path | None:
@@ -33,7 +33,7 @@ class Snapshot:
         return Path(known) if isinstance(known, str) else None
 
     def optional_file(self, name: str, *, insist: bool) -> Path | None:
-        """The same for a file that a model may lack. Unless we insist, any failure means that."""
+        """`file`, for one that a model may lack. Without `insist`, no answer counts as no file."""
         if not insist and self._in_cache(name) is None and not self._answers_about(name):
             return None
         try:
@@ -73,5 +73,5 @@ class Snapshot:
 
 
 def _status(error: Exception) -> int | None:
-    """That of the response which caused an error, if there was one."""
+    """The HTTP status of the response that caused an error, if there was one."""
     return getattr(getattr(error.__cause__, "response", None), "status_code", None)

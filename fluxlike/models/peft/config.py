@@ -18,7 +18,7 @@ _PLAIN_STARTS = True, False, "gaussian", "eva", "orthogonal"  # the others edit 
 _DEFAULTS = {"r": 8, "lora_alpha": 8}
 
 
-def checked(config: Config) -> Config:
+def checked_config(config: Config) -> Config:
     """The config with its defaults, if it is a plain LoRA's. Any other field must be unset."""
     if config.get("peft_type") != "LORA":
         raise config.refusal("peft_type", "fluxlike reads only a peft adapter whose type is 'LORA'")
@@ -76,12 +76,12 @@ def _is_in_chosen_block(config: Config, module: str) -> bool:
 
 
 def is_target(config: Config, module: str) -> bool | None:
-    """Whether a linear module has an adapter. None if that rests on what peft takes for a head."""
+    """Whether a linear module has an adapter. None if only the file's tensors can tell."""
     targets = config.get("target_modules")
     if _selects(config, "exclude_modules", module) or is_saved_whole(config, module):
         return False
     if isinstance(targets, str) and targets.lower() == "all-linear":
-        # Only the blocks are numbered.
+        # That leaves out what peft takes for the head, which is never in a numbered block.
         return True if re.search(r"\.\d+\.", module) else None
     if targets is None:  # peft's defaults for the model's type, which it writes out when it saves
         return None

@@ -20,10 +20,10 @@ from fluxlike.models.hub import Repository, Source
 from fluxlike.models.language_model import LanguageModel
 from fluxlike.models.loading import misfits
 from fluxlike.models.lora import adaptable, check_unadapted, frozen_but
-from fluxlike.models.peft.config import checked, is_saved_whole, is_target, options_for
+from fluxlike.models.peft.config import checked_config, is_saved_whole, is_target, options_for
 from fluxlike.models.peft.names import PREFIX, Names, names_of, tables_of
 from fluxlike.models.quantized import QuantizedDense
-from fluxlike.models.snapshot import ADAPTER
+from fluxlike.models.snapshot import ADAPTER_CONFIG
 from fluxlike.models.tables import Place
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ def _by_key(names: Names, tensors: Sequence[Tensor]) -> dict[str, Tensor]:
     return {key: x for key, x in zip(map(names.spelled, keys), tensors, strict=True) if key}
 
 
-def _known(names: Names, tensors: Sequence[Tensor]) -> int:
+def _count_known(names: Names, tensors: Sequence[Tensor]) -> int:
     """How many of the tensors are adapters for modules of these names."""
     return sum(key.rpartition(".lora_")[0] in names.linear for key in _by_key(names, tensors))
 
@@ -43,7 +43,7 @@ def _known(names: Names, tensors: Sequence[Tensor]) -> int:
 def _with_output(model: Any, config: Config, names: Names, tensors: dict[str, Tensor]) -> Any:
     """A tied model with an output layer of its own, if the adapter treats the two uses apart.
 
-    If it does not, `tensors` is left with the embedding alone.
+    If it does not, any `lm_head.weight` in `tensors` moves to the embedding's key.
     """
     key = next(key for key, place in names.tensors.items() if place.paths == ["tokens.weight"])
     output = tensors.get(_OUTPUT)
@@ -104,10 +104,10 @@ def _trained(model: Any, config: Config, places: dict[str, Place], tensors: dict
 
 
 def with_adapter(model: Any, config: Config, file: Sequence[Tensor]) -> Any:
-    """For a `checked` config, and the tensors of its file."""
+    """The model with the adapter that a `checked_config` and the tensors of its file describe."""
     check_unadapted(model)
     choices = [(table, names_of(model, table)) for table in tables_of(model)]
-    table, names = max(choices, key=lambda choice: _known(choice[1], file))
+    table, names = max(choices, key=lambda choice: _count_known(choice[1], file))
     tensors = _by_key(names, file)
     if isinstance(model, LanguageModel) and model.output is None:
         model = _with_output(model, config, names, tensors)
@@ -162,6 +162,6 @@ def load_adapter(model: T, name_or_folder: Source, *, revision: str | None = Non
     repository = Repository(name_or_folder, revision)
     if (config := repository.adapter()) is None:
         raise CheckpointError(
-            f"{repository} has no {ADAPTER}; for a whole model, use from_pretrained"
+            f"{repository} has no {ADAPTER_CONFIG}; for a whole model, use from_pretrained"
         )
-    return with_adapter(model, checked(config), repository.adapter_tensors())
+    return with_adapter(model, checked_config(config), repository.adapter_tensors())

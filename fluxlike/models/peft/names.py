@@ -23,7 +23,7 @@ PREFIX = "base_model.model."  # of every key in an adapter's file
 
 @dataclasses.dataclass(frozen=True)
 class Names:
-    """For a model without adapters.
+    """PyTorch's names for the parts of a model that has no adapters.
 
     Attributes:
         tensors: By their keys, such as `model.norm.weight`.
@@ -40,7 +40,7 @@ class Names:
 
 
 def _wide_outline(model: Any) -> Outline:
-    """With a `Dense` for each quantised layer."""
+    """The model's outline, with a `Dense` in the place of each quantised layer."""
     arrays, form = flatten(model)
     if not any(isinstance(use.owner, QuantizedDense) for use in form.uses):
         return arrays, form
@@ -88,6 +88,7 @@ def _traced_places(outline: Outline) -> dict[str, Place]:
 
 
 def names_of(model: Any, table: Table | None) -> Names:
+    """By a table from `tables_of`, which is None for a traced module."""
     (arrays, form), layers = _wide_outline(model), layers_in(model)
     if table is None:
         tensors, modules = _traced_places((arrays, form)), set(layers)

@@ -13,14 +13,14 @@ from fluxlike.core.paths import flatten
 from fluxlike.core.walk import layers_in
 from fluxlike.editing.replace import map_layers
 from fluxlike.models import linear
-from fluxlike.models.adapters import Adapter
+from fluxlike.models.adapters import Adapter, adapters_in
 from fluxlike.models.configured import Configured, config_of
 from fluxlike.models.hub import ADAPTER_WEIGHTS, Source
 from fluxlike.models.language_model import LanguageModel
 from fluxlike.models.peft.config import ends_with
 from fluxlike.models.peft.names import PREFIX, Names, names_of, tables_of
 from fluxlike.models.saving import write_folder
-from fluxlike.models.snapshot import ADAPTER
+from fluxlike.models.snapshot import ADAPTER_CONFIG
 from fluxlike.models.tables import Place
 from fluxlike.models.transformer import unwrapped
 from fluxlike.runtime import transfer
@@ -29,13 +29,9 @@ _TASKS = {"SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS
 _TASKS |= {"QuestionAnswering": "QUESTION_ANS"}
 
 
-def _adapters_in(model: Any) -> dict[str, Adapter]:
-    return {path: x for path, x in layers_in(model).items() if isinstance(x, Adapter)}
-
-
 def _split(model: Any) -> tuple[Any, dict[str, Adapter]]:
-    """The model without adapters, and those. One whose layer is saved in full goes into that."""
-    adapters, heads = _adapters_in(model), linear.heads(layers_in(model))
+    """The base model, and its adapters. One on a layer that is saved in full is merged into it."""
+    adapters, heads = adapters_in(model), linear.heads(layers_in(model))
     trained = {use.path for use in flatten(model)[1].uses if not use.frozen}
     whole = [x for x in adapters if f"{x}.layer.weight" in trained or linear.under(heads, [x])]
     if not (adapters := {path: x for path, x in adapters.items() if path not in whole}):
@@ -64,7 +60,7 @@ def _factors(place: Place, adapters: dict[str, Adapter]) -> tuple[np.ndarray, np
 
 
 def _by_module(name: str, table: str, values: dict[str, Any]) -> dict[str, Any]:
-    """A field with the most common value, and its table with the exceptions."""
+    """The field `name` with the modules' most common value, and `table` with the exceptions."""
     usual = collections.Counter(values.values()).most_common(1)[0][0]
     others = {f"^{re.escape(module)}": x for module, x in values.items() if x != usual}
     return {name: usual, table: others}
@@ -98,7 +94,10 @@ def _trained(base: Any, names: Names) -> dict[str, np.ndarray]:
 
 
 def _saved_whole(base: Any, names: Names, trained: dict, adapted: list[str]) -> list[str]:
-    """The outermost modules that are all trained. peft loads other tensors into the base itself."""
+    """peft's `modules_to_save`: the outermost modules in which every tensor is trained.
+
+    peft makes copies of those. It loads any other trained tensor into the base itself.
+    """
     others = [*(key for key in names.tensors if key not in trained), *adapted]
     if isinstance(base, LanguageModel) and base.output is None:  # a copy would untie it
         others += [key for key, x in names.tensors.items() if x.paths == ["tokens.weight"]]
@@ -177,4 +176,4 @@ def save_adapter(folder: Source, model: Any) -> None:
         "fan_in_fan_out": not (table.transposed if table else is_turned),
     }
     tensors = {PREFIX + key: np.asarray(x, order="C") for key, x in tensors.items()}
-    write_folder(Path(folder).expanduser(), ADAPTER_WEIGHTS, tensors, {ADAPTER: config})
+    write_folder(Path(folder).expanduser(), ADAPTER_WEIGHTS, tensors, {ADAPTER_CONFIG: config})
