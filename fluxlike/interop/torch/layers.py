@@ -1,12 +1,6 @@
-"""Our counterpart of each of PyTorch's standard layers, with its weights.
-
-Modules are known by the names of their classes, so that PyTorch is never imported.
-"""
+"""Our counterpart of each of PyTorch's standard layers, with its weights."""
 
 import functools
-import inspect
-import re
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,20 +14,12 @@ from fluxlike.editing.casts import bf16, f16, f64
 from fluxlike.editing.freeze import freeze
 from fluxlike.editing.replace import replace
 from fluxlike.interop.torch.functions import pad_image, torch_adaptive_pool, torch_pixel_shuffle
+from fluxlike.interop.torch.standard import Inexact, check_standard, kind_of
 from fluxlike.interop.torch.weights import load_torch, source_keys
 from fluxlike.layers.initialisers import zeros
 
 Step = Callable[..., Any]
 
-# What a subclass may define without changing what the module computes.
-_HARMLESS = (
-    "__init__",
-    "__repr__",
-    "extra_repr",
-    "reset_parameters",
-    "_get_name",
-    "__init_subclass__",
-)
 _PAD_MODES = {
     **{"ZeroPad": "constant", "ConstantPad": "constant"},
     **{"ReflectionPad": "reflect", "ReplicationPad": "edge", "CircularPad": "wrap"},
@@ -54,62 +40,6 @@ _FUNCTIONS = {
     "Hardswish": layers.hardswish,
     "Tanhshrink": layers.tanhshrink,
 }
-_SYNONYMS = {
-    "NonDynamicallyQuantizableLinear": "Linear",
-    "SyncBatchNorm": "BatchNorm",
-    "UpsamplingNearest2d": "Upsample",
-    "UpsamplingBilinear2d": "Upsample",
-}
-
-
-class Inexact(Exception):
-    """Why a module has no exact counterpart, and what to do about it."""
-
-
-def _standard_class(module: Any) -> type:
-    """The nearest class of PyTorch's own among a module's class and its bases."""
-    return next(c for c in type(module).__mro__ if c.__module__.startswith("torch.nn.modules."))
-
-
-def kind_of(module: Any) -> tuple[str, int | None]:
-    """The standard class of a module without its `2d`, and its number of spatial axes."""
-    base = _standard_class(module)
-    name = _SYNONYMS.get(base.__name__, base.__name__)
-    match = re.fullmatch(r"(.+)(\d)d", name)
-    return (match[1], int(match[2])) if match else (name, None)
-
-
-def _overridden(module: Any, base: type) -> list[str]:
-    """The methods that are not the standard class's, and the attributes that a class hides."""
-    methods = [name for name in dir(base) if inspect.isroutine(getattr(base, name))]
-    found = functools.partial(inspect.getattr_static, default=None)
-    names = [name for name in methods if found(module, name) is not found(base, name)]
-    for name in (*vars(module), *module._parameters, *module._buffers, *module._modules):
-        value = found(type(module), name)
-        if hasattr(value, "__get__") and value is not found(base, name):
-            names.append(name)
-    return [name for name in names if name not in _HARMLESS]
-
-
-def check_standard(module: Any) -> None:
-    """Refuse a module whose class or instance changes what PyTorch's own code would do."""
-    base = _standard_class(module)
-    if hasattr(module, "parametrizations"):
-        raise Inexact(
-            "its weights are parametrised. Fold them first, with "
-            "torch.nn.utils.parametrize.remove_parametrizations"
-        )
-    if changed := _overridden(module, base):
-        raise Inexact(
-            f"it defines its own {changed[0]}, which cannot be read. Write it as a fluxlike.Layer "
-            "and fill that with load_torch"
-        )
-    if base.__name__.startswith("Lazy"):
-        raise Inexact("it has no weights yet. Run it once first")
-    shared = sys.modules["torch.nn.modules.module"]  # it holds the hooks of all modules
-    for hooks in "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks":
-        if getattr(module, hooks) or getattr(shared, f"_global{hooks}"):
-            raise Inexact("it has hooks, which may change its result or gradient. Remove them")
 
 
 def _require(module: Any, **settings: Any) -> None:
@@ -120,7 +50,7 @@ def _require(module: Any, **settings: Any) -> None:
             raise Inexact(f"{name}={actual!r} has no exact counterpart; only {name}={value!r} has")
 
 
-def option(f: Step, default: Any, **setting: Any) -> Step:
+def with_keyword(f: Step, default: Any, **setting: Any) -> Step:
     """A function with one keyword set, unless that is its default."""
     return f if [*setting.values()] == [default] else functools.partial(f, **setting)
 
@@ -147,15 +77,15 @@ def _filled(layer: Any, module: Any) -> Any:
     layer = load_torch(layer, tensors)
     # An array is frozen if the tensors that it is made from are.
     trains = {name: tensor.requires_grad for name, tensor in module.named_parameters()}
-    sources, still = source_keys(layer, tensors), []
+    sources, frozen = source_keys(layer, tensors), []
     for use in flatten(layer)[1].uses:
         flags = {trains[key] for key in sources[use.path] if key in trains}
         if len(flags) > 1:
             raise Inexact(
                 f"{' and '.join(sources[use.path])} become one array, but only one is frozen"
             )
-        still += [use.path] if flags == {False} else []
-    return freeze(layer, *still) if still else layer
+        frozen += [use.path] if flags == {False} else []
+    return freeze(layer, *frozen) if frozen else layer
 
 
 def _convolution(m: Any, transposed: bool) -> list[Step]:
@@ -280,7 +210,7 @@ def _recurrent(m: Any, kind: str) -> Step:
             stack.append(layers.Dropout(m.dropout))
         forward = build(size)
         stack.append(layers.Bidirectional(forward, build(size)) if m.bidirectional else forward)
-    return _filled(together(stack), m)
+    return _filled(chained(stack), m)
 
 
 def _attention(m: Any) -> Step:
@@ -315,10 +245,10 @@ def _part(module: Any) -> Step:
     kind, rank = kind_of(module)
     if rank or kind in ("PReLU", "GroupNorm", "BatchNorm"):
         raise Inexact(f"it holds a {type(module).__name__}, which takes time for channels there")
-    return together(counterpart(module, 3))
+    return chained(counterpart(module, 3))
 
 
-def together(steps: list[Step]) -> Step:
+def chained(steps: list[Step]) -> Step:
     """Several steps as one."""
     return steps[0] if len(steps) == 1 else layers.Chain(*steps)
 
@@ -326,16 +256,16 @@ def together(steps: list[Step]) -> Step:
 def _pointwise(m: Any, kind: str) -> Step | None:
     match kind:
         case "LeakyReLU":
-            return option(layers.leakyrelu, 0.01, slope=m.negative_slope)
+            return with_keyword(layers.leakyrelu, 0.01, slope=m.negative_slope)
         case "ELU" | "CELU":
-            return option(getattr(layers, kind.lower()), 1.0, alpha=m.alpha)
+            return with_keyword(getattr(layers, kind.lower()), 1.0, alpha=m.alpha)
         case "GELU":
             return layers.gelu if m.approximate == "tanh" else layers.gelu_erf
         case "Softshrink":
-            return option(layers.softshrink, 0.5, threshold=m.lambd)
+            return with_keyword(layers.softshrink, 0.5, threshold=m.lambd)
         case "Threshold":
             _require(m, value=0)
-            return option(layers.trelu, 1.0, threshold=m.threshold)
+            return with_keyword(layers.trelu, 1.0, threshold=m.threshold)
         case "Softplus":
             _require(m, beta=1, threshold=max(m.threshold, 20))
             return layers.softplus
@@ -386,8 +316,8 @@ def counterpart(m: Any, ndim: int | None) -> list[Step]:
             if min(m.padding) < 0:
                 raise Inexact("negative padding has no counterpart. Crop with a slice instead")
             pad = tuple(zip(m.padding[-2::-2], m.padding[::-2], strict=True))
-            step = option(pad_image, "constant", mode=_PAD_MODES[kind])
-            step = option(functools.partial(step, pad=pad), 0, value=getattr(m, "value", 0))
+            step = with_keyword(pad_image, "constant", mode=_PAD_MODES[kind])
+            step = with_keyword(functools.partial(step, pad=pad), 0, value=getattr(m, "value", 0))
         case "Dropout":
             step = layers.Dropout(m.p, axis=(0, -1) if rank else None)
         case "AlphaDropout" | "FeatureAlphaDropout":

@@ -19,15 +19,8 @@ from fluxlike.editing.casts import f32
 from fluxlike.editing.freeze import freeze
 from fluxlike.interop.torch.functions import TiedOutput, channels_first, channels_last, reshape_axes
 from fluxlike.interop.torch.keys import to_numpy
-from fluxlike.interop.torch.layers import (
-    Inexact,
-    Step,
-    check_standard,
-    counterpart,
-    kind_of,
-    option,
-    together,
-)
+from fluxlike.interop.torch.layers import Step, chained, counterpart, with_keyword
+from fluxlike.interop.torch.standard import Inexact, check_standard, is_module, kind_of
 
 # How our array differs from PyTorch's tensor: its axis 1 is last, its first two axes are swapped,
 # or not at all. An "unknown" input is an image if it turns out to have four axes or more.
@@ -117,8 +110,8 @@ class _Converter:
         self.ndim: int | None = None
         self.is_image = self.layout == "channels"  # whether the output should be channels last
         self.is_pooled = False  # whether all spatial axes have size 1
-        self.left = len(list(_leaves(module)))
-        self.made: dict[int, list[Step]] = {}
+        self.remaining = len(list(_leaves(module)))  # the modules still to convert
+        self.counterparts: dict[int, list[Step]] = {}
         self.owners: dict[int, tuple[str, Any]] = {}
         self.inputs: list[np.ndarray] = []  # the example so far, in PyTorch's layout
         if example is not None:
@@ -146,9 +139,9 @@ class _Converter:
         return layers.Chain(*parts.values()) if numbered else layers.Chain(**parts)
 
     def _leaf(self, module: Any, path: str) -> Step:
-        self.left -= 1
+        self.remaining -= 1
         kind, before = kind_of(module)[0], self.layout
-        if self.left and kind in (*_RECURRENT, "MultiheadAttention", "LSTMCell"):
+        if self.remaining and kind in (*_RECURRENT, "MultiheadAttention", "LSTMCell"):
             raise Inexact("it returns a tuple, which the next module cannot take. Make it the last")
         if kind in _ALONG_AN_AXIS:
             steps = self._along_an_axis(module, kind)
@@ -162,17 +155,17 @@ class _Converter:
                     "PyTorch finds the nearest pixel in float32, which for some sizes gives its "
                     "neighbour. Pass an example of the size that you will use, to have it checked"
                 )
-        if not self.left and self.is_image and self.layout == "same":
+        if not self.remaining and self.is_image and self.layout == "same":
             steps += self._arrange("channels")
-        step = together(steps)
+        step = chained(steps)
         if self.inputs:
             self._compare(module, step, before)
         return step
 
     def _counterpart(self, module: Any, path: str) -> list[Step]:
         """A module that is used twice gives one layer, used twice."""
-        if id(module) not in self.made:
-            self.made[id(module)] = counterpart(module, self.ndim)
+        if id(module) not in self.counterparts:
+            self.counterparts[id(module)] = counterpart(module, self.ndim)
             for name, tensor in module.named_parameters(path):
                 first, owner = self.owners.setdefault(id(tensor), (name, module))
                 if first != name and not self._tie(owner, module, name.rpartition(".")[2]):
@@ -180,21 +173,23 @@ class _Converter:
                         f"{first} and {name} are one tensor, but would become two arrays. If they "
                         "may move apart, give one an nn.Parameter of its own first"
                     )
-        return self.made[id(module)]
+        return self.counterparts[id(module)]
 
     def _tie(self, first: Any, second: Any, name: str) -> bool:
         """Make a later module's counterpart use an earlier one's array, if there is a way."""
-        one, other = (self.made[id(module)][-1] for module in (first, second))
+        one, other = (self.counterparts[id(module)][-1] for module in (first, second))
         if first is second or getattr(first, name, None) is not getattr(second, name, 0):
             return False
         kinds = type(one), type(other)
         if kinds[0] is kinds[1] and hasattr(one, name):
-            self.made[id(second)][-1] = remake(other, fields(other) | {name: getattr(one, name)})  # type: ignore[type-var]
+            self.counterparts[id(second)][-1] = remake(
+                other, fields(other) | {name: getattr(one, name)}
+            )  # type: ignore[type-var]
         elif kinds == (layers.Embedding, layers.Dense) and name == "weight":
             bias = other.bias  # type: ignore[attr-defined]
             tied = TiedOutput(one.weight, bias)  # type: ignore[attr-defined]
-            still = [n for n, tensor in second.named_parameters() if not tensor.requires_grad]
-            self.made[id(second)][-1] = freeze(tied, *still) if still else tied
+            frozen = [n for n, tensor in second.named_parameters() if not tensor.requires_grad]
+            self.counterparts[id(second)][-1] = freeze(tied, *frozen) if frozen else tied
         else:
             return False
         return True
@@ -234,6 +229,7 @@ class _Converter:
         return self._arrange(layout)
 
     def _advance(self, module: Any, kind: str, step: Step) -> None:
+        """Note what a module does to the number of axes and to their sizes."""
         if kind == "Embedding":
             self.ndim = self.ndim and self.ndim + 1
         if isinstance(step, layers.GlobalMeanPool | layers.GlobalMaxPool):
@@ -254,9 +250,9 @@ class _Converter:
             axis = -1
         elif axis is None or (self.layout != "same" and axis != -1):
             raise Inexact("its axis depends on the input's number of axes. Pass an example")
-        elif self.layout == "channels" or (self.layout == "unknown" and self.left):
+        elif self.layout == "channels" or (self.layout == "unknown" and self.remaining):
             steps += self._arrange("same")
-        return [*steps, option(_ALONG_AN_AXIS[kind], -1, axis=axis)]
+        return [*steps, with_keyword(_ALONG_AN_AXIS[kind], -1, axis=axis)]
 
     def _reshape(self, module: Any, kind: str) -> list[Step]:
         if kind == "Flatten":
@@ -347,8 +343,7 @@ def from_torch(module: Any, example: Any = None) -> Any:
             gelu_erf,
         )                                   # 224 parameters
     """
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(module, torch.nn.Module):
+    if not is_module(module):
         raise InputTypeError(
             f"from_torch takes a torch.nn.Module, got {type(module).__name__}. "
             "For a state dict or a file, build the model and use load_torch"

@@ -1,10 +1,10 @@
 """`trace_torch`, kept apart from the rest of tracing, which imports PyTorch."""
 
-import sys
 from typing import Any
 
 from fluxlike.core.errors import InputTypeError, public
 from fluxlike.interop.aten.layer import TorchModule
+from fluxlike.interop.torch.standard import is_module
 
 
 @public
@@ -41,8 +41,7 @@ def trace_torch(module: Any, /, *example: Any, **keywords: Any) -> TorchModule:
         >>> model(np.ones((3, 7, 8))).shape, model.linear1.weight.shape
         ((3, 7, 8), (16, 8))
     """
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(module, torch.nn.Module):
+    if not is_module(module):
         raise InputTypeError(
             f"trace_torch takes a torch.nn.Module, got {type(module).__name__}. Wrap a function "
             "in a module; for a state dict or a file, build the model and use load_torch"
