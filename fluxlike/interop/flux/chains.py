@@ -6,13 +6,12 @@ can be recognised: a file shows a pool, but often not a function, and a closure 
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from fluxlike import layers
 from fluxlike.core.display import header
-from fluxlike.core.tree import is_array
-from fluxlike.core.walk import walk
 from fluxlike.interop.feature_order import CHANNEL_NORMS, CONVOLUTIONS
+from fluxlike.interop.flux.items import NOTHING, Item, has_arrays
 from fluxlike.interop.flux.kinds import KINDS, kind_of
 from fluxlike.interop.flux.records import Record, described, holds_arrays
 from fluxlike.interop.flux.settings import our_function, their_function
@@ -21,19 +20,7 @@ _IDLE = "idle"  # the family of what does nothing in test mode
 _ON_FIRST_AXIS = (layers.Dense, layers.Recurrence, layers.MultiHeadAttention)
 
 
-class Item(NamedTuple):
-    """A value of the model's or of the file's, and its path there."""
-
-    path: str
-    value: Any
-
-
 Pair = tuple[Item, Item]
-
-
-def has_arrays(value: Any) -> bool:
-    """Whether a part of our model holds any array."""
-    return any(is_array(use.value) for use in walk(value))
 
 
 def _family(layout: tuple[str, ...]) -> Any:
@@ -140,7 +127,7 @@ def lined_up(ours: list[Item], saved: Item, *, named: bool) -> Iterator[Pair | s
     mine, our_runs = _split(ours, has_arrays)
     other, their_runs = _split(_members(saved), holds_arrays)
     for one, two in itertools.zip_longest(mine, other):
-        yield one or Item("", None), two or Item(f"the end of {saved.path}", None)
+        yield one or NOTHING, two or Item(f"the end of {saved.path}", None)
     if len(mine) != len(other):
         return
     if named and not record.numbered:

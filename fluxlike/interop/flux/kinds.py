@@ -135,3 +135,9 @@ NOT_IN_FLUX: dict[type, str] = {
 def kind_of(layer: Any) -> Kind | None:
     """Flux's layer for one of ours, or for a subclass of it."""
     return next((KINDS[base] for base in type(layer).__mro__ if base in KINDS), None)
+
+
+def not_in_flux(layer: Any) -> str | None:
+    """For a layer of ours that Flux lacks, the complaint, with what to do instead."""
+    fix = next((fix for kind, fix in NOT_IN_FLUX.items() if isinstance(layer, kind)), None)
+    return fix and f"Flux has no {type(layer).__name__}; {fix}"

@@ -13,8 +13,8 @@ from fluxlike.core.tree import join
 from fluxlike.core.walk import layers_in
 from fluxlike.editing.replace import replace
 from fluxlike.interop.feature_order import reordered, reorderings
-from fluxlike.interop.flux.chains import Item, has_arrays
 from fluxlike.interop.flux.files import read
+from fluxlike.interop.flux.items import Item, has_arrays
 from fluxlike.interop.flux.params import fill_in_order, listed_arrays
 from fluxlike.interop.flux.twins import Twins
 

@@ -8,10 +8,10 @@ import numpy as np
 from fluxlike import layers
 from fluxlike.core.tree import is_array
 from fluxlike.interop.flux import arrays
-from fluxlike.interop.flux.chains import Item, has_arrays
-from fluxlike.interop.flux.kinds import NOT_IN_FLUX, Kind, kind_of
+from fluxlike.interop.flux.items import NOTHING, Item, children, has_arrays
+from fluxlike.interop.flux.kinds import Kind, kind_of, not_in_flux
 from fluxlike.interop.flux.records import Record
-from fluxlike.interop.flux.twins import NOTHING, Twins, children
+from fluxlike.interop.flux.twins import Twins
 from fluxlike.layers.cells import Cell
 
 _STATISTICS = ("running_mean", "running_var")
@@ -53,8 +53,8 @@ def _places(twins: Twins, ours: Item, owner: Item, seen: set[int]) -> Iterator[_
         return
     if is_array(value) or isinstance(value, Cell):
         seen.add(id(value))
-    if fix := next((x for kind, x in NOT_IN_FLUX.items() if isinstance(value, kind)), None):
-        twins.complain(ours, f"Flux has no {type(value).__name__}; {fix}")
+    if problem := not_in_flux(value):
+        twins.complain(ours, problem)
     elif isinstance(value, layers.WeightNorm):
         twins.complain(ours, "a list does not say how its gain is used; save Flux.state(model)")
     elif is_array(value):

@@ -8,29 +8,14 @@ import numpy as np
 from fluxlike import layers
 from fluxlike.core.arrays import is_inexact
 from fluxlike.core.display import header
-from fluxlike.core.layer import Layer
-from fluxlike.core.tree import branch, is_array, join
-from fluxlike.core.walk import fields as attributes
+from fluxlike.core.tree import is_array, join
 from fluxlike.interop.flux import arrays
-from fluxlike.interop.flux.chains import Item, has_arrays, lined_up
-from fluxlike.interop.flux.kinds import NOT_IN_FLUX, Kind, kind_of
-from fluxlike.interop.flux.records import Record, described, holds_arrays, spelled
+from fluxlike.interop.flux.chains import lined_up
+from fluxlike.interop.flux.items import NOTHING, Item, children, has_arrays
+from fluxlike.interop.flux.kinds import Kind, kind_of, not_in_flux
+from fluxlike.interop.flux.records import Record, described, holds_arrays
 from fluxlike.interop.flux.settings import differences, our_function, their_function
 from fluxlike.layers.cells import Cell
-
-NOTHING = Item("", None)
-
-
-def children(item: Item) -> dict[str, Item]:
-    """What is directly inside a layer, a container or a record, by name or position."""
-    if isinstance(item.value, Record):
-        inside = item.value.fields
-    elif isinstance(item.value, Layer):
-        inside = attributes(item.value)
-    else:
-        opened = branch(item.value)
-        inside = dict(zip(opened.keys, opened.items, strict=True)) if opened else {}
-    return {spelled(key): Item(join(item.path, key), value) for key, value in inside.items()}
 
 
 def _is_zero(state: Any) -> bool:
@@ -68,8 +53,8 @@ class Twins:
         if isinstance(value, layers.Remat):
             for name, item in children(ours).items():
                 self.visit(item, theirs if name == "layer" else NOTHING)
-        elif fix := next((x for kind, x in NOT_IN_FLUX.items() if isinstance(value, kind)), None):
-            self.complain(ours, f"Flux has no {type(value).__name__}; {fix}")
+        elif problem := not_in_flux(value):
+            self.complain(ours, problem)
         elif is_array(value):
             self.array(ours, theirs, owner)
         elif has_arrays(value) and not holds_arrays(theirs.value):
@@ -158,7 +143,7 @@ class Twins:
             self.initial_state(ours, owner, other.pop("state0"))
             mine.pop("state0", None)
         elif isinstance(layer, layers.Recurrence) and isinstance(layer.cell, Cell):
-            mine.pop("state0", None)  # its cell has seen to it
+            mine.pop("state0", None)  # the visit to its cell has filled it
         elif isinstance(layer, layers.WeightNorm):
             del mine["gain"]  # it follows from the weight
         for item in mine.values():
