@@ -54,7 +54,7 @@ class _Flow(NamedTuple):
     makers: tuple[tuple[str, Any], ...] = ()  # the layers whose weights order the channels
     probe: np.ndarray | None = None  # where the functions since those have put each feature
 
-    def blurred(self) -> "_Flow":
+    def after_unknown_code(self) -> "_Flow":
         return self._replace(sure=self.sure and not self.channels, makers=(), probe=None)
 
 
@@ -90,14 +90,14 @@ def _probed(f: Any, flow: _Flow) -> _Flow:
     return flow._replace(probe=moved) if np.array_equal(np.sort(moved, None), features) else _PLAIN
 
 
-class _Tracer:
+class _Walk:
     """A walk along the data's way through a model, which notes the weights to permute."""
 
     def __init__(self, flattened: Mapping[str, int], library: str) -> None:
         self.flattened, self.library = flattened, library
         self.orders: Orders = {}
         self.images: set[str] = set()
-        self.warnings: dict[str, None] = {}
+        self.ambiguous: dict[str, None] = {}  # the layers that may read a flattened image
         self.readers: set[str] = set()
         self.counts: list[int] = []  # the channels of each convolution so far
         self.width = 0  # the number of outputs of the latest layer
@@ -151,16 +151,16 @@ class _Tracer:
         """Code that cannot be looked into may call its layers in any order, on anything."""
         parts = split(fields(node) if isinstance(node, Layer) else node)[1]
         children = [(join(path, name), part) for name, part in parts if isinstance(part, Layer)]
-        flow, start = flow.blurred(), len(self.counts) - bool(flow.channels)
+        flow, start = flow.after_unknown_code(), len(self.counts) - bool(flow.channels)
         for place, child in children:
-            flow = self.visit(child, place, flow).blurred()
+            flow = self.visit(child, place, flow).after_unknown_code()
             if flow.kind == "plain" and len(self.counts) > start:  # the image may go around it
                 flow = _Flow("image", (self.width,), False)
         if flow.channels:  # the layer that reads the last image may have been assigned first
             counts, again = self.counts, flow
             for place, child in children:
                 self.counts = []
-                again = self.visit(child, place, again).blurred()
+                again = self.visit(child, place, again).after_unknown_code()
             self.counts = counts
         return flow
 
@@ -178,7 +178,7 @@ class _Tracer:
             raise _unreachable(path, node, self.library)
         joined = max(ends, key=lambda end: end.channels)._replace(makers=(), probe=None)
         if known:
-            return joined if all(end.sure for end in ends) else joined.blurred()
+            return joined if all(end.sure for end in ends) else joined.after_unknown_code()
         if counts := [count for end in ends for count in end.channels]:
             joined = _Flow("image", (sum(counts), *counts), False)
         return self.visit(connection, join(path, "connection"), joined)
@@ -239,12 +239,12 @@ class _Tracer:
             return flow
         if not flow.channels:  # the flattened input, whose order matters if it is in colour
             if size > 3 and size == 3 * math.isqrt(size // 3) ** 2:
-                self.warnings[path] = None
+                self.ambiguous[path] = None
         elif flow.kind == "flat" or any(
             n > 1 and size % n == 0 for n in (*flow.channels, *self.counts)
         ):
-            self.warnings[path] = None
-        return flow._replace(kind="flat") if path in self.warnings else _PLAIN
+            self.ambiguous[path] = None
+        return flow._replace(kind="flat") if path in self.ambiguous else _PLAIN
 
     def _shuffle(self, node: Any, path: str, flow: _Flow) -> _Flow:
         block = node.factor**flow.rank
@@ -286,21 +286,21 @@ def reorderings(model: Any, flattened: Mapping[str, int], library: str) -> tuple
 
     `library` is where the weights come from, for messages.
     """
-    tracer = _Tracer(flattened, library)
-    tracer.visit(model, "", _Flow("input"))
-    if unread := flattened.keys() - tracer.readers:
-        raise unknown_path(min(unread, key=str), sorted(tracer.readers))
-    if tracer.warnings:
+    walk = _Walk(flattened, library)
+    walk.visit(model, "", _Flow("input"))
+    if unread := flattened.keys() - walk.readers:
+        raise unknown_path(min(unread, key=str), sorted(walk.readers))
+    if walk.ambiguous:
         asked = ", ".join(
-            f"{path!r}: {flattened.get(path, '...')}" for path in (*flattened, *tracer.warnings)
+            f"{path!r}: {flattened.get(path, '...')}" for path in (*flattened, *walk.ambiguous)
         )
         raise CheckpointError(
-            f"{', '.join(tracer.warnings)} may read a flattened image, which {library} orders by "
+            f"{', '.join(walk.ambiguous)} may read a flattened image, which {library} orders by "
             "channel and we by pixel, but the model does not show how many channels it has. Say "
             f"so with flattened={{{asked}}}: the channels of the image that is flattened, or 1 "
             f"for a layer whose features already come in {library}'s order"
         )
-    return tracer.orders, tracer.images
+    return walk.orders, walk.images
 
 
 def reordered(array: np.ndarray, path: str, orders: Orders) -> np.ndarray:

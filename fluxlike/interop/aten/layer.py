@@ -166,7 +166,11 @@ class _ModelRun(Run):
             return test
         if isinstance(train, str):
             raise TrainingError(f"{train}. To train it as it runs in eval(), use testmode(model)")
-        return test if self._rests(train, "") and self._may_rest(train, train.root) else train
+        return (
+            test
+            if self._stays_in_test_mode(train, "") and self._can_use_test_graph(train, train.root)
+            else train
+        )
 
     def typed(self, name: str, value: Any, dtype: Any) -> jax.Array:
         """An input in the type that the example had."""
@@ -208,14 +212,14 @@ class _ModelRun(Run):
         y = as_tensor(apply(step.operator, arguments, self.uniform))
         return y + adapter.change(as_tensor(arguments[at - 1]).astype(y.dtype))
 
-    def _rests(self, graph: Graph, path: str) -> bool:
+    def _stays_in_test_mode(self, graph: Graph, path: str) -> bool:
         """Whether a part stays in test mode: by `testmode`, or as its statistics are frozen."""
         part = self.parts.get(path)
         if part is None or part.training:
             return False
         return part._blueprint.testmode or path in graph.writers
 
-    def _twin(self, block: Block) -> Block | None:
+    def _test_block(self, block: Block) -> Block | None:
         """The same call in test mode, if it can stand in for this one."""
         twin = self.program.test.blocks.get((block.path, block.count))
         if twin is None or len(twin.inputs) != len(block.inputs):
@@ -223,21 +227,24 @@ class _ModelRun(Run):
         return twin if len(twin.outputs) == len(block.outputs) else None
 
     def _has_modes(self, block: Block) -> bool:
+        """Whether a block's own steps differ between training and test mode."""
         twin = self.program.test.blocks.get((block.path, block.count))
         if twin is None:  # it runs in training alone
             names = [step.operator for step in block.own_steps]
             return WRITE in names or any(RULES[name].draws for name in names if name in RULES)
         return twin.outline != block.outline
 
-    def _may_rest(self, graph: Graph, block: Block) -> bool:
+    def _can_use_test_graph(self, graph: Graph, block: Block) -> bool:
         """Whether nothing in a block needs the training graph."""
         own = (inner for inner in block.blocks() if inner.path in self.parts)
-        return all(self._rests(graph, inner.path) for inner in own if self._has_modes(inner))
+        return all(
+            self._stays_in_test_mode(graph, inner.path) for inner in own if self._has_modes(inner)
+        )
 
     def body(self, graph: Graph, block: Block, values: dict[int, Any]) -> None:
-        if graph is self.program.test or not self._rests(graph, block.path):
+        if graph is self.program.test or not self._stays_in_test_mode(graph, block.path):
             super().body(graph, block, values)
-        elif (twin := self._twin(block)) and self._may_rest(graph, block):
+        elif (twin := self._test_block(block)) and self._can_use_test_graph(graph, block):
             inner = dict(zip(twin.inputs, map(values.get, block.inputs), strict=True))
             super().body(self.program.test, twin, inner)
             values.update(zip(block.outputs, map(inner.get, twin.outputs), strict=True))

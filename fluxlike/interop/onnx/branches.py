@@ -8,7 +8,6 @@ Python's tracing hook shows these uses of a symbol as they happen, and changes n
 import ast
 import contextlib
 import dis
-import re
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -18,7 +17,7 @@ import jax
 import numpy as np
 
 from fluxlike.core.errors import InputError
-from fluxlike.interop.onnx.identities import evaluated
+from fluxlike.interop.onnx.identities import evaluated, variables_in
 
 # JAX and our layers compare sizes too, to choose between forms that give one answer.
 _TRUSTED = ("jax", "jaxlib", "fluxlike")
@@ -41,7 +40,7 @@ class Branch(NamedTuple):
         A test must have just one such value, since a check at some of them would prove nothing.
         """
         text = str(self.zero)
-        variables = set(re.findall(r"[A-Za-z]\w*", text)) - {"floordiv", "mod"}
+        variables = variables_in(text)
         is_linear = self.zero is not None and "(" not in text and "^" not in text
         if len(variables) == 1 and (is_linear or not self.is_test):
             steps = np.arange(1, _MOST_STEPS + 1)
@@ -59,7 +58,7 @@ class Branch(NamedTuple):
 
 
 def branches_in(trace: Callable[[], Any], symbol: Any) -> list[Branch]:
-    """Those that a trace meets. `symbol` is any of its free sizes."""
+    """The possible branches that `trace()` meets. `symbol` is any of its free sizes."""
     names = (*_EQUALITIES, *_ARITHMETIC, "__hash__")
     watched = {getattr(type(symbol), name).__code__: name for name in names}
     found: list[Branch] = []

@@ -21,7 +21,7 @@ from fluxlike.interop.onnx import rules  # noqa: F401  (registers them)
 from fluxlike.interop.onnx.axes import Example
 from fluxlike.interop.onnx.graph import CARRIERS, FLOAT32, HALVES, Graph
 from fluxlike.interop.onnx.guard import guarded_inputs
-from fluxlike.interop.onnx.ranges import Freedom, find_freedom
+from fluxlike.interop.onnx.ranges import FreeSizes, find_free_sizes
 from fluxlike.interop.onnx.serialise import publish, write
 from fluxlike.interop.onnx.translate import stored, translate
 from fluxlike.interop.onnx.verify import Mismatch, first_mismatch
@@ -76,12 +76,12 @@ def export_onnx(
     jax.eval_shape(program.run, inputs.arrays)
     if not program.outputs:
         raise InputError("the model returns no arrays, so there is nothing to export")
-    freedom = find_freedom(program.run, inputs)
+    free = find_free_sizes(program.run, inputs)
     with files.drafts(target.parent) as folder:
         draft = folder / target.name
-        if mismatch := program.attempt(draft, inputs, freedom):
-            culprit = _culprit(model, call_form, spread, draft, inputs, freedom)
-            raise _disagreement(mismatch, culprit, freedom)
+        if mismatch := program.attempt(draft, inputs, free):
+            culprit = _first_differing_layer(model, call_form, spread, draft, inputs, free)
+            raise _disagreement(mismatch, culprit, free)
         publish(draft, target)
 
 
@@ -103,16 +103,16 @@ class _FlatModel:
 
         self.forward, self.run = forward, functools.partial(forward, self.weights)
 
-    def attempt(self, path: Path, example: Example, freedom: Freedom) -> Mismatch | None:
+    def attempt(self, path: Path, example: Example, free: FreeSizes) -> Mismatch | None:
         """Write the file, and say where it differs from JAX, if it does."""
-        graph = self._graph(example, freedom)
+        graph = self._graph(example, free)
         write(graph, path)
-        trials = [example.arrays, *map(example.resized, freedom.trials)]
+        trials = [example.arrays, *map(example.resized, free.trials)]
         return first_mismatch(path, graph, self.run, trials)
 
-    def _graph(self, example: Example, freedom: Freedom) -> Graph:
+    def _graph(self, example: Example, free: FreeSizes) -> Graph:
         with warnings.catch_warnings(action="ignore"):  # the example has had them
-            program = jax.make_jaxpr(self.forward)(self.weights, example.specs(freedom.symbols))
+            program = jax.make_jaxpr(self.forward)(self.weights, example.specs(free.symbols))
         names = [*example.labels, *self.outputs]
         if len(set(names)) < len(names):
             raise InputError(f"the names {names} repeat; rename a key or a keyword")
@@ -121,7 +121,7 @@ class _FlatModel:
             while name in names or name in graph.tensors:
                 name = f"model.{name}"
             operands.append(stored(graph, weight, weight.dtype, name))
-        inputs = guarded_inputs(graph, example, freedom)
+        inputs = guarded_inputs(graph, example, free)
         operands += [graph.cast(x, CARRIERS[x.dtype]) for x in inputs]
         results = translate(graph, program, operands)
         for name, result, aval in zip(self.outputs, results, program.out_avals, strict=True):
@@ -145,8 +145,8 @@ class _Watched(Layer):
         return self.model(*call[0], **call[1])
 
 
-def _culprit(
-    model: Any, call_form: Form, spread: bool, draft: Path, example: Example, freedom: Freedom
+def _first_differing_layer(
+    model: Any, call_form: Form, spread: bool, draft: Path, example: Example, free: FreeSizes
 ) -> str | None:
     """The path of the first layer that differs, from a file that gives every layer's output."""
     paths: dict[str, str] = {}
@@ -161,15 +161,15 @@ def _culprit(
         program = _FlatModel(
             jax.tree_util.Partial(every_output, _Watched(model)), call_form, spread
         )
-        if mismatch := program.attempt(draft, example, freedom):
+        if mismatch := program.attempt(draft, example, free):
             return paths[mismatch.output.split("_")[1]].partition(".")[2]
     return None
 
 
-def _disagreement(mismatch: Mismatch, culprit: str | None, freedom: Freedom) -> RuntimeError:
+def _disagreement(mismatch: Mismatch, culprit: str | None, free: FreeSizes) -> RuntimeError:
     where = "the example"
     if mismatch.trial:
-        sizes = freedom.trials[mismatch.trial - 1]
+        sizes = free.trials[mismatch.trial - 1]
         where = ", ".join(f"a {name} of {size}" for name, size in sizes.items())
     layer = f" The first layer that differs is {culprit}." if culprit else ""
     return RuntimeError(

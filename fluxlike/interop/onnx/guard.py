@@ -9,20 +9,20 @@ from collections.abc import Iterator
 from fluxlike.core.arrays import is_fixed
 from fluxlike.interop.onnx.axes import BATCH, Example
 from fluxlike.interop.onnx.graph import BOOL, INT64, Graph, Node, Value
-from fluxlike.interop.onnx.ranges import Freedom, Range
+from fluxlike.interop.onnx.ranges import FreeSizes, Range
 
 
-def guarded_inputs(graph: Graph, example: Example, freedom: Freedom) -> list[Value]:
+def guarded_inputs(graph: Graph, example: Example, free: FreeSizes) -> list[Value]:
     """Add the inputs to a graph, and tell it how to read each free size from them."""
-    specs = zip(example.labels, example.specs(freedom.symbols), strict=True)
+    specs = zip(example.labels, example.specs(free.symbols), strict=True)
     inputs = [graph.input(spec.shape, spec.dtype, label) for label, spec in specs]
-    uses: dict[str, list[Value]] = {name: [] for name in freedom.ranges}
+    uses: dict[str, list[Value]] = {name: [] for name in free.ranges}
     for x, names in zip(inputs, example.names, strict=True):
         for axis, name in names.items():
             uses[name].append(
                 graph.op("Shape", x, shape=[1], dtype=INT64, start=axis, end=axis + 1)
             )
-    for name, span in freedom.ranges.items():
+    for name, span in free.ranges.items():
         steps, formula = uses[name][0], name
         if span.offset:
             steps = graph.op("Sub", steps, graph.sizes([span.offset]))
@@ -31,22 +31,22 @@ def guarded_inputs(graph: Graph, example: Example, freedom: Freedom) -> list[Val
             steps = graph.op("Div", steps, graph.sizes([span.step]))
             formula = f"({formula}/{span.step})"
         graph.symbols[span.variable(name)] = steps
-        graph.size_names |= {span.variable(name): formula, str(freedom.symbols[name]): name}
-    if freedom.ranges == {BATCH: Range()}:
+        graph.size_names |= {span.variable(name): formula, str(free.symbols[name]): name}
+    if free.ranges == {BATCH: Range()}:
         return inputs
-    zeros = [_required(graph, good, rule) for rule, good in _rules(graph, uses, freedom)]
+    zeros = [_required(graph, good, rule) for rule, good in _rules(graph, uses, free)]
     zero = functools.reduce(functools.partial(graph.op, "Add"), zeros)
     return [x if is_fixed(*x.shape) else _after(graph, x, zero) for x in inputs]
 
 
 def _rules(
-    graph: Graph, uses: dict[str, list[Value]], freedom: Freedom
+    graph: Graph, uses: dict[str, list[Value]], free: FreeSizes
 ) -> Iterator[tuple[str, Value]]:
     """What the sizes must be, in words, and whether they are."""
     test = functools.partial(graph.op, dtype=BOOL)
     both = functools.partial(graph.op, "And")
     above_least = []
-    for name, span in freedom.ranges.items():
+    for name, span in free.ranges.items():
         size, *others = uses[name]
         if others:
             equal = functools.reduce(both, (test("Equal", size, other) for other in others))
@@ -63,7 +63,7 @@ def _rules(
         yield f"{name} must be {span}", good
         if name != BATCH:
             above_least.append(test("Greater", size, least))
-    if not freedom.takes_smallest:
+    if not free.takes_smallest:
         any_above = functools.reduce(functools.partial(graph.op, "Or"), above_least)
         yield "the free sizes must not all be at their least", any_above
 

@@ -31,6 +31,11 @@ def identities(error: Exception) -> Iterator[tuple[str, str]]:
             yield found[0], f"{term} == {found[1]}"
 
 
+def variables_in(expression: str) -> set[str]:
+    """The names of the sizes in one of JAX's expressions."""
+    return set(re.findall(r"[A-Za-z]\w*", expression)) - {"floordiv", "mod"}
+
+
 def _quotients(text: str) -> Iterator[str]:
     for match in re.finditer(r"floordiv\(", text):
         rest = text[match.start() :]
@@ -42,7 +47,7 @@ def _quotients(text: str) -> Iterator[str]:
 
 def _standard(term: str) -> tuple[str, str] | None:
     """A term's variable `n`, and the term as `±((n + a) // d) + b`, if that is a new form of it."""
-    variables = set(re.findall(r"[A-Za-z]\w*", term)) - {"floordiv", "mod"}
+    variables = variables_in(term)
     with contextlib.suppress(SyntaxError, ValueError):
         (variable,), tree = variables, ast.parse(term, mode="eval").body
         # Both sides rise by a constant in each period, so one period proves them equal.

@@ -122,7 +122,7 @@ def _has_empty_window(program: Any) -> bool:
     return False
 
 
-class Freedom(NamedTuple):
+class FreeSizes(NamedTuple):
     """The sizes that a file takes."""
 
     ranges: dict[str, Range]
@@ -131,7 +131,7 @@ class Freedom(NamedTuple):
     trials: list[dict[str, int]]  # sizes, other than the example's, at which to check the file
 
 
-def find_freedom(forward: Callable[[list], Any], example: Example) -> Freedom:
+def find_free_sizes(forward: Callable[[list], Any], example: Example) -> FreeSizes:
     """The sizes for which one program serves, or an error that names the layer in the way."""
     prober, ranges, base = _Prober(forward, example), dict[str, Range](), dict(example.sizes)
     if BATCH in base:
@@ -157,7 +157,7 @@ def find_freedom(forward: Callable[[list], Any], example: Example) -> Freedom:
     wanted += [other | pinned for pinned in _branching_sizes(prober, ranges, {})]
     distinct = [sizes for i, sizes in enumerate(wanted) if sizes not in wanted[:i]]
     trials = [sizes for sizes in distinct if not prober.failure(sizes)]
-    return Freedom(ranges, prober.symbols(ranges), smallest in trials, trials)
+    return FreeSizes(ranges, prober.symbols(ranges), smallest in trials, trials)
 
 
 def _branching_sizes(

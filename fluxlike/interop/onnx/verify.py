@@ -32,7 +32,7 @@ def first_mismatch(
     runtime = optional("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.log_severity_level = 4  # failures come as exceptions
-    session = _guarded(runtime.InferenceSession, str(path), options, ["CPUExecutionProvider"])
+    session = _in_runtime(runtime.InferenceSession, str(path), options, ["CPUExecutionProvider"])
     tolerance = HALF_TOLERANCE if graph.rounds_to_half else TOLERANCE
     for trial, inputs in enumerate(trials):
         # A GPU would round to TF32. The example has had its warnings, and other sizes are ours.
@@ -44,14 +44,15 @@ def first_mismatch(
                 "Pass valid data, with every index in range, and check the weights"
             )
         feed = {value.name: array for value, array in zip(graph.inputs, inputs, strict=True)}
-        results = zip(graph.outputs, _guarded(session.run, None, feed), expected, strict=True)
+        results = zip(graph.outputs, _in_runtime(session.run, None, feed), expected, strict=True)
         for output, ours, theirs in results:
             if difference := _difference(ours, theirs, tolerance):
                 return Mismatch(trial, output.name, difference)
     return None
 
 
-def _guarded(function: Callable[..., Any], *args: Any) -> Any:
+def _in_runtime(function: Callable[..., Any], *args: Any) -> Any:
+    """Call onnxruntime, and explain any failure."""
     try:
         return function(*args)
     except Exception as error:  # onnxruntime's errors share no other base class

@@ -161,7 +161,7 @@ class Capture:
         return held[target].detach().cpu()
 
 
-def _freedoms(tensors: Tensors) -> list[tuple[tuple[int, ...], ...]]:
+def _free_axes_to_try(tensors: Tensors) -> list[tuple[tuple[int, ...], ...]]:
     """Choices of free axes, from the most to none."""
     choices = (
         [x.ndim for x in tensors],
@@ -169,19 +169,19 @@ def _freedoms(tensors: Tensors) -> list[tuple[tuple[int, ...], ...]]:
         [1 for _ in tensors],
         [0 for _ in tensors],
     )
-    freedoms = (
+    axes = (
         tuple(
             tuple(axis for axis, size in enumerate(x.shape[:count]) if size > 1)
             for x, count in zip(tensors, counts, strict=True)
         )
         for counts in choices
     )
-    return list(dict.fromkeys(freedoms))
+    return list(dict.fromkeys(axes))
 
 
-def _freest(subject: Subject, training: bool, tensors: Tensors) -> Capture:
-    *hopes, fixed = _freedoms(tensors)
-    for free in hopes:
+def _with_most_free_axes(subject: Subject, training: bool, tensors: Tensors) -> Capture:
+    *choices, fixed = _free_axes_to_try(tensors)
+    for free in choices:
         try:
             return Capture(subject, training, tensors, free)
         except Refusal:
@@ -215,8 +215,8 @@ def capture(subject: Subject, training: bool) -> Capture:
             raise Refusal(f"{path or 'it'} has momentum=None; give it a number, such as 0.1")
     if tensors := doubled(subject.example):
         with contextlib.suppress(Refusal):
-            result = _freest(subject, training, tensors)
+            result = _with_most_free_axes(subject, training, tensors)
             batch = result.sizes.shapes[0][0]
             if isinstance(batch, str) and (training or batch in result.may_be_one):
                 return result
-    return _freest(subject, training, subject.example)
+    return _with_most_free_axes(subject, training, subject.example)

@@ -71,7 +71,7 @@ def verify(
     ours = _outcome(program, graph, capture, arrays, expected)
     # Rounding errors can grow without bound, as in a deep network with new batch norms. A run
     # with its inputs slightly changed shows how far.
-    shaken = functools.cache(lambda: run(max(2e-5, 2 * torch.finfo(floats).eps))[0])
+    perturbed = functools.cache(lambda: run(max(2e-5, 2 * torch.finfo(floats).eps))[0])
     for kind, label in _KINDS.items():
         theirs = getattr(expected, kind)
         # A gradient that should be zero, as of a bias before a norm, is all rounding errors.
@@ -79,7 +79,7 @@ def verify(
         for name, array in getattr(ours, kind).items():
             if agree(array, theirs[name], floats, floor):
                 continue
-            spread = distance(getattr(shaken(), kind)[name], theirs[name])
+            spread = distance(getattr(perturbed(), kind)[name], theirs[name])
             if not agree(array, theirs[name], floats, floor + 4 * spread):
                 if kind == "outputs" and not all(map(torch.is_floating_point, capture.tensors)):
                     with jax.disable_jit():  # so that a check on integers raises its own error
