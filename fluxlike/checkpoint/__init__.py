@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from fluxlike.checkpoint import file
-from fluxlike.checkpoint.compare import differences, outline
+from fluxlike.checkpoint.compare import Entry, differences, outline
 from fluxlike.checkpoint.migrations import migrate
-from fluxlike.checkpoint.structure import MAX_DEPTH, check_depth, children, decode, encode, marks
+from fluxlike.checkpoint.structure import TOO_DEEP, check_depth, children, decode, encode, marks
 from fluxlike.checkpoint.tensors import from_tensor, to_tensors, type_name
 from fluxlike.core.errors import CheckpointError, InputTypeError, public
 from fluxlike.core.layer import Layer, remake
-from fluxlike.core.paths import flatten
+from fluxlike.core.paths import Form, flatten
 from fluxlike.core.tree import Slot, branch, join, map_items
 from fluxlike.core.walk import fields
 from fluxlike.editing.rewrite import marked, with_arrays
@@ -62,7 +62,10 @@ def _as_kind_of(like: Any, value: Any) -> Any:
 
 
 def _with_values(node: Any, values: dict[tuple, Any], keys: tuple = ()) -> Any:
-    """By keys and not by paths, since `1` and `"1"` may both be keys of one dict."""
+    """A structure with these values in it, each at a tuple of keys.
+
+    A dotted path would not do, since `1` and `"1"` may both be keys of one dict.
+    """
     if keys in values:
         return _as_kind_of(node, values[keys])
     if isinstance(node, Layer):
@@ -91,44 +94,52 @@ class VerifiedFile:
             return {row["name"]: row["dtype"] for row in self._table}
 
     def build(self, like: Any = None, entry: str | None = None, *, on_host: bool = False) -> Any:
+        """The saved structure, or one `entry` of it, in the form of `like` if that is given.
+
+        Without `like`, `on_host` gives NumPy's arrays and not JAX's.
+        """
         arrays, form = flatten(like)
         wanted = outline(encode(form.slots()), [(type_name(x), x.shape) for x in arrays])
         with reading(self.path):
             root = self._root if entry is None else dict(children(self._root))[entry]
             migrate(root, self._table, self._version, like)
             if like is None:
-                slots: dict[int, Slot] = {}
-                slotted, host = decode(root, slots), np.zeros(()) if on_host else None
-                found = {i: from_tensor(self._table[i], self._tensors, host) for i in slots}
-                flatten(slotted)[1].places  # noqa: B018 (checks the ties)
-                return with_arrays(slotted, found)
-            saved = outline(root, [(row["dtype"], row["shape"]) for row in self._table])
-            if lines := differences(saved, wanted):
-                raise mismatch(lines)
-            rows = {
-                wanted[keys].node["index"]: x.node["index"]
-                for keys, x in saved.items()
-                if x.role == "array"
-            }
-            found = {
-                i: from_tensor(self._table[row], self._tensors, arrays[i])
-                for i, row in rows.items()
-            }
-            flags = {join(*keys): marks(x.node) for keys, x in saved.items() if x.role == "layer"}
-            values = {keys: decode(x.node) for keys, x in saved.items() if x.role == "value"}
-            slotted = _with_values(form.slots(), values)
-            return with_arrays(marked(slotted, lambda path, _: flags.get(path, {})), found)
+                return self._rebuilt(root, on_host)
+            return self._filled(root, arrays, form, wanted)
+
+    def _rebuilt(self, root: Any, on_host: bool) -> Any:
+        """A structure from the file alone, whose classes and functions are found by name."""
+        slots: dict[int, Slot] = {}
+        slotted, like = decode(root, slots), np.zeros(()) if on_host else None
+        found = {i: from_tensor(self._table[i], self._tensors, like) for i in slots}
+        flatten(slotted)[1].places  # noqa: B018 (checks the ties)
+        return with_arrays(slotted, found)
+
+    def _filled(self, root: Any, arrays: list[Any], form: Form, wanted: dict[tuple, Entry]) -> Any:
+        """The user's structure, whose outline is `wanted`, with the file's arrays and values."""
+        saved = outline(root, [(row["dtype"], row["shape"]) for row in self._table])
+        if lines := differences(saved, wanted):
+            raise mismatch(lines)
+        rows = {
+            wanted[keys].node["index"]: self._table[x.node["index"]]
+            for keys, x in saved.items()
+            if x.role == "array"
+        }
+        found = {i: from_tensor(row, self._tensors, arrays[i]) for i, row in rows.items()}
+        flags = {join(*keys): marks(x.node) for keys, x in saved.items() if x.role == "layer"}
+        values = {keys: decode(x.node) for keys, x in saved.items() if x.role == "value"}
+        slotted = _with_values(form.slots(), values)
+        return with_arrays(marked(slotted, lambda path, _: flags.get(path, {})), found)
 
 
 def write(path: Path, x: Any, kind: str) -> None:
+    """Save `x`. Its `kind`, "value" or "trainer", tells a reader what the file holds."""
     if not isinstance(path, str | os.PathLike):
         raise InputTypeError(f"the path comes first: save(path, x); got a {type(path).__name__}")
     try:
         arrays, form = concrete(x, "save", error=CheckpointError)
     except RecursionError:
-        raise CheckpointError(
-            f"the structure is nested more than {MAX_DEPTH} levels deep; flatten it"
-        ) from None
+        raise CheckpointError(TOO_DEEP) from None
     root = encode(form.slots())
     for keys, entry in outline(root, [("", ())] * len(arrays)).items():
         if entry.role == "lost":

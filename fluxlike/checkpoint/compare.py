@@ -13,7 +13,15 @@ from fluxlike.core.tree import join
 
 
 class Entry(NamedTuple):
-    """What is at one path. Its `role` is array, layer, group, setting, value or lost."""
+    """What is at one path.
+
+    Attributes:
+        role: An "array"; a "layer"; a "group", such as a list, with arrays or layers in it; a
+            "setting", which must be equal on both sides; a plain "value", which is taken from the
+            file; or "lost", for data that a file cannot hold.
+        text: What is compared, and shown in errors.
+        node: What `encode` gave for it.
+    """
 
     role: str
     text: str

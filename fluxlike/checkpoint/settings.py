@@ -1,4 +1,4 @@
-"""The settings inside an object of the user's, in a form to compare that gives no text away."""
+"""The settings inside a user's object, to compare on loading. Texts may be secret, so are hashed."""
 
 import enum
 import hashlib

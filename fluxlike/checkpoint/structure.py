@@ -20,6 +20,7 @@ from fluxlike.editing.destructure import Restructure
 from fluxlike.onehot import OneHotArray
 
 MAX_DEPTH = 64
+TOO_DEEP = f"the structure is nested more than {MAX_DEPTH} levels deep; flatten it"
 _MOST_CHARACTERS = 1 << 25  # NumPy pads every string of an array to the longest
 _TOO_WIDE = (
     f"an array of strings takes more than {_MOST_CHARACTERS:,} characters with its padding; "
@@ -33,9 +34,7 @@ _MAPPINGS = {"dict": dict, "ordered": collections.OrderedDict}
 def encode(value: Any, depth: int = 0, in_layer: bool = False) -> Any:
     """A plain JSON value, or an object whose `"type"` says what it stands for."""
     if depth > MAX_DEPTH:
-        raise CheckpointError(
-            f"the structure is nested more than {MAX_DEPTH} levels deep; flatten it"
-        )
+        raise CheckpointError(TOO_DEEP)
 
     def inner(item: Any) -> Any:
         return encode(item, depth + 1, in_layer or isinstance(value, Layer | Restructure))
@@ -146,7 +145,7 @@ def check_depth(root: Any) -> None:
 
 
 def marks(node: dict[str, Any]) -> dict[str, Any]:
-    """A layer's flags."""
+    """What a layer's node says is frozen, and whether the layer is in test mode."""
     return {"frozen": frozenset(map(str, node["frozen"])), "testmode": bool(node["testmode"])}
 
 
