@@ -1,4 +1,4 @@
-"""The settings inside a user's object, to compare on loading. Texts may be secret, so are hashed."""
+"""The settings in a user's object, to compare on loading. Text may be secret, so it is hashed."""
 
 import enum
 import hashlib

@@ -109,8 +109,8 @@ class Repository:
         """
         if not knows_adapter and self._optional_file(ADAPTER_CONFIG):
             raise CheckpointError(
-                f"{self} has a peft adapter ({ADAPTER_CONFIG}), which would be left out. To apply it, use "
-                f"fluxlike.models.from_pretrained({self._name!r})"
+                f"{self} has a peft adapter ({ADAPTER_CONFIG}), which would be left out. To apply "
+                f"it, use fluxlike.models.from_pretrained({self._name!r})"
             )
         if (path := self._file("config.json")) is None:
             raise CheckpointError(f"{self} has no config.json, which gives the model's sizes")

@@ -67,8 +67,8 @@ def save_pretrained(folder: Source, model: Any, *, config: Mapping[str, Any] | N
         raise InputError("the model has adapters; save merge_lora(model), or use save_adapter")
     if ((folder := Path(folder).expanduser()) / ADAPTER_CONFIG).exists():
         raise CheckpointError(
-            f"{folder} has a peft adapter ({ADAPTER_CONFIG}), which Transformers would apply to this "
-            "model. Save to another folder"
+            f"{folder} has a peft adapter ({ADAPTER_CONFIG}), which Transformers would apply to "
+            "this model. Save to another folder"
         )
     model, given = unwrapped(model), _as_in_a_file(config)
     arrays, form = transfer.concrete(model, "save", error=CheckpointError)

@@ -94,13 +94,12 @@ def _check_one_mode(subject: Subject) -> None:
     """Refuse a module that trains while a part of it has been put in `eval()` mode."""
     in_eval = {path for path, part in subject.module.named_modules() if not part.training}
     with subject.borrowed(True):
-        switched = [
-            p for p, part in subject.module.named_modules() if part.training and p in in_eval
-        ]
+        parts = subject.module.named_modules()
+        switched = [path for path, part in parts if part.training and path in in_eval]
     if switched and "" not in in_eval:
         raise InputError(
-            f"{switched[0]} is in eval() mode while the module trains, which a trace does not keep. "
-            "Call module.train() or module.eval() first. Then, if that part is to rest in "
+            f"{switched[0]} is in eval() mode while the module trains, which a trace does not "
+            "keep. Call module.train() or module.eval() first. Then, if that part is to rest in "
             f"training, use testmode(model, {switched[0]!r})"
         )
 
