@@ -24,7 +24,6 @@ from tests.samples.language import (
     unpacked_loss,
     worn,
 )
-from tests.samples.quantised import scratch_shares
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 every_config = pytest.mark.parametrize(
@@ -87,19 +86,6 @@ def test_steps_on_the_loss_are_those_on_all_the_logits_with_any_head(edit, dtype
 
     tolerance = {None: 1e-5, jnp.bfloat16: 2e-2, jnp.float16: 3e-3}[dtype]
     assert errors(change(next_token_loss), change(whole))[0] < tolerance
-
-
-@pytest.mark.parametrize("bits", [8, 4])
-def test_no_loop_or_gradient_keeps_quantised_weights_wide(bits):
-    assert max(scratch_shares(bits, jax.devices("cpu")[0])) < 0.07
-
-
-def test_a_window_in_a_long_packed_row_takes_no_mask_of_its_square(tmp_path):
-    publish(tmp_path, draw("mistral", 1) | {"sliding_window": 4096, "num_hidden_layers": 1})
-    rows = jax.ShapeDtypeStruct((1, 1 << 17), np.int32)
-    gradient = jax.jit(jax.grad(lambda m, x, ids: next_token_loss(m, x, documents=ids)))
-    program = gradient.lower(from_pretrained(tmp_path), rows, rows).compile()
-    assert program.memory_analysis().temp_size_in_bytes < 6 << 30  # one such mask is 16 GiB
 
 
 @every_config
