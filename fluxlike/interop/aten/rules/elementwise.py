@@ -15,8 +15,8 @@ from fluxlike.interop.aten.rules.types import (
     common_type,
     converted,
     demand,
-    held,
     inexact,
+    no_gradient_at,
     saturated,
     widened,
 )
@@ -161,7 +161,7 @@ def sign(x: jax.Array) -> jax.Array:
 
 @_pointwise("copysign.Tensor copysign.Scalar", 2, fraction=True)
 def with_sign(x: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.copysign(held(x == 0, x), lax.stop_gradient(y))
+    return jnp.copysign(no_gradient_at(x == 0, x), lax.stop_gradient(y))
 
 
 @_pointwise("fmax", 2)
@@ -177,7 +177,7 @@ def smaller_number(x: jax.Array, y: jax.Array) -> jax.Array:
 @_pointwise("atan2", 2, fraction=True)
 def arctangent(y: jax.Array, x: jax.Array) -> jax.Array:
     is_origin = (x == 0) & (y == 0)
-    return jnp.arctan2(held(is_origin, y), held(is_origin, x))
+    return jnp.arctan2(no_gradient_at(is_origin, y), no_gradient_at(is_origin, x))
 
 
 @_pointwise("angle", fraction=True)
@@ -215,7 +215,7 @@ def round_decimals(x: jax.Array, decimals: int) -> jax.Array:
 @_pointwise("pow.Scalar pow.Tensor_Tensor", 2)
 def power(x: jax.Array, y: jax.Array) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.inexact):
-        return jnp.power(held(y == 0, x), y)
+        return jnp.power(no_gradient_at(y == 0, x), y)
     # A negative power of an integer is 0, except of 1 and -1.
     is_zero = ((y < 0) & (jnp.abs(x) != 1)) | ((y > 0) & (x == 0))
     return jnp.where(is_zero, 0, jnp.power(x, jnp.abs(y)))
@@ -236,7 +236,7 @@ def power_of_tensor(x: jax.Array, exponent: Any) -> jax.Array:
 @_pointwise("clamp clamp.Tensor", 3)
 def clamp(x: jax.Array, low: jax.Array | None, high: jax.Array | None) -> jax.Array:
     if low is not None and high is not None:
-        low = held(low == high, low)
+        low = no_gradient_at(low == high, low)
     if low is not None:
         x = jnp.where((x < low) | jnp.isnan(low), low, x)
     if high is not None:

@@ -14,11 +14,11 @@ from fluxlike.inputs import value_checks
 from fluxlike.interop.aten.rules.table import rule
 from fluxlike.interop.aten.rules.types import (
     along,
-    change,
     common_type,
     converted,
     demand,
-    poisoned,
+    gradient_only,
+    nan_if_failed,
     widened,
 )
 from fluxlike.kernels.precision import copies, look_up
@@ -48,10 +48,10 @@ def embedding(
     still = lax.stop_gradient(rows)
     if by_frequency and is_inexact(table):
         counts = jnp.zeros(table.shape[0]).at[index].add(1)
-        rows = still + (change(rows) / counts[index][..., None]).astype(rows.dtype)
+        rows = still + (gradient_only(rows) / counts[index][..., None]).astype(rows.dtype)
     if padding >= 0:
         rows = jnp.where((index == padding)[..., None], still, rows)
-    return poisoned(rows, good)
+    return nan_if_failed(rows, good)
 
 
 @rule("_embedding_bag _embedding_bag_forward_only")
@@ -85,28 +85,28 @@ def embedding_bag(
         result = jnp.take_along_axis(rows, first, 0, mode="fill", fill_value=0)
     else:
         result = jax.ops.segment_sum(rows, bags, count) / (jnp.maximum(sizes, 1) if mode else 1)
-    return [poisoned(result.astype(table.dtype), good)]
+    return [nan_if_failed(result.astype(table.dtype), good)]
 
 
 @rule("index_select")
 def index_select(x: jax.Array, dim: int, index: jax.Array) -> jax.Array:
     rows = jnp.atleast_1d(x)
     y = copies(lambda a, at: jnp.take(a, at, dim, mode="clip"), rows, index.ravel())
-    return poisoned(y if x.ndim else y.reshape(()), _in_range(index, rows.shape[dim]))
+    return nan_if_failed(y if x.ndim else y.reshape(()), _in_range(index, rows.shape[dim]))
 
 
 @rule("index.Tensor")
 def index(x: jax.Array, indices: list[jax.Array | None]) -> jax.Array:
     if any(at is not None and at.dtype == bool for at in indices):
         raise ShapeError("the shape of x[mask] depends on the mask's values; use torch.where")
-    return poisoned(x[_key(indices)], *_answers(x, indices))
+    return nan_if_failed(x[_key(indices)], *_all_in_range(x, indices))
 
 
 def _key(indices: Sequence[jax.Array | None]) -> tuple:
     return tuple(slice(None) if at is None else at for at in indices)
 
 
-def _answers(x: jax.Array, indices: list[jax.Array | None]) -> list[jax.Array | None]:
+def _all_in_range(x: jax.Array, indices: list[jax.Array | None]) -> list[jax.Array | None]:
     pairs = zip(indices, x.shape, strict=False)
     return [_in_range(at, count, from_end=True) for at, count in pairs if at is not None]
 
@@ -139,7 +139,7 @@ def index_put(x: jax.Array, indices: list[Any], values: jax.Array, accumulate: b
     values, given = values.astype(x.dtype), [at for at in indices if at is not None]
     if not any(at.dtype == bool for at in given):
         y = _written("add" if accumulate else "set", x, indices, values)
-        return poisoned(y, *_answers(x, indices))
+        return nan_if_failed(y, *_all_in_range(x, indices))
     # `x[mask] = value` keeps its shapes if the value is the same at each place of the mask.
     axis = next(axis for axis, at in enumerate(indices) if at is not None)
     rest = x.ndim - axis - given[0].ndim
@@ -159,7 +159,7 @@ def masked_scatter(x: jax.Array, mask: jax.Array, source: jax.Array) -> jax.Arra
         return x
     places = jnp.maximum(jnp.cumsum(mask.ravel()) - 1, 0).reshape(x.shape)
     y = jnp.where(mask, source.ravel()[places].astype(x.dtype), x)
-    return poisoned(y, _in_range(places, source.size))
+    return nan_if_failed(y, _in_range(places, source.size))
 
 
 def _corner(x: jax.Array, index: jax.Array, dim: int | None = None) -> jax.Array:
@@ -173,7 +173,7 @@ def gather(x: jax.Array, dim: int, index: jax.Array, sparse: bool) -> jax.Array:
         return jnp.zeros(index.shape, x.dtype)
     x, at = jnp.atleast_1d(x, index)
     y = jnp.take_along_axis(_corner(x, at, dim % x.ndim), at, dim, mode="clip")
-    return poisoned(y.reshape(index.shape), _in_range(at, x.shape[dim]))
+    return nan_if_failed(y.reshape(index.shape), _in_range(at, x.shape[dim]))
 
 
 def _scatter(method: str, x: jax.Array, dim: int, index: jax.Array, source: Any) -> jax.Array:
@@ -186,7 +186,7 @@ def _scatter(method: str, x: jax.Array, dim: int, index: jax.Array, source: Any)
     source = converted(source, x.dtype)
     source = _corner(source, index) if source.ndim else source
     y = _written(method, rows, places, source).reshape(x.shape)
-    return poisoned(y, _in_range(index, rows.shape[dim]))
+    return nan_if_failed(y, _in_range(index, rows.shape[dim]))
 
 
 rule("scatter.src scatter.value")(functools.partial(_scatter, "set"))
@@ -245,7 +245,7 @@ def _shared_among_ties(
     own, won = x == best, source == gather(best, dim, index, False)
     ties = _scatter("add", own.astype(x.dtype), dim, index, won)
     own &= include_self | (counts == 0)
-    kept, added = jnp.where(own, change(x), 0), jnp.where(won, change(source), 0)
+    kept, added = jnp.where(own, gradient_only(x), 0), jnp.where(won, gradient_only(source), 0)
     return best + _scatter("add", kept, dim, index, added) / jnp.maximum(ties, 1)
 
 
@@ -261,7 +261,7 @@ def _scatter_product(x: jax.Array, dim: int, index: jax.Array, source: jax.Array
 
     slices = tuple(jnp.moveaxis(a, dim, 0) for a in (index, _corner(source, index)))
     good = _in_range(index, jnp.atleast_1d(x).shape[dim])
-    return poisoned(lax.scan(multiply, x, slices)[0], good)
+    return nan_if_failed(lax.scan(multiply, x, slices)[0], good)
 
 
 @rule("searchsorted.Tensor searchsorted.Scalar")
@@ -309,4 +309,6 @@ def histogram(x: jax.Array, bins: int, low: Any, high: Any) -> jax.Array:
     nearest = jnp.round(scaled / width)
     places = jnp.minimum((nearest - (nearest * width > scaled)).astype(int), bins - 1)
     inside = (values >= low) & (values <= high)
-    return poisoned(jnp.zeros(bins, int).at[places].add(inside.astype(int)).astype(x.dtype), good)
+    return nan_if_failed(
+        jnp.zeros(bins, int).at[places].add(inside.astype(int)).astype(x.dtype), good
+    )

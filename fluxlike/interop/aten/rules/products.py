@@ -11,7 +11,14 @@ from jax.scipy import linalg
 
 from fluxlike.core.errors import ShapeError
 from fluxlike.interop.aten.rules.table import rule
-from fluxlike.interop.aten.rules.types import change, converted, demand, factors, poisoned, widened
+from fluxlike.interop.aten.rules.types import (
+    converted,
+    demand,
+    factors,
+    gradient_only,
+    nan_if_failed,
+    widened,
+)
 from fluxlike.kernels import precision
 
 
@@ -74,7 +81,7 @@ def _invertible(x: jax.Array) -> jax.Array | None:
 
 @rule("linalg_inv")
 def inverse(x: jax.Array) -> jax.Array:
-    return poisoned(jnp.linalg.inv(widened(x)), _invertible(widened(x)))
+    return nan_if_failed(jnp.linalg.inv(widened(x)), _invertible(widened(x)))
 
 
 @rule("linalg_cholesky")
@@ -83,18 +90,18 @@ def cholesky(x: jax.Array, upper: bool) -> jax.Array:
     x = widened(x.mT.conj() if upper else x)
     is_read = jnp.tri(x.shape[-1], dtype=bool)
     mirrored = jax.lax.stop_gradient(jnp.where(is_read, x, x.mT.conj()))
-    factor = jnp.linalg.cholesky(mirrored + change(x))
+    factor = jnp.linalg.cholesky(mirrored + gradient_only(x))
     good = demand(
         jnp.diagonal(factor, 0, -2, -1).real > 0,
         "cholesky needs a positive definite matrix. Add a small multiple of the identity",
     )
-    return poisoned(factor.mT.conj() if upper else factor, good)
+    return nan_if_failed(factor.mT.conj() if upper else factor, good)
 
 
 @rule("linalg_solve")
 def solve(a: jax.Array, b: jax.Array, left: bool) -> jax.Array:
     a, b = widened(a), widened(b)
-    b = poisoned(b, _invertible(a))
+    b = nan_if_failed(b, _invertible(a))
     if b.ndim == 1 or b.shape == a.shape[:-1]:  # vectors
         return jnp.linalg.solve(a, b[..., None])[..., 0]
     return jnp.linalg.solve(a, b) if left else jnp.linalg.solve(a.mT, b.mT).mT

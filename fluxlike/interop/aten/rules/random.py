@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.scipy.special import ndtri
 
 from fluxlike.interop.aten.rules.table import Uniform, rule
-from fluxlike.interop.aten.rules.types import converted, demand, poisoned, widened
+from fluxlike.interop.aten.rules.types import converted, demand, nan_if_failed, widened
 
 _HALF_STEP = 2.0**-24  # uniform values are multiples of twice this
 
@@ -43,7 +43,7 @@ def normal_around(uniform: Uniform, mean: Any, deviation: Any) -> jax.Array:
     like = jnp.asarray(mean + deviation)
     good = demand(jnp.asarray(deviation) >= 0, "normal needs a deviation of at least 0")
     values = mean + deviation * randn(uniform, like.shape, like.dtype)
-    return jax.lax.stop_gradient(poisoned(values, good))
+    return jax.lax.stop_gradient(nan_if_failed(values, good))
 
 
 @rule("normal.float_float", draws=True)
@@ -106,7 +106,7 @@ def bernoulli(uniform: Uniform, x: jax.Array, chance: Any = None) -> jax.Array:
     chance, good = x if chance is None else chance, None
     if isinstance(chance, jax.Array):  # PyTorch has checked a number
         good = demand((chance >= 0) & (chance <= 1), "bernoulli needs chances from 0 to 1")
-    return poisoned((uniform(x.shape) < chance).astype(x.dtype), good)
+    return nan_if_failed((uniform(x.shape) < chance).astype(x.dtype), good)
 
 
 @rule("native_dropout", draws=True)

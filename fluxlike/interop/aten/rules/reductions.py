@@ -14,12 +14,12 @@ from fluxlike.interop.aten.rules.table import rule
 from fluxlike.interop.aten.rules.types import (
     also_for_scalars,
     axes_of,
-    change,
     common_type,
     converted,
     demand,
-    held,
-    poisoned,
+    gradient_only,
+    nan_if_failed,
+    no_gradient_at,
     widened,
 )
 from fluxlike.kernels.precision import matmul
@@ -71,7 +71,7 @@ rule("cumprod")(also_for_scalars(functools.partial(_running, jnp.cumprod)))
 @rule("logcumsumexp")
 @also_for_scalars
 def running_logsumexp(x: jax.Array, dim: int) -> jax.Array:
-    return _running(lax.cumlogsumexp, held(x == -jnp.inf, x), dim)
+    return _running(lax.cumlogsumexp, no_gradient_at(x == -jnp.inf, x), dim)
 
 
 def _softmax(function: Callable[..., Any], x: jax.Array, dim: int, to_float: bool) -> jax.Array:
@@ -140,9 +140,9 @@ def _lengths(steps: jax.Array, order: float) -> jax.Array:
     """Along the last axis. Unlike in `norm`, each of the largest steps gets the whole gradient."""
     if order != math.inf:
         return norm(steps, order, -1, False, None)
-    sizes = jnp.abs(held(steps == 0, steps))
+    sizes = jnp.abs(no_gradient_at(steps == 0, steps))
     largest = lax.stop_gradient(sizes).max(-1, initial=0)
-    return largest + jnp.where(sizes == largest[..., None], change(sizes), 0).sum(-1)
+    return largest + jnp.where(sizes == largest[..., None], gradient_only(sizes), 0).sum(-1)
 
 
 @rule("_cdist_forward")
@@ -272,7 +272,7 @@ def binary_cross_entropy(
         (p >= 0) & (p <= 1) & (target >= 0) & (target <= 1),
         "binary_cross_entropy takes values from 0 to 1. For logits, use its with_logits form",
     )
-    losses = poisoned(_cross_entropy(widened(p), target.astype(widened(p).dtype)), good)
+    losses = nan_if_failed(_cross_entropy(widened(p), target.astype(widened(p).dtype)), good)
     losses = losses if weight is None else losses * weight
     return (losses.mean() if reduction == 1 else losses.sum() if reduction else losses).astype(
         p.dtype

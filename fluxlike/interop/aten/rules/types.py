@@ -75,23 +75,23 @@ def _large_integer(value: int, dtype: Any) -> int | float:
 
 
 def demand(good: jax.Array, message: str) -> jax.Array | None:
-    """Check a condition on values, where PyTorch raises. The answer is for `poisoned`."""
+    """Check a condition on values, where PyTorch raises. The answer is for `nan_if_failed`."""
     return value_checks.require(lambda x: x, good, lambda *_: message)
 
 
-def poisoned(result: jax.Array, *answers: jax.Array | None) -> jax.Array:
+def nan_if_failed(result: jax.Array, *answers: jax.Array | None) -> jax.Array:
     """A result that is NaN if a check failed where it could not raise, as under `jit`."""
     if not is_inexact(result):
         return result
     return functools.reduce(value_checks.nan_unless, answers, result)
 
 
-def held(where: jax.Array, x: jax.Array) -> jax.Array:
+def no_gradient_at(where: jax.Array, x: jax.Array) -> jax.Array:
     """`x`, which gets a gradient of zero at some places, even if NaN comes back to them."""
     return jnp.where(where, jax.lax.stop_gradient(x), x)
 
 
-def change(x: jax.Array) -> jax.Array:
+def gradient_only(x: jax.Array) -> jax.Array:
     """Zeros that have the gradient of `x`."""
     return jnp.where(jnp.isfinite(x), x - jax.lax.stop_gradient(x), 0)
 
