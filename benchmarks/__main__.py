@@ -1,8 +1,10 @@
 """Time steps and calls beside PyTorch, Keras, Flax and Equinox, on the GPU if there is one."""
 
 import argparse
+import functools
 import itertools
 import json
+import operator
 import os
 import sys
 import tempfile
@@ -47,7 +49,13 @@ GENERATE = {
 }
 STREAM = {"fluxlike stream": LANGUAGE + "stream"}
 IN_8_BITS = {"fluxlike generate, 8 bits": LANGUAGE + "generate_in_8_bits"}
-# The rows of one group are in memory at the same time.
+FULL_FIT, FULL_STEP, FULL_CALL, FULL_PREDICTOR = (
+    {f"fluxlike {name}, no TF32": f"{OURS}full_{entry}"}
+    for name, entry in zip(
+        ("fit", "step", "model(x)", "Predictor"), ("fit", "step", "call", "predictor"), strict=True
+    )
+)
+# The rows of one group are in memory at the same time. An H200 holds them in threes.
 GROUPS = {
     "cpu": [
         {"mlp": SMALL},
@@ -57,11 +65,27 @@ GROUPS = {
         {"mobilenet": STEP | EAGER, "mobilenet_predict": PREDICT},
     ],
     "gpu": [
+        {"mlp": SMALL | GRAPH | FULL_FIT},
+        {"cnn": SMALL | GRAPH | FULL_FIT},
+        {"loop": LOOP, "sweep": SWEEP, "lstm": STEP | EAGER | GRAPH | FULL_STEP},
         {
-            "mlp": SMALL | GRAPH,
-            "cnn": SMALL | GRAPH,
-            "lstm": STEP | EAGER | GRAPH,
-            "predict": PREDICT | {"PyTorch CUDA graph": TORCH + "predict_graph"},
+            "resnet": STEP
+            | {"fluxlike fit, data on the host": OURS + "fit_from_the_host"}
+            | COMPILED
+            | EAGER
+        },
+        {"lstm16": STEP | IN_16_BITS, "gru16": STEP | IN_16_BITS},
+        {
+            "resnet_call": CALL,
+            "resnet_predict": PREDICT
+            | {"PyTorch compiled, CUDA graphs": TORCH + "predict_compiled"},
+            "call": CALL | FULL_CALL,
+            "predict": PREDICT | {"PyTorch CUDA graph": TORCH + "predict_graph"} | FULL_PREDICTOR,
+        },
+        {"vit": STEP | CUDNN | COMPILED},
+        {"gpt2": STEP | CUDNN | EAGER, "attention": STEP | EAGER | FULL_STEP},
+        {
+            "gpt2_token": GENERATE | STREAM,
             "upload": {"fluxlike": OURS + "upload", "PyTorch": TORCH + "upload"},
             "read": {
                 "fluxlike": OURS + "read",
@@ -70,31 +94,16 @@ GROUPS = {
             },
         },
         {
-            "call": CALL,
-            "loop": LOOP,
-            "sweep": SWEEP,
-            "resnet_call": CALL,
-            "resnet_predict": PREDICT
-            | {"PyTorch compiled, CUDA graphs": TORCH + "predict_compiled"},
+            "bert": STEP | CUDNN | COMPILED | EAGER,
+            "resnet": {"fluxlike step, trace_torch": OURS + "traced_step"},
         },
-        {"gpt2": STEP | CUDNN | EAGER, "attention": STEP | EAGER},
-        {"lstm16": STEP | IN_16_BITS, "gru16": STEP | IN_16_BITS, "vit": STEP | CUDNN | COMPILED},
-        {"bert": STEP | CUDNN | COMPILED | EAGER},
-        {"gpt2_token": GENERATE | STREAM, "llama_token": GENERATE | STREAM | IN_8_BITS},
-        {"llama_rows": GENERATE | IN_8_BITS},
         {
             "llama_lora": {
                 "fluxlike step": LANGUAGE + "lora",
                 "peft compiled": TRANSFORMERS + "lora",
             }
         },
-        {
-            "resnet": STEP
-            | {"fluxlike fit, data on the host": OURS + "fit_from_the_host"}
-            | COMPILED
-            | EAGER
-        },
-        {"resnet": {"fluxlike step, trace_torch": OURS + "traced_step"}},
+        {"llama_token": GENERATE | STREAM | IN_8_BITS, "llama_rows": GENERATE | IN_8_BITS},
     ],
 }
 
@@ -107,26 +116,34 @@ def main():
     parser.add_argument(
         "--jobs", type=int, default=1, help="contenders that compile at once; timings never overlap"
     )
+    parser.add_argument(
+        "--together",
+        type=int,
+        choices=(1, 2, 3),
+        default=1,
+        help="groups of rows that are in memory at once",
+    )
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument(
         "--profile", action="store_true", help="show where fluxlike's time on the GPU goes"
     )
     parser.add_argument("--json", type=Path, help="also write every figure to this file")
-    parser.add_argument("--no-tf32", action="store_true", help="leave JAX's precision unset")
     options = parser.parse_args()
     gpu = None if options.cpu else gpu_name()
     platform = "gpu" if gpu else "cpu"
     if unknown := set(options.rows).difference(*GROUPS[platform]):
         parser.error(f"there is no row {sorted(unknown)} on the {platform.upper()}")
     os.environ["JAX_PLATFORMS"] = "cpu"  # this process only makes the weights
-    if gpu and not options.no_tf32:
+    if gpu:
         os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "tensorfloat32"
     from benchmarks import measure, report
 
     print(describe(gpu), end="\n\n", flush=True)
     results = []
     with tempfile.TemporaryDirectory() as folder:
-        for group in GROUPS[platform]:
+        groups, count = GROUPS[platform], options.together
+        for start in range(0, len(groups), count):
+            group = functools.reduce(operator.or_, groups[start : start + count])
             rows = {row: names for row, names in group.items() if row in (options.rows or group)}
             profiled = STEP if options.profile and gpu else ()
             results += measure.measure(
@@ -139,6 +156,8 @@ def main():
             )
             if options.json:
                 options.json.write_text(json.dumps(results))
+    order = [result["row"] for result in results]
+    results.sort(key=lambda result: order.index(result["row"]))
     print(report.table(results), end="\n\n")
     for result in results:
         if result.get("kernels"):

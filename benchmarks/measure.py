@@ -50,11 +50,12 @@ class Worker:
 
 def measure(rows, folder, platform, *, jobs=1, repeats=7, profile=()):
     """Results for `{row: {name: entry}}`. Contenders are timed in turns, one at a time."""
-    for row in rows:
-        with_fluxlike.write_weights(row, folder)
-    entries = [(row, *pair) for row, contenders in rows.items() for pair in contenders.items()]
     with ThreadPoolExecutor(jobs) as pool:
-        workers = list(pool.map(lambda entry: Worker(*entry, folder, platform), entries))
+        starting = []
+        for row, contenders in rows.items():
+            with_fluxlike.write_weights(row, folder)
+            starting += [pool.submit(Worker, row, *x, folder, platform) for x in contenders.items()]
+    workers = [future.result() for future in starting]
     for worker in workers:
         worker.ask("calibrate")
     for _ in range(repeats):

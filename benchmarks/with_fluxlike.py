@@ -1,6 +1,7 @@
 """Each row through fluxlike's public API, with its checks on and no flags."""
 
 import itertools
+import json
 import operator
 import time
 from unittest import mock
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import safetensors.numpy
 
 import fluxlike as fl
 from benchmarks.tasks import (
@@ -77,23 +79,34 @@ def build(row):
     return fl.models.gpt2() if row == "gpt2" else fl.models.resnet(50)
 
 
-def _quickly(family, **sizes):
-    """A model in bfloat16 that repeats some random numbers, since drawing a billion takes long."""
+def _write_llama(folder, sizes):
+    """Its blocks are equal and it repeats its random numbers, since making a billion takes long."""
     rng = np.random.default_rng(0)
 
     def init(key, shape, dtype):
         return np.resize((0.02 * rng.standard_normal(1_000_003)).astype(jnp.bfloat16), shape)
 
     with mock.patch("fluxlike.models.family.truncated_normal", lambda std: init):
-        return fl.bf16(family(**sizes))
+        fl.models.save_pretrained(folder, fl.bf16(fl.models.llama(**sizes | {"depth": 1})))
+    weights, config = folder / "model.safetensors", folder / "config.json"
+    tensors = {
+        name.replace("layers.0.", f"layers.{index}."): tensor
+        for name, tensor in safetensors.numpy.load_file(weights).items()
+        for index in range(sizes["depth"])
+    }
+    safetensors.numpy.save_file(tensors, weights, {"format": "pt"})
+    deep = json.loads(config.read_text()) | {"num_hidden_layers": sizes["depth"]}
+    config.write_text(json.dumps(deep))
 
 
 def write_weights(row, folder):
     """Every trainable array by its path, or the files that Transformers reads."""
     if row in PRETRAINED:
         name, sizes = PRETRAINED[row]
-        if not (folder / name).exists():
-            fl.models.save_pretrained(folder / name, _quickly(getattr(fl.models, name), **sizes))
+        if name == "gpt2":
+            fl.models.save_pretrained(folder / name, fl.bf16(build(name)))
+        elif not (folder / name).exists():
+            _write_llama(folder / name, sizes)
     elif row == "bert":
         fl.models.save_pretrained(folder / row, build(row))
     else:
@@ -101,6 +114,16 @@ def write_weights(row, folder):
         trained = set(map(id, fl.params(model)))
         arrays = {path: x for path, x in fl.state(model).items() if id(x) in trained}
         np.savez(folder / f"{row}.npz", **fl.read(arrays))
+
+
+def _in_full_float32(contender):
+    """The same contender with JAX's precision unset, as it is for a user who asks for nothing."""
+
+    def made(task):
+        jax.config.update("jax_default_matmul_precision", None)
+        return contender(task)
+
+    return made
 
 
 def _mover(task):
@@ -336,3 +359,6 @@ def read(task, reader=fl.read):
 
 def device_get(task):
     return read(task, jax.device_get)
+
+
+full_fit, full_step, full_call, full_predictor = map(_in_full_float32, (fit, step, call, predictor))

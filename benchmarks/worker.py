@@ -61,7 +61,10 @@ def main(entry, row, folder, platform):
     for command in map(str.strip, sys.stdin):
         if command == "calibrate":
             for _ in range(2):  # what a run costs besides its steps weighs most in a short one
-                count = reply = rounded(0.25 / timed(contender, count))
+                tried, count = count, rounded(0.25 / timed(contender, count))
+                if count == tried:
+                    break
+            reply = count
         elif command == "time":
             reply = timed(contender, count)
         elif command == "profile":
