@@ -33,6 +33,7 @@ _CONTROL = {"cond", "scan", "while"}
 _REWRITTEN: dict[str | None, weakref.WeakKeyDictionary[Any, Any]] = collections.defaultdict(
     weakref.WeakKeyDictionary
 )
+_OF_FLOAT32 = ("high", "highest", "tensorfloat32", "float32")  # precisions
 _CPU_SUMS_NARROWLY = (0, 11) <= jax.__version_info__ < (0, 12, 1)
 
 
@@ -91,12 +92,16 @@ def _summed_widely(f: Callable[..., jax.Array], *factors: Any) -> jax.Array:
     return _widened(f, *factors) if _platform() == "cpu" else _widened_on_the_cpu(f, *factors)
 
 
+def _chosen_precision() -> str | None:
+    return jax.config.values["jax_default_matmul_precision"]
+
+
 def full_precision(*factors: Any) -> contextlib.AbstractContextManager:
     """A context in which products of these factors keep all of float32, in their gradients too.
 
     It changes nothing for 16-bit factors, or if the user has chosen a precision.
     """
-    is_chosen = jax.config.values["jax_default_matmul_precision"] is not None
+    is_chosen = _chosen_precision() is not None
     if is_chosen or not any(is_inexact(x) and not is_half(x) for x in factors):
         return contextlib.nullcontext()
     return jax.default_matmul_precision("highest")
@@ -104,7 +109,9 @@ def full_precision(*factors: Any) -> contextlib.AbstractContextManager:
 
 def product(f: Callable[..., jax.Array], *factors: Any) -> jax.Array:
     """`f(*factors)`, for a matrix product `f`, with it and its gradients added up in float32."""
-    with full_precision(*factors):
+    # A float32 precision means nothing for 16 bits, yet it would rule out XLA's own matrix kernels.
+    is_moot = all(map(is_half, factors)) and _chosen_precision() in _OF_FLOAT32
+    with jax.default_matmul_precision(None) if is_moot else full_precision(*factors):
         return _summed_widely(f, *factors)
 
 

@@ -1,6 +1,7 @@
 """One training step as a pure function, with its guard against values that are not finite."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from fluxlike.training.objective import Inputs, Objective, TracedObjective
 
 _FIRST_SCALE, _LARGEST_SCALE = 15, 24  # powers of two
 _STEPS_BEFORE_GROWTH = 1000
+_LARGE = 1 << 16  # values in an array
 
 
 class Status(NamedTuple):
@@ -65,6 +67,12 @@ def _all(answers: Sequence[jax.Array]) -> jax.Array:
     wrong = (lax.convert_element_type(lax.bitwise_not(x), jnp.float32) for x in answers)
     counts = [lax.expand_dims(lax.reduce_sum(x, range(x.ndim)), [0]) for x in wrong]
     return lax.reduce_sum(lax.concatenate(counts, 0), [0]) == 0
+
+
+def _together(answers: Sequence[jax.Array]) -> jax.Array:
+    """Answers of one shape, in one pass. XLA is slow at a reduction over many large arrays."""
+    both = functools.reduce(lax.bitwise_and, answers)
+    return lax.optimization_barrier(both) if len(answers) > 1 and both.size >= _LARGE else both
 
 
 def _as(x: jax.Array, like: jax.Array) -> jax.Array:
@@ -118,6 +126,9 @@ class TracedStep:
         descent = Descent(step.objective, step.optimizer, step.cohorts)
         loss = jax.ShapeDtypeStruct((), result.loss.dtype)
         types = state.optimizer, step.objective.view.pick(state.arrays), loss
+        self._alike: dict[Any, list[int]] = {}  # the parameters of each shape and layout
+        for index, param in enumerate(types[1]):
+            self._alike.setdefault((param.shape, param.sharding), []).append(index)
         try:
             self.descent = self.shared = shared or TracedDescent(descent, types, device)
         except NeedsLoss:
@@ -181,7 +192,6 @@ class TracedStep:
         """Whether the gradient, and the parameters and their state after the update, are finite."""
         if self.descent.mends and not self._step.scales_loss:
             grads = [jnp.where(jnp.isnan(g), 0, g) for g in grads]
-        # One reduction for each array, since on a GPU each is a kernel to launch.
         goods = [
             lax.bitwise_and(_finite(g), _finite(x)) for g, x in zip(grads, params, strict=True)
         ]
@@ -194,7 +204,9 @@ class TracedStep:
                 goods[owner] = lax.bitwise_and(goods[owner], good)
             else:
                 goods.append(good)
-        return _all(goods)
+        # Few reductions, since on a GPU each is a kernel to launch.
+        alike = [_together([goods[index] for index in group]) for group in self._alike.values()]
+        return _all([*alike, *goods[len(params) :]])
 
     def _count(self, status: Status, running: Any, failed: Any, overflow: Any) -> Status:
         if self._step.skip:

@@ -49,8 +49,10 @@ def takes(q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, rate: float)
 
 def beats_cudnn(k: jax.Array, mask: jax.Array | None, causal: bool) -> bool:
     """For work that both take. A causal mask with padding is a dense one to cuDNN."""
+    keys, features = k.shape[1], k.shape[-1]
+    fills_tiles = features == 64 and keys % _SHORTEST == 0
     # It takes seconds longer to compile, which only a long run repays.
-    is_won = k.shape[-1] == 64 and k.shape[1] <= _LONGEST_WON and not target.is_hurried()
+    is_won = fills_tiles and keys <= _LONGEST_WON and not target.is_hurried()
     return (causal and mask is not None) or is_won
 
 

@@ -248,9 +248,9 @@ def _forward(settings: Settings, inputs: tuple, outputs: tuple, scratch: tuple) 
 
     start = _zeros(*program.shape), _zeros(TILE) + _HIDDEN, _zeros(TILE)
     y, top, total = program.stream(step, (k, v), start)
-    sees_a_key = top > _HIDDEN / 2
-    gain = jnp.where(sees_a_key, 1 / ((1 - settings.rate) * total), 0.0)
-    log_sum = jnp.where(sees_a_key, top + jnp.log(total) * (1 / settings.scale), -_HIDDEN)
+    sees_no_key = top <= _HIDDEN / 2  # false for NaN, which must reach the gradient
+    gain = jnp.where(sees_no_key, 0.0, 1 / ((1 - settings.rate) * total))
+    log_sum = jnp.where(sees_no_key, -_HIDDEN, top + jnp.log(total) * (1 / settings.scale))
     ys, log_sums = outputs
     y *= _spread(gain, 0, y)
     program.store([y], [program.matrix(ys)], log_sum, log_sums.at[program.row, program.head])

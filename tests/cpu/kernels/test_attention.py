@@ -34,7 +34,31 @@ def test_fitting_to_cudnn_changes_nothing(queries, keys, mask, causal):
         assert_agree(fused, reference, args)
 
 
+def _with_one_derivative(attend):
+    """Like cuDNN's, it has a gradient, and neither that nor its value can be differentiated."""
+
+    def opaque(x):
+        return jax.pure_callback(lambda x: x, x, x)
+
+    def stand_in(*qkv, mask, key_value_seq_lengths, **options):
+        def value(qkv, mask):
+            return attend(*qkv, mask=mask, **options)
+
+        def gradient(given, dy):
+            return *jax.tree.map(
+                opaque, jax.vjp(lambda x: value(x, given[1]), given[0])[1](dy)
+            ), None
+
+        kernel = jax.custom_vjp(lambda *given: opaque(value(*given)))
+        kernel.defvjp(lambda *given: (opaque(value(*given)), given), gradient)
+        return kernel(qkv, mask)
+
+    return stand_in
+
+
 def test_bands_reach_cudnn_a_block_at_a_time(monkeypatch):
+    stand_in = _with_one_derivative(jax.nn.dot_product_attention)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     monkeypatch.setattr(blocks, "MOST_SCORES", 1)
     monkeypatch.setattr(blocks, "_FEWEST_QUERIES", 4)
     monkeypatch.setattr(blocks, "_SECTIONS", 1)

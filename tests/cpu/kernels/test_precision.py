@@ -73,6 +73,8 @@ def test_complex_and_mixed_products_are_full_too():
     x = jnp.ones((2, 2))
     assert precisions(precision.matmul, x * 1j, x * 1j) == {HIGHEST}
     assert precisions(precision.matmul, fl.bf16(x), x) == {HIGHEST}
+    with jax.default_matmul_precision("high"):
+        assert precisions(precision.matmul, *fl.bf16((x, x))) == {None}
 
 
 @pytest.mark.parametrize("default", [None, "cpu", "gpu"])
