@@ -10,6 +10,7 @@ import numpy as np
 
 from fluxlike.core.errors import ShapeError
 from fluxlike.core.paths import flatten, substitute
+from fluxlike.kernels.largest import top_k
 from fluxlike.layers import Dense
 from fluxlike.models.quantized import QuantizedDense
 from fluxlike.runtime import tuning
@@ -186,7 +187,7 @@ class Decoder:
         if self.top_k is None and not self.nucleus:
             return jax.random.categorical(key, logits)
         vocab = logits.shape[-1]
-        logits, tokens = jax.lax.top_k(logits, min(self.top_k or vocab, vocab))
+        logits, tokens = top_k(logits, min(self.top_k or vocab, vocab))
         if self.nucleus:
             shares = jax.nn.softmax(logits)
             needed = shares.cumsum(-1) - shares < job.top_p - _ROUNDING
@@ -215,7 +216,7 @@ def _transposed(model: Any, size: int) -> dict[int, jax.Array]:
     return {
         index: jax.lax.optimization_barrier(array.T)  # or XLA would cancel the two transposes
         for index, (array, use) in enumerate(zip(arrays, form.first_uses, strict=True))
-        if isinstance(use.owner, Dense | QuantizedDense) and array.ndim == 2 and array.size < size
+        if isinstance(use.owner, Dense) and array.ndim == 2 and array.size < size
     }
 
 
@@ -230,9 +231,8 @@ def _in_loop(model: Any, copies: dict[int, jax.Array], step: jax.Array) -> Any:
         for index, use in enumerate(form.first_uses)
         if isinstance(use.owner, QuantizedDense) and arrays[index].dtype.itemsize == 1
     ]
-    arrays = substitute(arrays, copies, copies.values())
     arrays = substitute(arrays, narrow, [_anew(arrays[index], step) for index in narrow])
-    return form.build(substitute(arrays, copies, [arrays[index].T for index in copies]))
+    return form.build(substitute(arrays, copies, [copy.T for copy in copies.values()]))
 
 
 def _anew(array: jax.Array, step: jax.Array) -> jax.Array:

@@ -39,7 +39,7 @@ class QuantizedDense(Layer):
     @property
     def weight(self) -> jax.Array:
         """Made anew for code that reads it."""
-        return quantized.widened(self.integers, self.scale)
+        return quantized.widened(self.integers, self.scale).T
 
     def dense(self, weight: Any = None) -> Dense:
         """The same layer with a wide weight: its own, or this one."""

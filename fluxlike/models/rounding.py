@@ -56,11 +56,11 @@ def _rounded(weight: Any, bits: int, group: int) -> tuple[Any, Any]:
     wide, outputs = at_least_f32(weight), weight.shape[1]
     if bits == 8:
         scale = (abs(wide).max(0, keepdims=True) / 127).astype(weight.dtype)
-        return _levels(wide, at_least_f32(scale), 8).astype(np.int8), scale
+        return _levels(wide, at_least_f32(scale), 8).astype(np.int8).T, scale.T
     groups = wide.reshape(-1, group, outputs)
     scale = _best_scale(groups).astype(weight.dtype)
     pairs = (_levels(groups, at_least_f32(scale), 4) + 8).astype(np.uint8).reshape(-1, 2, outputs)
-    return pairs[:, 0] + 16 * pairs[:, 1], scale[:, 0]
+    return (pairs[:, 0] + 16 * pairs[:, 1]).T, scale[:, 0].T
 
 
 _compiled = jax.jit(on_any_mesh(None)(_rounded), static_argnums=(1, 2))
@@ -75,5 +75,5 @@ def rounded(weight: jax.Array, bits: int, group: int) -> tuple[jax.Array, jax.Ar
     blocks = np.array_split(host, min(-(-host.size // _VALUES_A_BLOCK), host.shape[1]), 1)
     with np.errstate(all="ignore"):  # a weight that is not finite gives a scale that is not
         parts = [_rounded(np.ascontiguousarray(block), bits, group) for block in blocks]
-    arrays = tuple(np.hstack(column) for column in zip(*parts, strict=True))
+    arrays = tuple(np.ascontiguousarray(np.vstack(column)) for column in zip(*parts, strict=True))
     return jax.device_put(arrays, weight.sharding if weight.committed else None)

@@ -21,6 +21,7 @@ from fluxlike.layers.positions import checked_documents
 from fluxlike.layers.routing import takes
 from fluxlike.models.packing import packed_positions
 from fluxlike.onehot import OneHotArray
+from fluxlike.passes.transforms import checkpointed
 
 
 class TransformerBlock(Layer):
@@ -56,9 +57,21 @@ class TransformerBlock(Layer):
     def _finish(self, x: jax.Array, attended: jax.Array) -> jax.Array:
         x = x + self.dropout(attended if self.gain is None else self.gain(attended))
         if self.last_norm is None:
-            return x + self.dropout(self.mlp(x))
+            return x + self.dropout(self._fed_forward(x))
         x = self.norm(x)
         return self.last_norm(x + self.dropout(self.mlp(x)))
+
+    def _fed_forward(self, x: jax.Array) -> jax.Array:
+        """A gated network's gradient makes its norm and its gate again, which saves much memory."""
+        is_gated = isinstance(self.mlp, Chain) and any(isinstance(x, GatedMLP) for x in self.mlp)
+        if is_gated and self.training:
+            return checkpointed(lambda: self.mlp(x), policy=_is_a_product)
+        return self.mlp(x)
+
+
+def _is_a_product(primitive: Any, *_: Any, **__: Any) -> bool:
+    """Of matrices, or its sum with a bias or with an adapter's change."""
+    return primitive.name in ("dot_general", "add")
 
 
 class GatedMLP(Layer):

@@ -53,7 +53,7 @@ def test_a_packed_row_equals_its_documents_alone(kind, seed, tmp_path):
 def test_a_mesh_changes_neither_the_loss_nor_the_stream_of_a_quantised_model(axes):
     model = fl.quantize(worn(fl.models.llama(**SIZES, hidden=80)), bits=4, group=8)
     mesh = jax.make_mesh((2, 2), ("data", "model"), (axes,) * 2)
-    other = fl.lora(fl.shard(model, mesh, {"**.up.integers": jax.P(None, "model")}))
+    other = fl.lora(fl.shard(model, mesh, {"**.up.integers": jax.P("model")}))
     assert list(fl.stream(other, PROMPTS[0], 6)) == fl.generate(model, PROMPTS[:1], 6)[0]
 
     def loss(model, tokens, mask, documents):
