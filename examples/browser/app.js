@@ -3,11 +3,15 @@
 import { loadClassifier } from "./classifier.js";
 import { SIDE, toPixels } from "./pixels.js";
 
-const [pad, seen, digit, chances, status, clear] = "pad seen digit chances status clear"
+const [pad, ink, seen, digit, chances, status, clear] = "pad ink seen digit chances status clear"
   .split(" ")
   .map((id) => document.getElementById(id));
-const pen = Object.assign(pad.getContext("2d"), { lineWidth: 36, lineCap: "round" });
-const strokes = [];
+const PAD = pad.viewBox.baseVal.width;
+const PEN = Number(ink.getAttribute("stroke-width"));
+
+// A stroke is a list of lines, `[from, to]`. The pad and the model are both given `lines()`.
+const strokes = new Set();
+const lines = () => [...strokes].flat();
 
 for (let label = 0; label < 10; label++) {
   const row = `<li>${label}<span class="bar"></span><span class="share"></span></li>`;
@@ -24,7 +28,7 @@ function softmax(logits) {
 /** Shows the model's input and its answer. With no logits, there is no answer. */
 function show(pixels, logits) {
   const image = new ImageData(SIDE, SIDE);
-  pixels.forEach((ink, index) => (image.data[4 * index + 3] = 255 * ink));
+  pixels.forEach((share, index) => (image.data[4 * index + 3] = 255 * share));
   seen.getContext("2d").putImageData(image, 0, 0);
   const shares = logits ? softmax(logits) : [];
   digit.value = logits ? shares.indexOf(Math.max(...shares)) : "–";
@@ -35,10 +39,11 @@ function show(pixels, logits) {
   });
 }
 
-/** A function that asks for a new answer. Changes made during a run share the next one. */
+/** A function that draws the ink and has it read. Changes made during a run share the next one. */
 function refresher(classifier) {
   let stale = false;
   return async () => {
+    ink.setAttribute("d", lines().map(([from, to]) => `M${from}L${to}`).join(""));
     stale = true;
     if (digit.ariaBusy === "true") return;
     digit.ariaBusy = "true";
@@ -46,8 +51,8 @@ function refresher(classifier) {
       while (stale) {
         await new Promise(requestAnimationFrame);
         stale = false;
-        const pixels = toPixels(strokes);
-        show(pixels, strokes.length ? await classifier.logits(pixels) : null);
+        const pixels = toPixels(lines());
+        show(pixels, lines().length ? await classifier.logits(pixels) : null);
       }
     } catch (error) {
       showFailure("The model stopped working.", error);
@@ -57,42 +62,70 @@ function refresher(classifier) {
   };
 }
 
-function acceptInput(refresh) {
-  const drawing = new Map(); // each finger on the pad has a stroke of its own
+/** Where the pointer is, in the pad's own units. */
+function position(event) {
+  const box = pad.getBoundingClientRect();
+  return [event.clientX - box.x, event.clientY - box.y].map((at) => (at * PAD) / box.width);
+}
 
-  function extend(event) {
-    const stroke = drawing.get(event.pointerId);
-    if (!stroke) return;
-    const box = pad.getBoundingClientRect();
-    const point = [event.clientX - box.x, event.clientY - box.y].map(
-      (at) => (at * pad.width) / box.width,
-    );
-    pen.beginPath();
-    pen.moveTo(...(stroke.at(-1) ?? point));
-    pen.lineTo(...point);
-    pen.stroke();
-    stroke.push(point);
+/** The part of a line that is on the pad, or null. */
+function clipped(from, to) {
+  let [first, last] = [0, 1]; // as shares of the line
+  for (const axis of [0, 1]) {
+    const step = to[axis] - from[axis] || 1e-9;
+    const crossings = [0, PAD].map((edge) => (edge - from[axis]) / step);
+    first = Math.max(first, Math.min(...crossings));
+    last = Math.min(last, Math.max(...crossings));
+  }
+  const at = (share) => from.map((start, axis) => start + share * (to[axis] - start));
+  return first <= last ? [at(first), at(last)] : null;
+}
+
+function isDot(stroke) {
+  const points = stroke.flat();
+  return points.every(([x, y]) => Math.hypot(x - points[0][0], y - points[0][1]) < PEN);
+}
+
+function acceptInput(refresh) {
+  const fingers = new Map(); // each finger on the pad has a stroke of its own
+
+  function move(event) {
+    const finger = fingers.get(event.pointerId);
+    if (!finger) return;
+    if (!(event.buttons & 1)) return lift(event); // a release can go unreported
+    const point = position(event);
+    const line = clipped(finger.point, point);
+    if (line) finger.stroke.push(line);
+    finger.point = point;
+    refresh();
+  }
+
+  function lift(event) {
+    const finger = fingers.get(event.pointerId);
+    if (!finger) return;
+    fingers.delete(event.pointerId);
+    // No digit has a dot, and a stray one would squeeze the digit into a corner of the frame.
+    if (isDot(finger.stroke)) strokes.delete(finger.stroke);
     refresh();
   }
 
   pad.addEventListener("pointerdown", (event) => {
     if (event.button !== 0) return;
     pad.setPointerCapture(event.pointerId);
-    strokes.push([]);
-    drawing.set(event.pointerId, strokes.at(-1));
-    extend(event);
+    const stroke = [];
+    strokes.add(stroke);
+    fingers.set(event.pointerId, { stroke, point: position(event) });
+    move(event);
   });
-  pad.addEventListener("pointermove", extend);
+  pad.addEventListener("pointermove", move);
+  pad.addEventListener("pointerup", lift);
+  pad.addEventListener("pointercancel", lift);
   // Even with `touch-action: none`, Chromium takes a fast stroke for a fling, and spends the next
   // tap on stopping it.
   pad.addEventListener("touchstart", (event) => event.preventDefault(), { passive: false });
-  for (const name of ["pointerup", "pointercancel"]) {
-    pad.addEventListener(name, (event) => drawing.delete(event.pointerId));
-  }
   clear.addEventListener("click", () => {
-    strokes.length = 0;
-    drawing.clear();
-    pen.clearRect(0, 0, pad.width, pad.height);
+    strokes.clear();
+    fingers.clear();
     refresh();
   });
   clear.disabled = false;

@@ -60,7 +60,6 @@ TRICKLE_MODEL = """{
         }}));
     };
 }"""
-HAS_INK = "pad.getContext('2d').getImageData(0, 0, 640, 640).data.some(Boolean)"
 PHONE = {"viewport": {"width": 320, "height": 568}, "is_mobile": True, "has_touch": True}
 NO_MODEL = "The model could not be downloaded."
 NO_RUNTIME = "The ONNX runtime could not be loaded."
@@ -158,7 +157,9 @@ def loaded(browser, address):
 def ready(loaded):
     """A cleared page on WebAssembly. Tests share it, since the runtime takes seconds to start."""
     loaded.click("#clear")
-    return loaded
+    yield loaded
+    loaded.set_viewport_size(PHONE["viewport"])
+    loaded.emulate_media(forced_colors="none", color_scheme="light")
 
 
 def visit(page, address, script=NO_WEBGPU):
@@ -223,6 +224,26 @@ def answer(page):
     return page.inner_text("#digit")
 
 
+def shown(page, selector):
+    """The grey levels that the screen shows for an element."""
+    return imread(io.BytesIO(page.locator(selector).screenshot()))[..., :3].mean(-1)
+
+
+def has_ink(page):
+    return bool((shown(page, "#pad")[4:-4, 4:-4] < 0.5).any())  # inside its outline
+
+
+def seen(page):
+    """The image that the model was last given."""
+    answer(page)
+    colours = page.evaluate("[...seen.getContext('2d').getImageData(0, 0, 8, 8).data]")
+    return np.reshape(colours[3::4], (8, 8, 1)) / 255
+
+
+def assert_reads(page, strokes):
+    np.testing.assert_allclose(seen(page), pixels_of(page, [strokes])[0], atol=0.02)
+
+
 def pixels_of(page, drawings):
     script = """async drawings => {
         const { toPixels } = await import("./pixels.js");
@@ -262,11 +283,11 @@ def test_drawn_digits_are_read_as_python_reads_them(ready, model):
     for digit, strokes in DIGITS.items():
         pixels = pixels_of(ready, [draw(ready, strokes)])
         assert answer(ready) == str(digit)
-        shown = [float(text[:-1]) / 100 for text in ready.locator(".share").all_inner_texts()]
-        assert_close(fl.softmax(model(pixels))[0], shown, 0.02)
+        shares = [float(text[:-1]) / 100 for text in ready.locator(".share").all_inner_texts()]
+        assert_close(fl.softmax(model(pixels))[0], shares, 0.02)
         ready.click("#clear")
         assert answer(ready) == "\N{EN DASH}"
-        assert not ready.evaluate(HAS_INK)
+    assert not has_ink(ready)
 
 
 def test_size_place_and_lean_do_not_matter(ready, model):
@@ -281,14 +302,59 @@ def test_size_place_and_lean_do_not_matter(ready, model):
     assert not nothing.any()
 
 
-def test_the_screen_shows_the_drawing(ready):
+@pytest.mark.parametrize("forced_colors", ["none", "active"])
+def test_the_screen_shows_the_drawing(ready, forced_colors):
+    ready.emulate_media(forced_colors=forced_colors, color_scheme="dark")
     draw(ready, DIGITS[1])
     answer(ready)
-    for canvas in ("#pad", "#seen"):
-        grey = imread(io.BytesIO(ready.locator(canvas).screenshot()))[..., :3].mean(-1)
+    for selector in ("#pad", "#seen"):
+        grey = shown(ready, selector)
         middle = len(grey) // 2
         assert grey[middle, middle] < 0.2
         assert grey[middle, middle // 4] > 0.9
+
+
+@pytest.mark.parametrize("dot", [[(0.95, 0.95)], [(0.95, 0.95), (0.93, 0.96)]])
+def test_a_stray_dot_is_neither_shown_nor_read(ready, dot):
+    draw(ready, [dot], 1, (0, 0))
+    assert answer(ready) == "\N{EN DASH}"
+    assert not has_ink(ready)
+    assert_reads(ready, draw(ready, DIGITS[7], 0.5))
+    assert answer(ready) == "7"
+
+
+@pytest.mark.parametrize(
+    ("stroke", "on_the_pad"),
+    [
+        ([(0.2, 0.2), (0.8, 0.2), (0.35, 1.1), (1, 1.1)], [[(0.2, 0.2), (0.8, 0.2), (0.4, 1)]]),
+        (
+            [(0.3, 0.8), (0.3, -0.2), (0.8, -0.2), (0.5, 0.4)],
+            [[(0.3, 0.8), (0.3, 0)], [(0.7, 0), (0.5, 0.4)]],
+        ),
+        ([(0.5, 0.5), (0.5, -0.2), (0.5, 1.1)], [[(0.5, 0), (0.5, 1)]]),
+    ],
+    ids=["leaves", "returns", "crosses"],
+)
+def test_only_what_is_on_the_pad_is_read(ready, stroke, on_the_pad):
+    draw(ready, [stroke], 1, (0, 0))
+    assert_reads(ready, on_the_pad)
+
+
+def test_a_release_that_the_pad_misses_ends_the_stroke(ready):
+    ready.evaluate("addEventListener('pointerup', e => e.stopPropagation(), {capture: 1, once: 1})")
+    strokes = draw(ready, DIGITS[7])
+    ready.hover("#pad", position={"x": 20, "y": 100})
+    assert_reads(ready, strokes)
+
+
+def test_a_drawing_goes_on_after_the_screen_turns(ready):
+    strokes = draw(ready, DIGITS[4][:1])
+    ready.set_viewport_size({"width": 844, "height": 390})
+    strokes += draw(ready, DIGITS[4][1:])
+    assert_reads(ready, strokes)
+    grey = shown(ready, "#pad")
+    for stroke in strokes:
+        assert all(grey[int(y * len(grey)), int(x * len(grey))] < 0.2 for x, y in stroke)
 
 
 def test_input_waits_for_the_back_end(page, address):
@@ -301,7 +367,7 @@ def test_input_waits_for_the_back_end(page, address):
     draw(page, DIGITS[7])
     assert page.inner_text("#status").startswith("Loading")
     assert page.is_disabled("#clear")
-    assert not page.evaluate(HAS_INK)
+    assert not has_ink(page)
     held[0].continue_()
     assert settled(page).startswith("Running on")
     draw(page, DIGITS[7])
@@ -450,10 +516,10 @@ def test_a_quick_tap_on_clear_after_a_stroke_is_not_lost(ready):
         point = {"x": pad["x"] + 30 + 35 * step, "y": pad["y"] + 100}
         touch("touchMove" if step else "touchStart", 10 * step, point)
     touch("touchEnd", 65)
-    assert ready.evaluate(HAS_INK)
+    assert ready.get_attribute("#ink", "d")
     touch("touchStart", 100, {"x": clear["x"] + 20, "y": clear["y"] + 20})
     touch("touchEnd", 130)
-    ready.wait_for_function(f"!{HAS_INK}")
+    expect(ready.locator("#ink")).to_have_attribute("d", "", timeout=PATIENCE)
     assert answer(ready) == "\N{EN DASH}"
 
 
