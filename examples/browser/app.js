@@ -1,9 +1,10 @@
 // The page: collects strokes, and shows what the model makes of them.
+// index.html defines `showState`, and calls `main`.
 
 import { loadClassifier } from "./classifier.js";
 import { SIDE, toPixels } from "./pixels.js";
 
-const [pad, ink, seen, digit, chances, status, clear] = "pad ink seen digit chances status clear"
+const [pad, ink, seen, digit, chances, clear] = "pad ink seen digit chances clear"
   .split(" ")
   .map((id) => document.getElementById(id));
 const PAD = pad.viewBox.baseVal.width;
@@ -55,7 +56,7 @@ function refresher(classifier) {
         show(pixels, lines().length ? await classifier.logits(pixels) : null);
       }
     } catch (error) {
-      showFailure("The model stopped working.", error);
+      showState("failed", "The model stopped working.", error);
     } finally {
       digit.ariaBusy = "false";
     }
@@ -131,11 +132,14 @@ function acceptInput(refresh) {
   clear.disabled = false;
 }
 
-loadClassifier().then(
-  (classifier) => {
+/** Starts the page, given each file's bytes by name. */
+export async function main(files) {
+  const binary = files["onnxruntime/ort-wasm-simd-threaded.asyncify.wasm"];
+  try {
+    const classifier = await loadClassifier(binary, files["digits.onnx"]);
     acceptInput(refresher(classifier));
-    status.textContent = `Running on ${classifier.backend}. ${classifier.note}`.trim();
-    document.body.dataset.state = "ready";
-  },
-  (error) => showFailure(error.message, error.cause),
-);
+    showState("ready", `Running on ${classifier.backend}. ${classifier.note}`.trim());
+  } catch (error) {
+    showState("failed", "The ONNX runtime could not start the model.", error);
+  }
+}

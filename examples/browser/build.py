@@ -14,13 +14,14 @@ import shutil
 import subprocess
 import tarfile
 import tempfile
+import zlib
 from pathlib import Path
 from typing import ClassVar
 
 from fluxlike.interop.onnx import export_onnx
 
 HERE = Path(__file__).resolve().parent
-PAGE = ("index.html", "style.css", "app.js", "classifier.js", "pixels.js")
+SCRIPTS = ("app.js", "classifier.js", "pixels.js")
 RUNTIME_VERSION = "1.31.1"
 # One build of the runtime holds both back ends, WebGPU and WebAssembly.
 RUNTIME = (
@@ -30,10 +31,16 @@ RUNTIME = (
 )
 
 
+def checksums(folder: Path, names) -> str:
+    """JSON that gives the checksum of each named file that exists."""
+    found = (name for name in names if (folder / name).exists())
+    return json.dumps({name: zlib.adler32((folder / name).read_bytes()) for name in found})
+
+
 def fetch_runtime(folder: Path) -> None:
-    """Put onnxruntime-web's files in `folder`, unless this version is there already."""
+    """Put onnxruntime-web's files in `folder`, unless this version is there, undamaged."""
     stamp = folder / f"version-{RUNTIME_VERSION}"
-    if all(file.exists() for file in (stamp, *(folder / name for name in RUNTIME))):
+    if stamp.exists() and stamp.read_text() == checksums(folder, RUNTIME):
         return
     npm = shutil.which("npm")
     if npm is None:
@@ -48,18 +55,22 @@ def fetch_runtime(folder: Path) -> None:
         with tarfile.open(Path(scratch, json.loads(done.stdout)[0]["filename"])) as archive:
             for name in RUNTIME:
                 (folder / name).write_bytes(archive.extractfile(f"package/dist/{name}").read())
-    stamp.touch()
+    stamp.write_text(checksums(folder, RUNTIME))
 
 
 def build(folder: Path, *, progress: bool = True):
     """Write the page, the runtime and the demo's model into `folder`, and give that model."""
     fetch_runtime(folder / "onnxruntime")
-    for name in PAGE:
+    for name in SCRIPTS:
         shutil.copyfile(HERE / name, folder / name)
     digits = runpy.run_path(str(HERE.parent / "digits.py"))
     model = digits["train"](progress=progress)
     test_images, _ = digits["load"]()[1]
     export_onnx(folder / "digits.onnx", model, test_images)
+    files = (*SCRIPTS, "digits.onnx", *(f"onnxruntime/{name}" for name in RUNTIME))
+    page = (HERE / "index.html").read_text("utf-8")
+    page = page.replace("CHECKSUMS = {}", f"CHECKSUMS = {checksums(folder, files)}")
+    (folder / "index.html").write_text(page, "utf-8")
     return model
 
 

@@ -2,10 +2,7 @@
 
 import { SIDE } from "./pixels.js";
 
-const MODEL = new URL("digits.onnx", import.meta.url);
-const RUNTIME = new URL("onnxruntime/ort.webgpu.min.mjs", import.meta.url);
-const LOADER = new URL("ort-wasm-simd-threaded.asyncify.mjs", RUNTIME);
-const BINARY = new URL("ort-wasm-simd-threaded.asyncify.wasm", RUNTIME);
+const RUNTIME = "./onnxruntime/ort.webgpu.min.mjs";
 
 // Seconds to wait for an answer. WebGPU gets fewer, since there is another way to run.
 const PATIENCE = 20;
@@ -20,28 +17,9 @@ function inTime(promise, seconds = PATIENCE) {
   });
 }
 
-/** The promise's result, or an error that says what went wrong, with the details as its cause. */
-const explained = (what, promise) =>
-  promise.catch((cause) => Promise.reject(new Error(what, { cause })));
-
-const runtimePart = (promise) => explained("The ONNX runtime could not be loaded.", promise);
-
-/** A file's bytes. The time limit is for each piece, so a slow connection still gets there. */
-async function download(url) {
-  // Without "no-cache", a retry could be given the same damaged copy.
-  const response = await inTime(fetch(url, { cache: "no-cache" }));
-  if (!response.ok) throw new Error(`The server answered ${response.status} for ${url.pathname}.`);
-  const reader = response.body.getReader();
-  const pieces = [];
-  while (true) {
-    const { done, value } = await inTime(reader.read());
-    if (done) return new Uint8Array(await new Blob(pieces).arrayBuffer());
-    pieces.push(value);
-  }
-}
-
 /** A function from 64 pixels to 10 logits, which has run once, so it is known to work. */
-async function start(ort, binary, model, provider) {
+async function start(runtime, binary, model, provider) {
+  const ort = await import(runtime);
   ort.env.wasm.wasmBinary = binary;
   const session = await ort.InferenceSession.create(model, {
     executionProviders: [provider],
@@ -62,31 +40,29 @@ async function start(ort, binary, model, provider) {
 }
 
 /** As `start`, but null if the browser has no WebGPU. */
-async function startWebGPU(ort, binary, model) {
+async function startWebGPU(binary, model) {
   // `navigator.gpu` can exist with no adapter behind it.
-  return (await navigator.gpu?.requestAdapter()) ? start(ort, binary, model, "webgpu") : null;
+  return (await navigator.gpu?.requestAdapter()) ? start(RUNTIME, binary, model, "webgpu") : null;
 }
 
-/** Resolves, once the back end is ready, to `{ backend, note, logits }`. */
-export async function loadClassifier() {
-  // The runtime would fetch its own parts, but then a slow download would count against WebGPU.
-  let [model, binary, ort] = await Promise.all([
-    explained("The model could not be downloaded.", download(MODEL)),
-    runtimePart(download(BINARY)),
-    runtimePart(inTime(import(RUNTIME))),
-    runtimePart(inTime(import(LOADER))),
-  ]);
+/**
+ * Resolves, once the back end is ready, to `{ backend, note, logits }`.
+ *
+ * It takes the bytes of the runtime's .wasm file and of the model. The runtime could fetch them,
+ * but then a slow download would count against WebGPU.
+ */
+export async function loadClassifier(binary, model) {
+  let runtime = RUNTIME;
   let note = "This browser offers no WebGPU.";
   try {
-    const logits = await inTime(startWebGPU(ort, binary, model), WEBGPU_PATIENCE);
+    const logits = await inTime(startWebGPU(binary, model), WEBGPU_PATIENCE);
     if (logits) return { backend: "WebGPU", note: "", logits };
   } catch (error) {
     console.warn("WebGPU:", error);
     note = error.name === "TimeoutError" ? "WebGPU took too long." : "WebGPU failed to start.";
     // The runtime may be stuck in that attempt. Another URL gives another copy of it.
-    ort = await runtimePart(inTime(import(`${RUNTIME}?fallback`)));
+    runtime += "#fallback";
   }
-  const started = inTime(start(ort, binary, model, "wasm"));
-  const logits = await explained("The model could not be started.", started);
+  const logits = await inTime(start(runtime, binary, model, "wasm"));
   return { backend: "WebAssembly", note, logits };
 }

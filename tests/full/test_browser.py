@@ -61,10 +61,10 @@ TRICKLE_MODEL = """{
     };
 }"""
 PHONE = {"viewport": {"width": 320, "height": 568}, "is_mobile": True, "has_touch": True}
-NO_MODEL = "The model could not be downloaded."
-NO_RUNTIME = "The ONNX runtime could not be loaded."
-NO_SCRIPTS = "The page's scripts could not be loaded."
-NO_START = "The model could not be started."
+WASM = "onnxruntime/ort-wasm-simd-threaded.asyncify.wasm"
+RUNTIME = ["onnxruntime/ort.webgpu.min.mjs", WASM.removesuffix("wasm") + "mjs", WASM]
+FILES = ["app.js", "classifier.js", "pixels.js", "digits.onnx", *RUNTIME]
+NO_START = "The ONNX runtime could not start the model."
 PATIENCE = 60_000  # milliseconds
 
 
@@ -173,6 +173,36 @@ def begin(page, address, script=NO_WEBGPU):
     page.goto(address, wait_until="commit")
 
 
+@contextlib.contextmanager
+def damaged(file, damage):
+    """Change a file on the disk for a while. A route would turn the browser's cache off."""
+    sound = file.read_bytes()
+
+    def write(content):
+        file.write_bytes(content)
+        os.utime(file, (1e9, 1e9))  # browsers keep an old file, and the server sees no change
+
+    try:
+        file.unlink() if damage is None else write(damage(sound))
+        yield
+    finally:
+        write(sound)
+
+
+def halved(content):
+    return content[: len(content) // 2]
+
+
+def emptied(content):
+    return b""
+
+
+def flipped(content):
+    """One wrong bit, which leaves most files well formed."""
+    middle = len(content) // 2
+    return content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :]
+
+
 def elapse(page, seconds):
     """Let time pass, once the page waits for one thing only."""
     page.wait_for_function("limits.size === 1")
@@ -199,7 +229,7 @@ def retry(page):
 
 
 def settled(page):
-    expect(page.locator("body")).not_to_have_attribute("data-state", "loading", timeout=PATIENCE)
+    page.wait_for_selector("[data-state=ready], [data-state=failed]")
     return page.inner_text("#status")
 
 
@@ -254,12 +284,14 @@ def pixels_of(page, drawings):
 
 def assert_gives_pythons_logits(page, model):
     images = runpy.run_path(str(ROOT / "examples" / "digits.py"))["load"]()[1][0][:20]
-    script = """async images => {
-        const { logits } = await (await import("./classifier.js")).loadClassifier();
+    script = """async ([files, images]) => {
+        const bytes = await Promise.all(files.map(async name => (await fetch(name)).bytes()));
+        const { logits } = await (await import("./classifier.js")).loadClassifier(...bytes);
         const results = await Promise.all(images.map(x => logits(new Float32Array(x))));
         return results.map(y => [...y]);
     }"""
-    assert_close(model(images), page.evaluate(script, images.reshape(-1, 64).tolist()), 1e-4)
+    found = page.evaluate(script, [[WASM, "digits.onnx"], images.reshape(-1, 64).tolist()])
+    assert_close(model(images), found, 1e-4)
 
 
 def test_webassembly_gives_pythons_logits(ready, model):
@@ -403,40 +435,45 @@ def test_a_stalled_webgpu_falls_back_after_ten_seconds(page, address, step):
     assert_on_screen(page, "#digit", "#pad", "#clear")
 
 
-@pytest.mark.parametrize(
-    ("file", "response", "words", "cause"),
-    [
-        ("digits.onnx", {"status": 404}, NO_MODEL, "404 for /digits.onnx"),
-        ("digits.onnx", {"body": "not a model"}, NO_START, "protobuf"),
-        ("*.wasm", {"status": 404}, NO_RUNTIME, "404 for /onnxruntime/"),
-        ("ort.*.mjs", {"status": 404}, NO_RUNTIME, "min.mjs"),
-        ("ort-*.mjs", {"status": 404}, NO_RUNTIME, "asyncify.mjs"),
-        ("pixels.js", {"status": 404}, NO_SCRIPTS, "app.js"),
-    ],
-)
-def test_a_failed_load_is_told_in_words(page, address, file, response, words, cause):
-    page.route(f"**/{file}", lambda route: route.fulfill(**response))
-    assert visit(page, address) == words
-    assert_offers_a_retry(page, words, cause)
+@pytest.mark.parametrize("damage", [None, halved, emptied, flipped])
+def test_each_bad_file_is_named_and_a_retry_takes_the_restored_one(page, address, folder, damage):
+    with contextlib.ExitStack() as cleanup:
+        repairs = {file: cleanup.enter_context(contextlib.ExitStack()) for file in FILES}
+        for file, repair in repairs.items():
+            repair.enter_context(damaged(folder / file, damage))
+        visit(page, address)
+        for file, repair in repairs.items():
+            cause = "damaged" if damage else "404"
+            assert_offers_a_retry(page, f"{file} could not be loaded.", cause)
+            repair.close()
+            retry(page)
+    assert page.is_hidden("#retry")
+    draw(page, DIGITS[7])
+    assert answer(page) == "7"
 
 
-@pytest.mark.parametrize(
-    ("file", "words"),
-    [
-        ("digits.onnx", NO_MODEL),
-        ("*.wasm", NO_RUNTIME),
-        ("ort.*.mjs", NO_RUNTIME),
-        ("ort-*.mjs", NO_RUNTIME),
-        ("pixels.js", NO_SCRIPTS),
-    ],
-)
-def test_a_stalled_load_is_told_in_words(page, address, file, words):
+def test_a_truncated_page_says_so(page, address, folder):
+    with damaged(folder / "index.html", lambda content: content[:-100]):
+        page.goto(address)
+    assert_offers_a_retry(page, "This page needs JavaScript, and the whole of index.html.", "")
+
+
+def test_building_again_replaces_a_damaged_runtime(example, folder, model, tmp_path, monkeypatch):
+    runtime = shutil.copytree(folder / "onnxruntime", tmp_path / "onnxruntime")
+    monkeypatch.setenv("PATH", "")
+    example["fetch_runtime"](runtime)
+    with damaged(tmp_path / WASM, halved), pytest.raises(SystemExit, match="npm is needed"):
+        example["fetch_runtime"](runtime)
+
+
+@pytest.mark.parametrize("file", ["pixels.js", "digits.onnx", *RUNTIME])
+def test_a_stalled_load_is_told_in_words(page, address, file):
     held = []
     page.route(f"**/{file}", lambda route: held.append(route))
     with page.expect_request(f"**/{file}"):
         begin(page, address)
     elapse(page, 20)
-    assert_offers_a_retry(page, words, "stalled for 20 seconds")
+    assert_offers_a_retry(page, f"{file} could not be loaded.", "stalled for 20 seconds")
     held[0].abort()
 
 
@@ -454,7 +491,7 @@ def test_a_download_that_stops_midway_is_a_stall(page, address):
     page.wait_for_function("!!window.send")
     page.evaluate("send(0)")
     elapse(page, 20)
-    assert_offers_a_retry(page, NO_MODEL, "stalled")
+    assert_offers_a_retry(page, "digits.onnx could not be loaded.", "stalled")
 
 
 def test_a_runtime_that_never_starts_is_told_in_words(page, address):
@@ -474,27 +511,6 @@ def test_a_run_that_stalls_is_told_in_words(page, address):
     draw(page, DIGITS[1])
     elapse(page, 20)
     assert_offers_a_retry(page, "The model stopped working.", "stalled")
-
-
-def test_a_retry_recovers_from_a_missing_runtime(page, address):
-    page.route("**/ort.*.mjs", lambda route: route.fulfill(status=404), times=1)
-    visit(page, address)
-    assert retry(page).startswith("Running on")
-    assert page.is_hidden("#retry")
-    draw(page, DIGITS[7])
-    assert answer(page) == "7"
-
-
-def test_a_retry_does_not_reuse_a_damaged_model(page, address, folder):
-    file = folder / "digits.onnx"  # not routed, since that turns the browser's cache off
-    sound = file.read_bytes()
-    try:
-        file.write_bytes(sound[:100])
-        os.utime(file, (1e9, 1e9))  # browsers keep an old file for longer
-        assert visit(page, address) == NO_START
-    finally:
-        file.write_bytes(sound)
-    assert retry(page).startswith("Running on")
 
 
 def test_opening_the_file_directly_says_to_serve_it(page, folder):
