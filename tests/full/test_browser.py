@@ -390,7 +390,6 @@ def test_a_drawing_goes_on_after_the_screen_turns(ready):
 
 
 def test_input_waits_for_the_back_end(page, address):
-    page.set_viewport_size({"width": 1280, "height": 720})  # the wide layout, for once
     held = []
     page.route("**/*.wasm", lambda route: held.append(route))
     page.add_init_script(NO_WEBGPU)
@@ -539,10 +538,29 @@ def test_a_quick_tap_on_clear_after_a_stroke_is_not_lost(ready):
     assert answer(ready) == "\N{EN DASH}"
 
 
-def test_a_small_phone_shows_the_answer_without_scrolling(ready):
-    draw(ready, DIGITS[3])
-    assert answer(ready) == "3"
-    assert_on_screen(ready, "#status", "#digit", "#seen", "#pad", "#clear")
+@pytest.mark.parametrize(
+    "size", [(568, 320), (320, 460), (320, 568), (480, 500), (390, 844), (844, 390), (1280, 720)]
+)
+def test_the_page_fits_the_screen(ready, size):
+    ready.set_viewport_size({"width": size[0], "height": size[1]})
+    assert_on_screen(ready, "#pad", "#status", "#digit", "#seen", "#clear", "#chances")
+    box = ready.locator("#pad").bounding_box()
+    assert box["width"] == pytest.approx(box["height"], abs=1)
+    assert box["width"] >= 200
+    draw(ready, DIGITS[7])
+    assert answer(ready) == "7"
+    assert ready.locator("#pad").bounding_box() == box
+
+
+def test_a_keyboard_and_a_screen_reader_find_the_parts(ready):
+    draw(ready, DIGITS[7])
+    expect(ready.get_by_role("img", name="Drawing area")).to_be_visible()
+    expect(ready.get_by_role("status", name="digit")).to_have_text("7", timeout=PATIENCE)
+    expect(ready.get_by_role("list", name="Probability").get_by_role("listitem")).to_have_count(10)
+    ready.click("h1")
+    ready.keyboard.press("Tab")
+    ready.keyboard.press("Enter")
+    assert not has_ink(ready)
 
 
 def test_other_kinds_of_model_run_on_the_web(ready, folder):
