@@ -60,12 +60,11 @@ TRICKLE_MODEL = """{
         }}));
     };
 }"""
-HAS_INK = "pad.getContext('2d').getImageData(0, 0, 640, 640).data.some(Boolean)"
 PHONE = {"viewport": {"width": 320, "height": 568}, "is_mobile": True, "has_touch": True}
-NO_MODEL = "The model could not be downloaded."
-NO_RUNTIME = "The ONNX runtime could not be loaded."
-NO_SCRIPTS = "The page's scripts could not be loaded."
-NO_START = "The model could not be started."
+WASM = "onnxruntime/ort-wasm-simd-threaded.asyncify.wasm"
+RUNTIME = ["onnxruntime/ort.webgpu.min.mjs", WASM.removesuffix("wasm") + "mjs", WASM]
+FILES = ["app.js", "classifier.js", "pixels.js", "digits.onnx", *RUNTIME]
+NO_START = "The ONNX runtime could not start the model."
 PATIENCE = 60_000  # milliseconds
 
 
@@ -158,7 +157,9 @@ def loaded(browser, address):
 def ready(loaded):
     """A cleared page on WebAssembly. Tests share it, since the runtime takes seconds to start."""
     loaded.click("#clear")
-    return loaded
+    yield loaded
+    loaded.set_viewport_size(PHONE["viewport"])
+    loaded.emulate_media(forced_colors="none", color_scheme="light")
 
 
 def visit(page, address, script=NO_WEBGPU):
@@ -170,6 +171,36 @@ def visit(page, address, script=NO_WEBGPU):
 def begin(page, address, script=NO_WEBGPU):
     page.add_init_script(script)
     page.goto(address, wait_until="commit")
+
+
+@contextlib.contextmanager
+def damaged(file, damage):
+    """Change a file on the disk for a while. A route would turn the browser's cache off."""
+    sound = file.read_bytes()
+
+    def write(content):
+        file.write_bytes(content)
+        os.utime(file, (1e9, 1e9))  # browsers keep an old file, and the server sees no change
+
+    try:
+        file.unlink() if damage is None else write(damage(sound))
+        yield
+    finally:
+        write(sound)
+
+
+def halved(content):
+    return content[: len(content) // 2]
+
+
+def emptied(content):
+    return b""
+
+
+def flipped(content):
+    """One wrong bit, which leaves most files well formed."""
+    middle = len(content) // 2
+    return content[:middle] + bytes([content[middle] ^ 1]) + content[middle + 1 :]
 
 
 def elapse(page, seconds):
@@ -198,7 +229,7 @@ def retry(page):
 
 
 def settled(page):
-    expect(page.locator("body")).not_to_have_attribute("data-state", "loading", timeout=PATIENCE)
+    page.wait_for_selector("[data-state=ready], [data-state=failed]")
     return page.inner_text("#status")
 
 
@@ -223,6 +254,26 @@ def answer(page):
     return page.inner_text("#digit")
 
 
+def shown(page, selector):
+    """The grey levels that the screen shows for an element."""
+    return imread(io.BytesIO(page.locator(selector).screenshot()))[..., :3].mean(-1)
+
+
+def has_ink(page):
+    return bool((shown(page, "#pad")[4:-4, 4:-4] < 0.5).any())  # inside its outline
+
+
+def seen(page):
+    """The image that the model was last given."""
+    answer(page)
+    colours = page.evaluate("[...seen.getContext('2d').getImageData(0, 0, 8, 8).data]")
+    return np.reshape(colours[3::4], (8, 8, 1)) / 255
+
+
+def assert_reads(page, strokes):
+    np.testing.assert_allclose(seen(page), pixels_of(page, [strokes])[0], atol=0.02)
+
+
 def pixels_of(page, drawings):
     script = """async drawings => {
         const { toPixels } = await import("./pixels.js");
@@ -233,12 +284,14 @@ def pixels_of(page, drawings):
 
 def assert_gives_pythons_logits(page, model):
     images = runpy.run_path(str(ROOT / "examples" / "digits.py"))["load"]()[1][0][:20]
-    script = """async images => {
-        const { logits } = await (await import("./classifier.js")).loadClassifier();
+    script = """async ([files, images]) => {
+        const bytes = await Promise.all(files.map(async name => (await fetch(name)).bytes()));
+        const { logits } = await (await import("./classifier.js")).loadClassifier(...bytes);
         const results = await Promise.all(images.map(x => logits(new Float32Array(x))));
         return results.map(y => [...y]);
     }"""
-    assert_close(model(images), page.evaluate(script, images.reshape(-1, 64).tolist()), 1e-4)
+    found = page.evaluate(script, [[WASM, "digits.onnx"], images.reshape(-1, 64).tolist()])
+    assert_close(model(images), found, 1e-4)
 
 
 def test_webassembly_gives_pythons_logits(ready, model):
@@ -262,11 +315,11 @@ def test_drawn_digits_are_read_as_python_reads_them(ready, model):
     for digit, strokes in DIGITS.items():
         pixels = pixels_of(ready, [draw(ready, strokes)])
         assert answer(ready) == str(digit)
-        shown = [float(text[:-1]) / 100 for text in ready.locator(".share").all_inner_texts()]
-        assert_close(fl.softmax(model(pixels))[0], shown, 0.02)
+        shares = [float(text[:-1]) / 100 for text in ready.locator(".share").all_inner_texts()]
+        assert_close(fl.softmax(model(pixels))[0], shares, 0.02)
         ready.click("#clear")
         assert answer(ready) == "\N{EN DASH}"
-        assert not ready.evaluate(HAS_INK)
+    assert not has_ink(ready)
 
 
 def test_size_place_and_lean_do_not_matter(ready, model):
@@ -281,18 +334,62 @@ def test_size_place_and_lean_do_not_matter(ready, model):
     assert not nothing.any()
 
 
-def test_the_screen_shows_the_drawing(ready):
+@pytest.mark.parametrize("forced_colors", ["none", "active"])
+def test_the_screen_shows_the_drawing(ready, forced_colors):
+    ready.emulate_media(forced_colors=forced_colors, color_scheme="dark")
     draw(ready, DIGITS[1])
     answer(ready)
-    for canvas in ("#pad", "#seen"):
-        grey = imread(io.BytesIO(ready.locator(canvas).screenshot()))[..., :3].mean(-1)
+    for selector in ("#pad", "#seen"):
+        grey = shown(ready, selector)
         middle = len(grey) // 2
         assert grey[middle, middle] < 0.2
         assert grey[middle, middle // 4] > 0.9
 
 
+@pytest.mark.parametrize("dot", [[(0.95, 0.95)], [(0.95, 0.95), (0.93, 0.96)]])
+def test_a_stray_dot_is_neither_shown_nor_read(ready, dot):
+    draw(ready, [dot], 1, (0, 0))
+    assert answer(ready) == "\N{EN DASH}"
+    assert not has_ink(ready)
+    assert_reads(ready, draw(ready, DIGITS[7], 0.5))
+    assert answer(ready) == "7"
+
+
+@pytest.mark.parametrize(
+    ("stroke", "on_the_pad"),
+    [
+        ([(0.2, 0.2), (0.8, 0.2), (0.35, 1.1), (1, 1.1)], [[(0.2, 0.2), (0.8, 0.2), (0.4, 1)]]),
+        (
+            [(0.3, 0.8), (0.3, -0.2), (0.8, -0.2), (0.5, 0.4)],
+            [[(0.3, 0.8), (0.3, 0)], [(0.7, 0), (0.5, 0.4)]],
+        ),
+        ([(0.5, 0.5), (0.5, -0.2), (0.5, 1.1)], [[(0.5, 0), (0.5, 1)]]),
+    ],
+    ids=["leaves", "returns", "crosses"],
+)
+def test_only_what_is_on_the_pad_is_read(ready, stroke, on_the_pad):
+    draw(ready, [stroke], 1, (0, 0))
+    assert_reads(ready, on_the_pad)
+
+
+def test_a_release_that_the_pad_misses_ends_the_stroke(ready):
+    ready.evaluate("addEventListener('pointerup', e => e.stopPropagation(), {capture: 1, once: 1})")
+    strokes = draw(ready, DIGITS[7])
+    ready.hover("#pad", position={"x": 20, "y": 100})
+    assert_reads(ready, strokes)
+
+
+def test_a_drawing_goes_on_after_the_screen_turns(ready):
+    strokes = draw(ready, DIGITS[4][:1])
+    ready.set_viewport_size({"width": 844, "height": 390})
+    strokes += draw(ready, DIGITS[4][1:])
+    assert_reads(ready, strokes)
+    grey = shown(ready, "#pad")
+    for stroke in strokes:
+        assert all(grey[int(y * len(grey)), int(x * len(grey))] < 0.2 for x, y in stroke)
+
+
 def test_input_waits_for_the_back_end(page, address):
-    page.set_viewport_size({"width": 1280, "height": 720})  # the wide layout, for once
     held = []
     page.route("**/*.wasm", lambda route: held.append(route))
     page.add_init_script(NO_WEBGPU)
@@ -301,7 +398,7 @@ def test_input_waits_for_the_back_end(page, address):
     draw(page, DIGITS[7])
     assert page.inner_text("#status").startswith("Loading")
     assert page.is_disabled("#clear")
-    assert not page.evaluate(HAS_INK)
+    assert not has_ink(page)
     held[0].continue_()
     assert settled(page).startswith("Running on")
     draw(page, DIGITS[7])
@@ -337,40 +434,45 @@ def test_a_stalled_webgpu_falls_back_after_ten_seconds(page, address, step):
     assert_on_screen(page, "#digit", "#pad", "#clear")
 
 
-@pytest.mark.parametrize(
-    ("file", "response", "words", "cause"),
-    [
-        ("digits.onnx", {"status": 404}, NO_MODEL, "404 for /digits.onnx"),
-        ("digits.onnx", {"body": "not a model"}, NO_START, "protobuf"),
-        ("*.wasm", {"status": 404}, NO_RUNTIME, "404 for /onnxruntime/"),
-        ("ort.*.mjs", {"status": 404}, NO_RUNTIME, "min.mjs"),
-        ("ort-*.mjs", {"status": 404}, NO_RUNTIME, "asyncify.mjs"),
-        ("pixels.js", {"status": 404}, NO_SCRIPTS, "app.js"),
-    ],
-)
-def test_a_failed_load_is_told_in_words(page, address, file, response, words, cause):
-    page.route(f"**/{file}", lambda route: route.fulfill(**response))
-    assert visit(page, address) == words
-    assert_offers_a_retry(page, words, cause)
+@pytest.mark.parametrize("damage", [None, halved, emptied, flipped])
+def test_each_bad_file_is_named_and_a_retry_takes_the_restored_one(page, address, folder, damage):
+    with contextlib.ExitStack() as cleanup:
+        repairs = {file: cleanup.enter_context(contextlib.ExitStack()) for file in FILES}
+        for file, repair in repairs.items():
+            repair.enter_context(damaged(folder / file, damage))
+        visit(page, address)
+        for file, repair in repairs.items():
+            cause = "damaged" if damage else "404"
+            assert_offers_a_retry(page, f"{file} could not be loaded.", cause)
+            repair.close()
+            retry(page)
+    assert page.is_hidden("#retry")
+    draw(page, DIGITS[7])
+    assert answer(page) == "7"
 
 
-@pytest.mark.parametrize(
-    ("file", "words"),
-    [
-        ("digits.onnx", NO_MODEL),
-        ("*.wasm", NO_RUNTIME),
-        ("ort.*.mjs", NO_RUNTIME),
-        ("ort-*.mjs", NO_RUNTIME),
-        ("pixels.js", NO_SCRIPTS),
-    ],
-)
-def test_a_stalled_load_is_told_in_words(page, address, file, words):
+def test_a_truncated_page_says_so(page, address, folder):
+    with damaged(folder / "index.html", lambda content: content[:-100]):
+        page.goto(address)
+    assert_offers_a_retry(page, "This page needs JavaScript, and the whole of index.html.", "")
+
+
+def test_building_again_replaces_a_damaged_runtime(example, folder, model, tmp_path, monkeypatch):
+    runtime = shutil.copytree(folder / "onnxruntime", tmp_path / "onnxruntime")
+    monkeypatch.setenv("PATH", "")
+    example["fetch_runtime"](runtime)
+    with damaged(tmp_path / WASM, halved), pytest.raises(SystemExit, match="npm is needed"):
+        example["fetch_runtime"](runtime)
+
+
+@pytest.mark.parametrize("file", ["pixels.js", "digits.onnx", *RUNTIME])
+def test_a_stalled_load_is_told_in_words(page, address, file):
     held = []
     page.route(f"**/{file}", lambda route: held.append(route))
     with page.expect_request(f"**/{file}"):
         begin(page, address)
     elapse(page, 20)
-    assert_offers_a_retry(page, words, "stalled for 20 seconds")
+    assert_offers_a_retry(page, f"{file} could not be loaded.", "stalled for 20 seconds")
     held[0].abort()
 
 
@@ -388,7 +490,7 @@ def test_a_download_that_stops_midway_is_a_stall(page, address):
     page.wait_for_function("!!window.send")
     page.evaluate("send(0)")
     elapse(page, 20)
-    assert_offers_a_retry(page, NO_MODEL, "stalled")
+    assert_offers_a_retry(page, "digits.onnx could not be loaded.", "stalled")
 
 
 def test_a_runtime_that_never_starts_is_told_in_words(page, address):
@@ -410,27 +512,6 @@ def test_a_run_that_stalls_is_told_in_words(page, address):
     assert_offers_a_retry(page, "The model stopped working.", "stalled")
 
 
-def test_a_retry_recovers_from_a_missing_runtime(page, address):
-    page.route("**/ort.*.mjs", lambda route: route.fulfill(status=404), times=1)
-    visit(page, address)
-    assert retry(page).startswith("Running on")
-    assert page.is_hidden("#retry")
-    draw(page, DIGITS[7])
-    assert answer(page) == "7"
-
-
-def test_a_retry_does_not_reuse_a_damaged_model(page, address, folder):
-    file = folder / "digits.onnx"  # not routed, since that turns the browser's cache off
-    sound = file.read_bytes()
-    try:
-        file.write_bytes(sound[:100])
-        os.utime(file, (1e9, 1e9))  # browsers keep an old file for longer
-        assert visit(page, address) == NO_START
-    finally:
-        file.write_bytes(sound)
-    assert retry(page).startswith("Running on")
-
-
 def test_opening_the_file_directly_says_to_serve_it(page, folder):
     visit(page, (folder / "index.html").as_uri())
     assert "--serve" in page.inner_text("#cause")
@@ -450,17 +531,36 @@ def test_a_quick_tap_on_clear_after_a_stroke_is_not_lost(ready):
         point = {"x": pad["x"] + 30 + 35 * step, "y": pad["y"] + 100}
         touch("touchMove" if step else "touchStart", 10 * step, point)
     touch("touchEnd", 65)
-    assert ready.evaluate(HAS_INK)
+    assert ready.get_attribute("#ink", "d")
     touch("touchStart", 100, {"x": clear["x"] + 20, "y": clear["y"] + 20})
     touch("touchEnd", 130)
-    ready.wait_for_function(f"!{HAS_INK}")
+    expect(ready.locator("#ink")).to_have_attribute("d", "", timeout=PATIENCE)
     assert answer(ready) == "\N{EN DASH}"
 
 
-def test_a_small_phone_shows_the_answer_without_scrolling(ready):
-    draw(ready, DIGITS[3])
-    assert answer(ready) == "3"
-    assert_on_screen(ready, "#status", "#digit", "#seen", "#pad", "#clear")
+@pytest.mark.parametrize(
+    "size", [(568, 320), (320, 460), (320, 568), (480, 500), (390, 844), (844, 390), (1280, 720)]
+)
+def test_the_page_fits_the_screen(ready, size):
+    ready.set_viewport_size({"width": size[0], "height": size[1]})
+    assert_on_screen(ready, "#pad", "#status", "#digit", "#seen", "#clear", "#chances")
+    box = ready.locator("#pad").bounding_box()
+    assert box["width"] == pytest.approx(box["height"], abs=1)
+    assert box["width"] >= 200
+    draw(ready, DIGITS[7])
+    assert answer(ready) == "7"
+    assert ready.locator("#pad").bounding_box() == box
+
+
+def test_a_keyboard_and_a_screen_reader_find_the_parts(ready):
+    draw(ready, DIGITS[7])
+    expect(ready.get_by_role("img", name="Drawing area")).to_be_visible()
+    expect(ready.get_by_role("status", name="digit")).to_have_text("7", timeout=PATIENCE)
+    expect(ready.get_by_role("list", name="Probability").get_by_role("listitem")).to_have_count(10)
+    ready.click("h1")
+    ready.keyboard.press("Tab")
+    ready.keyboard.press("Enter")
+    assert not has_ink(ready)
 
 
 def test_other_kinds_of_model_run_on_the_web(ready, folder):
