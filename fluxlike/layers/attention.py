@@ -147,7 +147,13 @@ class MultiHeadAttention(Layer):
             kdim=size if kdim is None else kdim, vdim=size if vdim is None else vdim
         )
         shapes = (size, inner), (keys, shared), (values, shared), (inner, size)
-        biases = bias, bias, bias, bias if out_bias is None else out_bias
+        bias = checks.flag("bias", bias)
+        biases = bias, bias, bias, bias if out_bias is None else checks.flag("out_bias", out_bias)
+        if not callable(init):
+            raise InputTypeError(
+                "init must be an initialiser, such as kaiming_normal, since one array would serve "
+                "all four projections. To set one, use replace(layer, {'q_proj.weight': array})"
+            )
         self.q_proj, self.k_proj, self.v_proj, self.out_proj = (
             Dense(*shape, bias=has_bias, init=init, key=part)
             for shape, has_bias, part in zip(shapes, biases, split_key(key, 4), strict=True)
@@ -333,6 +339,7 @@ class MultiHeadAttention(Layer):
             raise ShapeError(
                 f"expected queries (N, T, dim), and keys and values (N, S, features); "
                 f"got {q.shape}, {k.shape} and {v.shape}"
+                + (". If the second input is a mask, pass it as mask=" if k.ndim < q.ndim else "")
             )
         return q, k, v
 

@@ -116,3 +116,17 @@ def test_documents_keep_their_scores_apart_and_need_a_query_for_each_key():
     assert ((layer.scores(x, documents=ids)[0] > 0) == (ids[None] == ids[:, None])).all()
     with pytest.raises(fl.ShapeError, match="a query for each key"):
         layer(x[:2], x, documents=ids)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "words"),
+    [("bias", 4, "True or False"), ("out_bias", 4, "True or False"), ("init", (4, 4), "all four")],
+)
+def test_one_array_cannot_start_several_projections(name, shape, words):
+    with pytest.raises(TypeError, match=f": {name} must be .*{words}"):
+        fl.MultiHeadAttention(4, heads=2, **{name: np.zeros(shape)})
+
+
+def test_a_mask_in_the_place_of_the_keys_is_named():
+    with pytest.raises(fl.ShapeError, match="pass it as mask="):
+        fl.MultiHeadAttention(4, heads=2)(randn(1, 3, 4), np.ones((1, 3), bool))
