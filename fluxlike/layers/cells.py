@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.nn import sigmoid
 
 from fluxlike.compiling.plain_calls import compiled
@@ -55,6 +56,10 @@ class Cell(Layer):
         shape, dtype = (*batch, len(self.weight_hidden)), self.weight_hidden.dtype
         if state is None:
             return tuple(jnp.zeros(shape, dtype) for _ in range(self._states))
+        if getattr(state, "dtype", None) == np.bool_:
+            raise InputTypeError(
+                "the second input is the state, but it holds booleans. Pass a mask as mask="
+            )
         if self._states > 1 and not (
             isinstance(state, tuple | list) and len(state) == self._states
         ):

@@ -79,3 +79,9 @@ def test_initial_states_are_those_that_a_layer_starts_from(code):
         assert_equal(fl.initialstates(layer, 5), jax.tree.map(jnp.zeros_like, layer(x)[1]))
     with pytest.raises(TypeError, match="state=None"):
         fl.initialstates(fl.Recurrence(DropCell(3, 2)))
+
+
+@pytest.mark.parametrize("kind", [fl.GRU, fl.LSTM])
+def test_a_mask_is_not_taken_for_a_state_of_its_shape(kind):
+    with pytest.raises(TypeError, match="Pass a mask as mask="):
+        kind(2, 4)(randn(1, 4, 2), np.ones((1, 4), bool))
