@@ -108,12 +108,30 @@ class Chain(_Series):
         return x
 
 
+def _folding(connection: Function, outputs: tuple) -> Function:
+    """A function that folds a connection over the outputs, and has its name in errors."""
+
+    def fold() -> Any:
+        try:
+            return functools.reduce(connection, outputs)
+        except (TypeError, ValueError) as error:
+            if "incompatible shapes" not in str(error).lower():
+                raise
+        shapes = " and ".join(str(np.shape(y)) for y in outputs)
+        raise ShapeError(
+            f"cannot join the shapes {shapes}. Make the branches give one shape; check their "
+            "sizes, strides and padding"
+        )
+
+    fold.__name__ = connection.__name__
+    return fold
+
+
 def _connect(call: Caller, connection: Function, *outputs: Any) -> Any:
-    outputs = masks.zero_unsafe_padding(
-        outputs, call.mask
-    )  # what skipped the layers still holds its padding
+    # What skipped the layers still holds its padding.
+    outputs = masks.zero_unsafe_padding(outputs, call.mask)
     if any(connection is known for known in _FOLDED):
-        return call("connection", lambda: functools.reduce(connection, outputs))
+        return call("connection", _folding(connection, outputs))
     return call("connection", connection, *outputs)
 
 

@@ -97,6 +97,8 @@ def _adapted(x: jax.Array, size: Sequence[int]) -> Window:
     check_image(x, len(size))
     axes = list(zip(x.shape[1:-1], size, strict=True))
     if any(n < m for n, m in axes):
+        if 0 in x.shape[1:-1]:
+            raise ShapeError(f"there are no positions to pool in shape {x.shape}")
         raise ShapeError(
             f"cannot pool shape {x.shape} to the larger size {tuple(size)}; use Upsample"
         )
@@ -136,7 +138,7 @@ class AdaptiveMaxPool(_AdaptivePool):
     """A `MaxPool` that gives an output of `size`.
 
     The stride is `n // size`, and the window `n - (size - 1) * stride`. With a mask, `n` is each
-    row's own length.
+    row's own length, so a row that is shorter than `size` gives its maximum at every position.
 
     Args:
         size: The output's size on each spatial axis, at most the input's.

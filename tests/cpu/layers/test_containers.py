@@ -48,3 +48,9 @@ def test_padding_never_changes_a_classifiers_loss_gradient_or_statistics():
 def test_a_tuple_of_outputs_is_not_mistaken_for_an_array():
     with pytest.raises(TypeError, match=r"layers\.1: Dense.*tuple of 2"):
         fl.Chain(fl.GRUCell(2, 3), fl.Dense(3, 1))(randn(4, 2))
+
+
+def test_branches_that_do_not_fit_name_their_connection_and_shapes():
+    model = fl.Chain(fl.SkipConnection(fl.Dense(2, 3), jnp.add))
+    with pytest.raises(fl.ShapeError, match=r"layers.0.connection: add: .*\(1, 3\) and \(1, 2\)"):
+        model(randn(1, 2))

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -27,3 +28,8 @@ def test_pools_match_a_loop(geometry, tiled):
         windows(x, window, stride, [1] * len(window), pad, fill) for fill in (-np.inf, 0)
     )
     assert_close(apply(both, x), (largest.max(axes), mean.mean(axes)))
+
+
+def test_an_input_with_no_positions_is_named():
+    with pytest.raises(fl.ShapeError, match="no positions to pool"):
+        fl.GlobalMeanPool()(np.ones((2, 0, 3)))
