@@ -10,7 +10,8 @@ from optax.contrib import HutchinsonState, SAMState
 
 from fluxlike.core.errors import InputError, InputTypeError, public, warn
 from fluxlike.core.paths import Form, flatten, matches, matching
-from fluxlike.core.tree import Slot, Tied, statics
+from fluxlike.core.tree import Slot, Tied, is_layer, statics
+from fluxlike.core.display import header
 from fluxlike.training.optimiser_state import holds
 
 _GAPS = (Tied, optax.MaskedNode)
@@ -66,9 +67,12 @@ class View(NamedTuple):
 
 def checked_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise InputTypeError(
-            f"expected an optax optimiser, such as optax.adam(1e-3); got {optimizer!r:.60}"
-        )
+        found = header(optimizer)
+        if is_layer(optimizer):
+            found = f"the model {found}. Check the order of the arguments"
+        elif inspect.isfunction(optimizer):
+            found = f"the function {found}. Call it to make one"
+        raise InputTypeError(f"expected an optax optimiser, such as optax.adam(1e-3); got {found}")
     parameters = inspect.signature(optimizer.update).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if takes_any:

@@ -121,9 +121,9 @@ class OptimiserState:
 
 def checked_state(taker: str, opt: Any) -> OptimiserState:
     if not isinstance(opt, OptimiserState):
-        raise InputTypeError(
-            f"{taker} takes what setup(optimizer, model) gives, got a {type(opt).__name__}"
-        )
+        is_bare = isinstance(opt, optax.GradientTransformation)
+        found = "an optimiser that has no state yet" if is_bare else type(opt).__name__
+        raise InputTypeError(f"{taker} takes what setup(optimizer, model) gives, got {found}")
     return opt
 
 

@@ -103,8 +103,12 @@ def test_the_state_of_another_model_is_refused(other, message):
 def test_other_mistakes_are_named():
     model = ones()
     opt, x = fl.setup(optax.sgd(0.1), model), np.ones(1)
-    with pytest.raises(TypeError, match=r"what setup\(optimizer, model\) gives"):
+    with pytest.raises(TypeError, match=r"what setup\(optimizer, model\) gives.*no state yet"):
         fl.trainstep(total, model, x, optax.sgd(0.1))
+    with pytest.raises(TypeError, match=r"the model Dense.*order of the arguments"):
+        fl.setup(model, optax.sgd(0.1))
+    with pytest.raises(TypeError, match=r"the function adam\. Call it"):
+        fl.setup(optax.adam, model)
     with pytest.raises(fl.TrainingError, match="plain Python"):
         jax.jit(lambda m: fl.trainstep(total, m, x, opt))(model)
     with pytest.raises(ValueError, match="'critic' matches nothing"):
