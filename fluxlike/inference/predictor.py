@@ -155,11 +155,12 @@ class Predictor:
         self._lock = threading.Lock()
 
     @public
-    def __call__(self, x: Any, *, key: jax.Array | None = None, **keywords: Any) -> Any:
+    def __call__(self, x: Any, *more: Any, key: jax.Array | None = None, **keywords: Any) -> Any:
         """Answer one request, and wait for the result.
 
         Args:
             x: One input, or a tuple of several, in the shapes that the model takes.
+            *more: Further inputs, as in a call of the model.
             key: A JAX random key for layers that draw in test mode. None draws from the stream that
                 `seed` sets.
             **keywords: For the model, such as `mask=`.
@@ -167,6 +168,8 @@ class Predictor:
         Returns:
             The model's output, with NumPy arrays for JAX's. They are yours to change.
         """
+        if more:
+            x = (x, *more)
         if self._device is None or not jax.sharding.get_abstract_mesh().empty:
             output = predict(self._model, x, key=key, **keywords)
             return jax.tree.map(np.array, jax.device_get(output))

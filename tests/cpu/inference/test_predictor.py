@@ -118,3 +118,9 @@ def test_every_way_to_call_a_model_agrees_with_plain_python_in_results_and_error
     else:
         for way in ways:
             assert_close(way(), expected)
+
+
+def test_several_inputs_are_given_as_they_are_to_the_model():
+    model, x, y = fl.Bilinear(2, 3, 1), randn(1, 2), randn(1, 3)
+    predictor = fl.Predictor(model)
+    assert_equal(predictor(x, y), predictor((x, y)))
