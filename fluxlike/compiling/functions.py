@@ -1,6 +1,5 @@
 """Running any function as the program that it stands for now."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +9,11 @@ from fluxlike.compiling import programs
 from fluxlike.compiling.recent import Recent
 from fluxlike.compiling.signature import Signature
 from fluxlike.compiling.trace import Trace
-from fluxlike.core.blueprint import flatten_layer
-from fluxlike.core.errors import warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.pass_state import under_transform
 from fluxlike.passes.mode_warning import only_under_gradient
 from fluxlike.runtime import tuning
 
-_NOISY = 4  # the compilation at which shapes are taken to be changing by mistake
 _REPEATING: Recent[bool] = Recent(1024)  # the traces, with no constants, that have repeated
 _BUILT_IN: Recent["Compiled"] = Recent(256)
 
@@ -98,34 +94,3 @@ def for_model(
         return make()
     key = f, options, programs.kind_of(args), *signature.numbers, *signature.structure
     return _BUILT_IN.get(key, make)
-
-
-class Shapes:
-    """A count of the kinds of input that something was compiled for, which warns once of many."""
-
-    def __init__(self) -> None:
-        self._seen: dict[tuple, Any] = {}
-
-    @classmethod
-    def of(cls, model: Layer) -> "Shapes":
-        """That of one built model, and of its trained versions."""
-        blueprint = flatten_layer(model)[1]
-        if id(blueprint) not in _SHAPES:
-            _SHAPES[id(blueprint)] = cls()
-            weakref.finalize(blueprint, _SHAPES.pop, id(blueprint), None)
-        return _SHAPES[id(blueprint)]
-
-    def note(self, inputs: Any) -> None:
-        types = tuple(map(jax.typeof, jax.tree.leaves(inputs)))
-        if len(self._seen) == _NOISY or types in self._seen:
-            return
-        self._seen[types] = f"{', '.join(x.str_short() for x in types):.200}"
-        if len(self._seen) == _NOISY:
-            *_, before, now = self._seen.values()
-            warn(
-                f"this is compiled a fourth time, because the input changed from {before} to "
-                f"{now}. Pad to a few shapes, as batchseq(..., lengths=) does"
-            )
-
-
-_SHAPES: dict[int, Shapes] = {}  # by the id of a model's blueprint

@@ -20,7 +20,7 @@ from fluxlike.core.tree import (
     join,
     map_items,
 )
-from fluxlike.core.walk import note_reused
+from fluxlike.core.twins import note_reused
 
 Route = tuple[int, ...]  # the index of a child, then of that child's child, and so on
 _get, _set = object.__getattribute__, object.__setattr__

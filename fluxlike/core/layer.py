@@ -28,7 +28,8 @@ from fluxlike.core.errors import (
 from fluxlike.core.names import named
 from fluxlike.core.pass_state import Address, Scope
 from fluxlike.core.tree import attribute_of, fill, is_array, join, split
-from fluxlike.core.walk import check_ties, fields, layers_in, walk, warn_of_twins
+from fluxlike.core.twins import warn_of_twins
+from fluxlike.core.walk import check_ties, fields, layers_in, walk
 
 Size = int | EllipsisType  # `...` is left for `autosize` to fill in
 L = TypeVar("L", bound="Layer")

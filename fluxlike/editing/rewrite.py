@@ -13,7 +13,8 @@ from fluxlike.core.errors import InputError, InputTypeError
 from fluxlike.core.layer import Layer, remake
 from fluxlike.core.paths import Form, flatten, unknown_path, without_new_ties
 from fluxlike.core.tree import Slot, attribute_of, join, map_items, split
-from fluxlike.core.walk import fields, layers_in, note_reused, walk
+from fluxlike.core.twins import note_reused
+from fluxlike.core.walk import fields, layers_in, walk
 
 T = TypeVar("T")
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.compiling import programs
-from fluxlike.compiling.functions import Shapes, for_model
+from fluxlike.compiling.functions import for_model
+from fluxlike.compiling.shape_warning import ShapeCounter
 from fluxlike.compiling.signature import Signature
 from fluxlike.core.arrays import device_clash, is_inexact, is_traced
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
@@ -68,7 +69,7 @@ def _predict(
         return output if good is None else jax.tree.map(lambda y: _spoilt(y, good), output)
     try:
         if (kind := programs.kind_of((batch, options))) not in known:
-            Shapes.of(model).note((batch, options))
+            ShapeCounter.of(model).note((batch, options))
             known[kind] = for_model(forward, *args)
         output, good, warnings = known[kind](*args)
     except ValueError as error:

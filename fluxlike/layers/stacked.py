@@ -15,7 +15,8 @@ from fluxlike.core.display import header
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TrainingError
 from fluxlike.core.layer import Layer, remake, scope_of
 from fluxlike.core.paths import flatten
-from fluxlike.core.walk import fields, note_stacked
+from fluxlike.core.twins import note_stacked
+from fluxlike.core.walk import fields
 from fluxlike.inputs import checks, value_checks
 from fluxlike.inputs.convert import with_data_as_arrays
 from fluxlike.inputs.origins import MEMBERS, Origins, note_origin

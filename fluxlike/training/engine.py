@@ -19,10 +19,11 @@ from fluxlike.data.feed import Joining
 from fluxlike.distributed.placement import Placement
 from fluxlike.metrics.report import give_warnings, value_of
 from fluxlike.metrics.tally import Tally
+from fluxlike.training.compiled_step import CompiledStep
 from fluxlike.training.diagnose import Failure, diagnose
 from fluxlike.training.interrupt import uninterrupted
-from fluxlike.training.kinds import Kind, Kinds, Pace
 from fluxlike.training.step import State, Status, Step, TracedStep
+from fluxlike.training.step_cache import Pace, StepCache
 from fluxlike.training.store import Store, types_of
 
 _POLL_STEPS, _POLL_SECONDS = 16, 0.02
@@ -34,7 +35,7 @@ class _Sent(NamedTuple):
 
     first: int
     data: Batch | Span
-    kind: Kind
+    compiled: CompiledStep
     tally: Tally | None
     results: tuple | None  # the losses and the report
 
@@ -43,7 +44,9 @@ class _Sent(NamedTuple):
         """How many items of the data each step took."""
         if isinstance(self.data, Span):
             return self.data.size
-        return self.kind.traced.objective.rows if self.data.rows is None else len(self.data.rows)
+        return (
+            self.compiled.traced.objective.rows if self.data.rows is None else len(self.data.rows)
+        )
 
 
 def _is_joined(data: Batch | Span) -> TypeGuard[Span]:
@@ -53,7 +56,7 @@ def _is_joined(data: Batch | Span) -> TypeGuard[Span]:
 def _stacks(records: Sequence[_Sent]) -> Iterator[tuple]:
     """For each series of like dispatches: the first, and all their results, on the host."""
     pairs = zip(records, jax.device_get([record.results for record in records]), strict=True)
-    for _, series in itertools.groupby(pairs, lambda x: (x[0].kind, x[0].tally, x[0].rows)):
+    for _, series in itertools.groupby(pairs, lambda x: (x[0].compiled, x[0].tally, x[0].rows)):
         alike, results = zip(*series, strict=True)
         # A single step's results have no axis of steps.
         rows = [slice(x.data.count) if _is_joined(x.data) else None for x in alike]
@@ -65,7 +68,7 @@ def _stacks(records: Sequence[_Sent]) -> Iterator[tuple]:
 
 
 def _count(tally: Tally, record: _Sent, losses: np.ndarray, report: Any) -> None:
-    functions = record.kind.traced.objective.losses[0].functions
+    functions = record.compiled.traced.objective.losses[0].functions
     tally.add(losses, report, record.rows, functions, ~np.isnan(losses))
 
 
@@ -89,7 +92,7 @@ class Engine:
 
     def _follow(self, step: Step, state: State, layout: State) -> None:
         self.step, self.types, self.layout = step, types_of(state, layout), layout
-        self.kinds = Kinds(step, self.types, self.placement, self._pace, self._trace)
+        self.step_cache = StepCache(step, self.types, self.placement, self._pace, self._trace)
 
     def load(self, step: Step, state: State, layout: State) -> None:
         """Go on from another state, or with another step. Call it after `sync`."""
@@ -147,12 +150,12 @@ class Engine:
             _count(tally, *stack)
         return tally
 
-    def _kind(self, leaves: list, treedef: Any) -> Kind:
-        kind = self.kinds.find(leaves, treedef)
+    def _compiled_for(self, leaves: list, treedef: Any) -> CompiledStep:
+        compiled = self.step_cache.find(leaves, treedef)
         if (size := self._pace.tuning.packed_size) != self._store.packed_size:
             self._keep_last_results()
             self._store = Store(self.state(), self.layout, self.placement, size)
-        return kind
+        return compiled
 
     def plan(self, steps: int) -> None:
         """Say how many more steps are to come."""
@@ -160,8 +163,11 @@ class Engine:
 
     def joining(self, batch: tuple, every: int | None) -> Joining | None:
         """How steps on batches like this one are joined, with a stop after `every` so many."""
-        kind, most = self._kind(*jax.tree.flatten(batch)), self._pace.tuning.steps_a_dispatch
-        if most == 1 or not kind.work.is_light:
+        compiled, most = (
+            self._compiled_for(*jax.tree.flatten(batch)),
+            self._pace.tuning.steps_a_dispatch,
+        )
+        if most == 1 or not compiled.work.is_light:
             return None
         return Joining(min(most, every or most), bool(self._pace.tuning.unroll))
 
@@ -172,32 +178,37 @@ class Engine:
         batch = data.data.types(data.size) if isinstance(data, Span) else data.arguments
         types = jax.tree.map(programs.type_of, batch)
         self._check_device(jax.tree.leaves(batch))
-        kind = self._kind(*jax.tree.flatten(types))
+        compiled = self._compiled_for(*jax.tree.flatten(types))
         if _is_joined(data):
-            kind.many(self._store, self._pace.tuning, data)
+            compiled.for_span(self._store, self._pace.tuning, data)
         else:
-            kind.one(self._store, self._pace.tuning)
+            compiled.for_one_step(self._store, self._pace.tuning)
         if short is None:
             return
         with contextlib.suppress(Exception):  # which that batch will raise, when it comes
-            leaves, treedef = jax.tree.flatten(with_rows(types, kind.traced.objective.rows, short))
-            self._kind(leaves, treedef).one(self._store, self._pace.tuning)
+            leaves, treedef = jax.tree.flatten(
+                with_rows(types, compiled.traced.objective.rows, short)
+            )
+            self._compiled_for(leaves, treedef).for_one_step(self._store, self._pace.tuning)
 
     def run(self, data: Batch | Span, tally: Tally | None = None) -> jax.Array:
         """Dispatch steps, and give their losses. `tally` gets the results when they are read."""
         if _is_joined(data):
-            count, kind = data.count, self._kind(*jax.tree.flatten(data.data.types(data.size)))
-            program = kind.many(self._store, self._pace.tuning, data)
+            count, compiled = (
+                data.count,
+                self._compiled_for(*jax.tree.flatten(data.data.types(data.size))),
+            )
+            program = compiled.for_span(self._store, self._pace.tuning, data)
             inputs: Any = data.where()
         else:
             if isinstance(data, Batch) and self.placement.chosen:
                 data = data._replace(arguments=self.placement.put_batch(data.arguments))
             batch = data.batch(0) if isinstance(data, Span) else data
             inputs, treedef = jax.tree.flatten(batch.arguments)
-            count, kind = 1, self._kind(inputs, treedef)
-            program = kind.one(self._store, self._pace.tuning)
+            count, compiled = 1, self._compiled_for(inputs, treedef)
+            program = compiled.for_one_step(self._store, self._pace.tuning)
         try:
-            results = self._store.advance(program, kind.constants, inputs)
+            results = self._store.advance(program, compiled.constants, inputs)
         except ValueError:
             self._check_device(jax.tree.leaves(inputs))
             raise
@@ -205,9 +216,9 @@ class Engine:
             # Holding every loss would move the program's buffers about, and make XLA record its
             # CUDA graph again for each step.
             kept = None if tally is None else results
-            self._sent.append(_Sent(self.steps, data, kind, tally, kept))
+            self._sent.append(_Sent(self.steps, data, compiled, tally, kept))
         self.steps, self._last_count = self.steps + count, count
-        self.kinds.turned(count)
+        self.step_cache.turned(count)
         return results[0]
 
     def _check_device(self, leaves: list) -> None:
@@ -221,7 +232,9 @@ class Engine:
         """Now and then, read the results that are ready. `throttle` bounds the data in flight."""
         sent, count = self._sent, 0
         if throttle and len(sent) > 2:
-            count = len(sent) - 2 if sent[-1].kind.batch_bytes * len(sent) > _WAITING_BYTES else 0
+            count = (
+                len(sent) - 2 if sent[-1].compiled.batch_bytes * len(sent) > _WAITING_BYTES else 0
+            )
         if self.placement.spans_processes:
             # All processes must notice a failure at the same step, or the others would hang.
             count = len(sent) if len(sent) >= _POLL_STEPS else count

@@ -1,18 +1,14 @@
 """The values that a run has measured, one for each entry."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
 
-from fluxlike.core.errors import InputError
 from fluxlike.core.names import named
-from fluxlike.runtime.environment import optional
+from fluxlike.training.plots import plot_run
 
-Path = str | os.PathLike[str] | None
-_COLOURS = 10  # beyond that many curves they repeat, and a legend tells nothing
 STEP_METRIC = "step (metric)"  # what a metric called "step" becomes beside the number of steps
 
 
@@ -59,53 +55,4 @@ class History(dict[str, list[float]]):
         Returns:
             The matplotlib figure.
         """
-        names = dict.fromkeys(name.removeprefix("val_") for name in self if name != "step")
-        panels = {
-            name: [("training", self, name), ("validation", self, f"val_{name}")] for name in names
-        }
-        return _draw(panels, path)
-
-    def _curve(self, name: str) -> tuple[str, Sequence[Any], list[float]]:
-        """The unit of a metric's places, its places, and its values."""
-        count, values = max(map(len, self.values())), self[name]
-        unit = "step" if len(self.get("step", ())) == count else "epoch"
-        places: Sequence[Any] = self["step"] if unit == "step" else range(1, count + 1)
-        return unit, places[count - len(values) :], values
-
-
-def plot_together(histories: Sequence[History], labels: Sequence[str], path: Path) -> Any:
-    """A panel for each name, in which each history keeps one colour."""
-    names = dict.fromkeys(name for history in histories for name in history if name != "step")
-    pairs = list(zip(labels, histories, strict=True))
-    return _draw({name: [(*pair, name) for pair in pairs] for name in names}, path)
-
-
-def _draw(panels: Mapping[str, list[tuple[str, History, str]]], path: Path) -> Any:
-    """A figure of titled panels, whose curves are each a label, a history and a name in that."""
-    pyplot = optional("matplotlib.pyplot", "plot")
-    if not panels:
-        raise InputError("there is nothing to plot: no epoch has finished")
-    figure, axes = pyplot.subplots(
-        1, len(panels), figsize=(4.5 * len(panels), 3.4), squeeze=False, layout="constrained"
-    )
-    for (title, curves), panel in zip(panels.items(), axes[0], strict=True):
-        for index, (label, history, name) in enumerate(curves):
-            if history.get(name):
-                unit, places, values = history._curve(name)
-                marker = "." if len(values) < 50 else ""
-                panel.plot(places, values, f"C{index}", marker=marker, label=label)
-                panel.set_xlabel(unit)
-            elif len(curves) > 2:
-                panel.plot([], [], f"C{index}", label=f"{label} (stopped)")
-        drawn = np.concatenate([line.get_ydata() for line in panel.lines], axis=None)
-        if len(curves) > 2 and drawn.min() > 0 and drawn.max() > 1000 * np.median(drawn):
-            panel.set_yscale("log")  # or one that diverges would flatten the others
-        panel.set_title(title)
-        panel.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
-        panel.grid(alpha=0.3)
-        if len(curves) <= _COLOURS:
-            panel.legend()
-    if path is not None:
-        figure.savefig(path, dpi=120)
-        pyplot.close(figure)
-    return figure
+        return plot_run(self, path)

@@ -90,7 +90,7 @@ class Fit:
         self._attach()
         if self._had_stopped():
             return self._history
-        run.engine.kinds.renew()
+        run.engine.step_cache.renew()
         skipped = (
             run.engine.status().skipped
             if run.settings.skip or run.engine.step.scales_loss
@@ -112,7 +112,7 @@ class Fit:
             while self._epochs != epochs and self._done != steps and not self._must_stop():
                 if self._stretch(epochs, steps):
                     break
-        run.engine.kinds.settle()
+        run.engine.step_cache.settle()
         if skipped is not None and 0 < self._done == run.engine.status().skipped - skipped:
             warn(f"all {self._done} steps {ALL_SKIPPED}")
         return self._history
@@ -142,7 +142,7 @@ class Fit:
         """Train up to the next entry or the end of the epoch, and say whether a callback stops."""
         fit_state, run, feed, every = self._fit_state, self._run, self._feed, self._every
         if self._callbacks and self._done:
-            run.engine.kinds.look(run.engine.steps + 1)
+            run.engine.step_cache.look(run.engine.steps + 1)
         before, cursor = run.engine.steps, fit_state.cursor
         limits = [steps and steps - self._done, every and every - before % every]
         limit = min(filter(None, limits), default=None)
@@ -224,7 +224,7 @@ class Fit:
         run = self._run
         if self._held_out is None:
             return {}
-        now = run.engine.kinds, run.engine.kinds.generation
+        now = run.engine.step_cache, run.engine.step_cache.generation
         if self._evaluator is None or self._evaluator[0] != now:
             self._evaluator = now, run.evaluator()
         # One fixed key, apart from the steps' own, makes entries comparable.
@@ -281,7 +281,7 @@ class Fit:
     def _prepare(self, piece: Batch | Span) -> None:
         run, feed = self._run, self._feed
         if feed.runs_code:
-            run.engine.kinds.look(run.engine.steps + 1)
+            run.engine.step_cache.look(run.engine.steps + 1)
         is_full = piece.rows is not None and len(piece.rows) >= feed.signature[-1]
         if is_full and not self._is_prepared:
             self._is_prepared = True

@@ -17,7 +17,7 @@ from fluxlike.core import jaxprs
 from fluxlike.core.arrays import at_least_f32, is_half
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError
 from fluxlike.core.paths import Form, flatten, substitute
-from fluxlike.core.tree import is_layer, is_onehot
+from fluxlike.core.tree import is_layer
 from fluxlike.editing.casts import cast_arrays
 from fluxlike.inputs.value_checks import nan_unless
 from fluxlike.kernels.precision import with_wide_sums
@@ -27,14 +27,8 @@ from fluxlike.metrics.measure import Result, batch_size, data_of, measure
 from fluxlike.metrics.report import Collect, Term, joined_rows, merged, value_of
 from fluxlike.passes.gradient import loss_and_extras
 from fluxlike.runtime.seeding import checked_key
+from fluxlike.training.carry import in_types_of
 from fluxlike.training.optimise import View
-
-
-class WiderCarry(Exception):
-    """The loss gives a carry `like` this one, which the types of the run's carry cannot hold."""
-
-    def __init__(self, like: tuple) -> None:
-        self.like = like
 
 
 def _collecting(loss: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,7 +73,7 @@ class Objective:
             raise InputTypeError("the function must return a loss, or (loss, {name: metric})")
         new = flatten(after)[0]
         buffers = [new[index] for index in kept]
-        return result._replace(buffers=buffers, carry=_like(carry, result.carry))
+        return result._replace(buffers=buffers, carry=in_types_of(carry, result.carry))
 
     def parts(self, carry: tuple, batch: tuple) -> list[tuple[np.ndarray, int]]:
         """How `accumulate` splits a batch, if it does: where the parts of each size start."""
@@ -255,31 +249,6 @@ class TracedObjective:
 def _joined(*stacks: jax.Array) -> jax.Array:
     """An array of the carry, from the parts'. They agree on one that has no rows."""
     return joined_rows(*stacks) if stacks[0].ndim > 1 else stacks[0][0]
-
-
-def is_wider(new: Any, old: Any) -> bool:
-    """Whether a type is of a kind that another cannot hold, as floats are for integers."""
-    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
-    first, second = ([jnp.issubdtype(x, kind) for kind in kinds] for x in (new, old))
-    return any(first) and any(second) and first.index(True) > second.index(True)
-
-
-def shapes_of(carry: tuple) -> Any:
-    return jax.tree.map(np.shape, carry[0], is_leaf=is_onehot) if carry else None
-
-
-def _like(old: tuple, new: tuple) -> tuple:
-    """A new carry in the old one's types."""
-    if (before := shapes_of(old)) != (after := shapes_of(new)):
-        raise ShapeError(
-            f"the carry must keep its shapes, but {before} became {after}. Start it with the "
-            "batch's size, as initialstates(layer, batch) does, and give the loader partial=False"
-        )
-    new = jax.tree.map(jnp.asarray, new)
-    pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
-    if any(is_wider(b.dtype, a.dtype) for a, b in pairs):
-        raise WiderCarry(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), new))
-    return jax.tree.map(lambda a, b: b.astype(a.dtype), old, new)
 
 
 def part_of(batch: tuple, key: jax.Array, start: Any, size: int) -> tuple[tuple, jax.Array]:

@@ -8,10 +8,10 @@ import jax
 import optax
 from optax.contrib import HutchinsonState, SAMState
 
+from fluxlike.core.display import header
 from fluxlike.core.errors import InputError, InputTypeError, public, warn
 from fluxlike.core.paths import Form, flatten, matches, matching
 from fluxlike.core.tree import Slot, Tied, is_layer, statics
-from fluxlike.core.display import header
 from fluxlike.training.optimiser_state import holds
 
 _GAPS = (Tied, optax.MaskedNode)

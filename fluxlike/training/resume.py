@@ -15,10 +15,11 @@ from fluxlike.core.paths import flatten
 from fluxlike.core.tree import join
 from fluxlike.metrics.tally import Tally
 from fluxlike.training import optimiser_state
+from fluxlike.training.carry import widened
 from fluxlike.training.cursor import Cursor, FitState
 from fluxlike.training.history import History
 from fluxlike.training.interrupt import uninterrupted
-from fluxlike.training.run import Run, carry_over, widened
+from fluxlike.training.run import Run, carry_over
 from fluxlike.training.step import Status
 
 VERSION = 3  # of a trainer's entries; the first had no "version"

@@ -17,8 +17,9 @@ from fluxlike.inputs import checks
 from fluxlike.metrics.tally import Tally
 from fluxlike.runtime.transfer import concrete
 from fluxlike.training import optimiser_state
+from fluxlike.training.carry import WiderCarry, widened
 from fluxlike.training.engine import Engine
-from fluxlike.training.objective import Objective, WiderCarry, is_wider
+from fluxlike.training.objective import Objective
 from fluxlike.training.optimise import View, checked_optimizer
 from fluxlike.training.setting_up import OptimiserState
 from fluxlike.training.start import Start
@@ -256,7 +257,7 @@ class Run:
             raise
         step = dataclasses.replace(step, cohorts=old_step.cohorts)
         self.engine.load(step, old._replace(optimizer=optimizer), layout)
-        self.engine.kinds.renew()
+        self.engine.step_cache.renew()
 
     def widen_carry(self, like: tuple) -> None:
         """Give the carry those types that its own cannot hold, as a start of 0 cannot hold 0.5."""
@@ -279,12 +280,6 @@ class Run:
 
 def kinds_of(tree: Any) -> list[str]:
     return [*map(optimiser_state.kind, jax.tree.leaves(tree))]
-
-
-def widened(carry: tuple, like: tuple) -> tuple:
-    return jax.tree.map(
-        lambda x, y: x.astype(y.dtype) if is_wider(y.dtype, x.dtype) else x, carry, like
-    )
 
 
 def carry_over(kept: Mapping[str, Any], paths: Collection[str], fresh: list) -> list:

@@ -16,7 +16,7 @@ from fluxlike.core import jaxprs
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, listed, public
 from fluxlike.core.paths import Form, flatten
 from fluxlike.core.tree import split
-from fluxlike.core.walk import warn_of_twins
+from fluxlike.core.twins import warn_of_twins
 from fluxlike.inputs.convert import as_array
 from fluxlike.training import optimiser_state
 from fluxlike.training.optimise import View, checked_optimizer, checked_start, trained

@@ -25,11 +25,12 @@ from fluxlike.runtime import transfer
 from fluxlike.runtime.seeding import checked_key, raw_key
 from fluxlike.runtime.transfer import concrete
 from fluxlike.training import optimiser_state
+from fluxlike.training.compiled_step import CompiledStep
 from fluxlike.training.diagnose import diagnose
-from fluxlike.training.kinds import Kind, Kinds, Pace
 from fluxlike.training.objective import Objective
 from fluxlike.training.setting_up import OptimiserState, checked_state
 from fluxlike.training.step import State, Status, Step
+from fluxlike.training.step_cache import Pace, StepCache
 from fluxlike.training.store import types_of
 
 T = TypeVar("T")
@@ -56,22 +57,27 @@ class _Stepper:
         layout = State(own, optimiser_state.with_values(first, moments), place.replicated, [], ())
         state = State(arrays, first, _START, [], ())
         self._types, self._pace = types_of(state, layout), Pace(place.devices)
-        self._kinds = Kinds(self._step, self._types, place, self._pace)
+        self._cache = StepCache(self._step, self._types, place, self._pace)
         self._warned: set[str] = set()
 
     def follow(self, loss: Callable[..., Any], optimizer: Any) -> None:
         """Take the next step with these, as their Python is now."""
         step = self._step
         if loss == step.objective.loss and optimizer is step.optimizer:
-            self._kinds.look(self._pace.taken + 1)
+            self._cache.look(self._pace.taken + 1)
             return
         objective = dataclasses.replace(step.objective, loss=loss)
         self._step = dataclasses.replace(step, objective=objective, optimizer=optimizer)
-        self._kinds.follow(self._step)
+        self._cache.follow(self._step)
 
-    def _program(self, kind: Kind) -> programs.Program:
+    def _program(self, compiled: CompiledStep) -> programs.Program:
         """It leaves its arguments whole, and gives only the arrays that change."""
-        traced, treedef, changing, types = kind.traced, kind.treedef, self._changing, self._types
+        traced, treedef, changing, types = (
+            compiled.traced,
+            compiled.treedef,
+            self._changing,
+            self._types,
+        )
 
         def step(constants: list, arrays: list, moments: list, batch: list, key: Any) -> tuple:
             optimizer = optimiser_state.with_values(types.optimizer, moments)
@@ -85,7 +91,7 @@ class _Stepper:
         changed = [types.arrays[index] for index in changing], moments
         return programs.program(
             Identity.of("trainstep", traced.identity),
-            *(step, kind.constants, types.arrays, moments, kind.types, KEY),
+            *(step, compiled.constants, types.arrays, moments, compiled.types, KEY),
             options=self._pace.tuning.compiler,
             out_shardings=(jax.tree.map(lambda x: x.sharding, changed), None, answer, None),
         )
@@ -102,22 +108,24 @@ class _Stepper:
         treedef: Any
         leaves, treedef = jax.tree.flatten(batch)
         try:
-            kind = self._kinds.find(leaves, treedef)
-            if () not in kind.programs:
-                kind.programs[()] = self._program(kind)
-            changed, result, loss, warnings = kind.programs[()](
-                kind.constants, arrays, moments, leaves, key
+            compiled = self._cache.find(leaves, treedef)
+            if () not in compiled.programs:
+                compiled.programs[()] = self._program(compiled)
+            changed, result, loss, warnings = compiled.programs[()](
+                compiled.constants, arrays, moments, leaves, key
             )
         except ValueError as error:
             clash = None if place.chosen else different_devices(model=arrays, batch=batch)
             raise clash or error from error.__cause__
-        self._kinds.turned(1)
+        self._cache.turned(1)
         changed = place.outward((substitute(arrays, self._changing, changed[0]), changed[1]))
         return changed, functools.partial(
-            self._result, kind, result, loss, warnings, (arrays, batch, key)
+            self._result, compiled, result, loss, warnings, (arrays, batch, key)
         )
 
-    def _result(self, kind: Kind, result: list, loss: Any, warnings: dict, given: tuple) -> Any:
+    def _result(
+        self, compiled: CompiledStep, result: list, loss: Any, warnings: dict, given: tuple
+    ) -> Any:
         """What the loss gave, once the step is known to be good."""
         if warnings:
             give_warnings(jax.device_get(warnings), self._warned)
@@ -129,7 +137,7 @@ class _Stepper:
                 f"the step failed: {failure.cause}. The model and the state that you gave are "
                 "still good"
             )
-        return kind.traced.objective.losses[0].functions["result"](result)
+        return compiled.traced.objective.losses[0].functions["result"](result)
 
 
 def _code(loss: Any) -> Any:

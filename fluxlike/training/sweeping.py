@@ -15,7 +15,7 @@ from fluxlike.compiling.traced_loss import TracedLoss
 from fluxlike.core.errors import InputError, InputTypeError, public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.tree import split
-from fluxlike.core.walk import warn_of_twins
+from fluxlike.core.twins import warn_of_twins
 from fluxlike.data.batches import Span, is_arrays
 from fluxlike.data.feed import Feed
 from fluxlike.distributed.placement import Placement, without_mesh
@@ -23,11 +23,12 @@ from fluxlike.runtime import tuning
 from fluxlike.runtime.progress import Progress
 from fluxlike.runtime.seeding import raw_key
 from fluxlike.runtime.transfer import concrete
+from fluxlike.training.carry import WiderCarry
 from fluxlike.training.cursor import FitState
 from fluxlike.training.group import Group, Member
-from fluxlike.training.history import History, plot_together
+from fluxlike.training.history import History
 from fluxlike.training.loop import ALL_SKIPPED, Fit, Length
-from fluxlike.training.objective import WiderCarry
+from fluxlike.training.plots import plot_together
 from fluxlike.training.run import Run, Settings
 from fluxlike.training.setting_up import OptimiserState
 

@@ -14,7 +14,7 @@ from fluxlike.core.layer import Layer
 from fluxlike.core.names import code
 from fluxlike.core.paths import matching
 from fluxlike.core.tree import split
-from fluxlike.core.walk import warn_of_twins
+from fluxlike.core.twins import warn_of_twins
 from fluxlike.data.batches import Batch, arguments, is_arrays
 from fluxlike.data.feed import Feed
 from fluxlike.distributed.placement import Placement, without_mesh
@@ -24,11 +24,11 @@ from fluxlike.runtime.progress import Progress
 from fluxlike.runtime.seeding import raw_key
 from fluxlike.runtime.transfer import concrete
 from fluxlike.training import resume
+from fluxlike.training.carry import shapes_of
 from fluxlike.training.cursor import FitState
 from fluxlike.training.engine import Engine
 from fluxlike.training.history import History
 from fluxlike.training.loop import Fit, Length
-from fluxlike.training.objective import shapes_of
 from fluxlike.training.optimise import checked_optimizer
 from fluxlike.training.run import Run, Settings
 from fluxlike.training.setting_up import OptimiserState
@@ -321,7 +321,7 @@ class Trainer:
     def _step(self, batch: tuple) -> jax.Array:
         run, engine = self._run, self._run.engine
         engine.poll()
-        engine.kinds.look(engine.steps + 1)
+        engine.step_cache.look(engine.steps + 1)
         return run.fitting_carry(engine.run, Batch(arguments(batch)))
 
     @public
@@ -329,7 +329,7 @@ class Trainer:
     def sync(self) -> None:
         """Wait for the steps so far, and raise if one failed, or ran on code that had changed."""
         try:
-            self._engine.kinds.settle_if_affordable()  # while the device is still at work
+            self._engine.step_cache.settle_if_affordable()  # while the device is still at work
         finally:
             self._engine.sync()
         self._engine.steps = self.steps  # Ctrl-C in `step` can leave the host's count one behind
@@ -376,7 +376,7 @@ class Trainer:
         feed = Feed(data, place, self._fit_state.reader)
         if validation is not None:
             held_out = Feed([validation] if is_arrays(validation) else validation, place)
-        self._engine.kinds.settle()
+        self._engine.step_cache.settle()
         self.sync()
         fit = Fit(self, self._run, self._fit_state, feed, held_out, callbacks, length)
         with contextlib.closing(Progress(progress and place.leads)) as bar:

@@ -29,7 +29,7 @@ class _Programs:
     """An optimiser's programs for `update`. Only the user's own code in it can change."""
 
     def __init__(self, optimizer: Any) -> None:
-        self._outside, self._watch = OutsideValues(optimizer), Watch(share=0.1)
+        self._outside, self._budget = OutsideValues(optimizer), Watch(share=0.1)
         self._known: dict[tuple, tuple[Trace | None, Compiled]] = {}
         self._unchecked = 0  # updates since the last trace
 
@@ -37,10 +37,10 @@ class _Programs:
         if self._outside.changed():
             self._known = {}
         has_code, kind = self._outside.has_code, (opt._treedef, programs.kind_of(args))
-        is_due = has_code and (self._watch.has_paused() or self._watch.can_afford())
+        is_due = has_code and (self._budget.has_paused() or self._budget.can_afford())
         if is_due or kind not in self._known:
             old, unchecked = self._known.get(kind, (None,))[0], self._unchecked
-            with self._watch.tracing():
+            with self._budget.tracing():
                 trace = Trace(step, *args, device=None, every_float=True)
                 self._known[kind] = trace if has_code else None, Compiled(trace, *args)
                 self._outside, self._unchecked = OutsideValues(opt._optimizer), 0
@@ -53,7 +53,7 @@ class _Programs:
         else:
             self._unchecked += 1
         results = self._known[kind][1](*args)
-        self._watch.turned()
+        self._budget.turned()
         return results
 
 

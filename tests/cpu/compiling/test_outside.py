@@ -117,7 +117,7 @@ def test_steps_that_may_have_run_on_old_code_are_an_error_that_says_since_when(f
     monkeypatch.setattr(Watch, "can_afford", lambda _: True)
     trainer.step(ONE), trainer.step(ONE)
     monkeypatch.setattr(Watch, "has_paused", lambda _: False)
-    monkeypatch.setattr(Watch, "can_afford", lambda x: x is trainer._engine.kinds._syncs)
+    monkeypatch.setattr(Watch, "can_afford", lambda x: x is trainer._engine.step_cache._sync_budget)
     exec(change, scope)
     trainer.step(ONE), trainer.step(ONE)
     with pytest.raises(fl.TrainingError, match="steps from 3 on"):
