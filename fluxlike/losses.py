@@ -32,12 +32,12 @@ __all__ = [
 ]  # fmt: skip
 
 
-def xlogy(x: jax.Array, y: jax.Array) -> jax.Array:
+def _xlogy(x: jax.Array, y: jax.Array) -> jax.Array:
     """`x * log(y)`, which is 0 with a finite gradient where both are 0."""
     return x * jnp.log(jnp.where((x == 0) & (y == 0), 1, y))
 
 
-def focus(miss: jax.Array, gamma: float) -> jax.Array:
+def _focus(miss: jax.Array, gamma: float) -> jax.Array:
     """`miss ** gamma`, with its limit at zero, which `eps` can overshoot."""
     gamma = checks.real("gamma", gamma)
     return jnp.where(miss <= 0, float(gamma == 0), jnp.where(miss <= 0, 1, miss) ** gamma)
@@ -185,7 +185,7 @@ def poisson_loss(
         1.0
     """
     items = pairs(prediction, target, mask)
-    return items.total(items.prediction - xlogy(items.target, items.prediction), agg)
+    return items.total(items.prediction - _xlogy(items.target, items.prediction), agg)
 
 
 def _log(x: jax.Array) -> jax.Array:
@@ -356,7 +356,7 @@ def kldivergence(
     q = items.probabilities("apply softmax first") + items.eps(eps)
     losses = items.expected(-_log(q), weight)
     if is_inexact(items.target):  # a single class has no entropy
-        losses += items.over_classes(xlogy(items.target, items.target), weight)
+        losses += items.over_classes(_xlogy(items.target, items.target), weight)
     return items.total(losses, agg)
 
 
@@ -397,7 +397,7 @@ def focal_loss(
     """
     items = distributions(prediction, target, mask, axis)
     p = items.probabilities("apply softmax first", complemented=True) + items.eps(eps)
-    return items.total(items.expected(-focus(1 - p, gamma) * _log(p), weight), agg)
+    return items.total(items.expected(-_focus(1 - p, gamma) * _log(p), weight), agg)
 
 
 @compiled_loss
@@ -472,7 +472,7 @@ def binarycrossentropy(
     y, eps = items.target, items.eps(eps)
     # The barrier keeps XLA from folding 1 + eps, which would round eps away at p = 1.
     miss = jax.lax.optimization_barrier(1 - p)
-    return items.total(-xlogy(y, p + eps) - xlogy(1 - y, miss + eps), agg)
+    return items.total(-_xlogy(y, p + eps) - _xlogy(1 - y, miss + eps), agg)
 
 
 @compiled_loss
@@ -536,7 +536,7 @@ def binary_focal_loss(
     y, eps = items.target, items.eps(eps)
     p = y * (q + eps) + (1 - y) * (1 - (q + eps))
     p = jnp.where(jnp.abs(p) <= eps, p - jax.lax.stop_gradient(p) + eps, p)  # eps took it past zero
-    return items.total(-focus(1 - p, gamma) * jnp.log(p), agg)
+    return items.total(-_focus(1 - p, gamma) * jnp.log(p), agg)
 
 
 def _hinge(items: Items) -> jax.Array:

@@ -52,12 +52,12 @@ class Compiled:
 
 def placed(constants: list, beside: list) -> list:
     """A trace's constants, where a program with these arguments runs, to stay from call to call."""
-    place = next(filter(None, map(programs.place_of, beside)), None) if constants else None
+    place = next(filter(None, map(programs.sharding_of, beside)), None) if constants else None
     if isinstance(place, jax.sharding.NamedSharding):
         place = place.update(spec=jax.P())
 
     def one(x: Any) -> Any:
-        own = programs.place_of(x)
+        own = programs.sharding_of(x)
         is_there = own and (place is None or own.device_set == place.device_set)
         return x if isinstance(x, jax.Ref) or is_there else jax.device_put(x, place)
 

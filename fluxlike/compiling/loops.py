@@ -13,7 +13,7 @@ from fluxlike.core.arrays import is_traced
 from fluxlike.core.errors import InputTypeError, public
 from fluxlike.core.pass_state import Address, under_transform
 from fluxlike.passes.crossing import Crossing, Effects
-from fluxlike.passes.stacked_rows import Members, renewed
+from fluxlike.passes.stacked_rows import MappedLayers, renewed
 from fluxlike.passes.transforms import dense_where_needed
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
@@ -74,7 +74,7 @@ class Loop:
 
     def __init__(self, xs: Any) -> None:
         self._crossing = Crossing(indexed=True)
-        self._members = Members(self._crossing, xs)
+        self._members = MappedLayers(self._crossing, xs)
         self._treedef: Any
         self._leaves, self._treedef = jax.tree.flatten(xs)
         self._done = 0

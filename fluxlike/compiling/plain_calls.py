@@ -155,7 +155,7 @@ def _program(
     origins = tuple(map(probabilities.origin_of, call.arrays[len(call.homes) :]))
     mode, key = (pass_.training, pass_.key) if pass_ else (None, None)
     caller = target.platform(), target.is_hurried(), under_transform(), programs.settings()
-    keyed = None if key is None else (key.dtype, programs.place_of(key))
+    keyed = None if key is None else (key.dtype, programs.sharding_of(key))
     variants = _variants((f, mode, keyed, caller, origins, *call.structure))
     has_room = len(variants) < _MOST_VARIANTS or target.platform()
     if (numbers := tuple(call.numbers)) not in variants and has_room:

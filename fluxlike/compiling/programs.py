@@ -44,7 +44,7 @@ def is_debugging() -> bool:
     return _config.jax_disable_jit or _config.jax_debug_nans or _config.jax_debug_infs
 
 
-def place_of(x: Any) -> Any:
+def sharding_of(x: Any) -> Any:
     """The sharding that an array, or a stand-in for one, is bound to, if any."""
     if isinstance(x, jax.ShapeDtypeStruct):
         return x.sharding
@@ -56,19 +56,19 @@ def type_of(x: Any, sharding: Any = None) -> Any:
     if isinstance(x, jax.Ref):
         return x
     found = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
-    place = sharding or place_of(x)
+    place = sharding or sharding_of(x)
     return jax.ShapeDtypeStruct(found.shape, found.dtype, weak_type=found.weak_type, sharding=place)
 
 
 def kind_of(args: Any) -> tuple:
     """A quick key for arguments that one trace and one program serve."""
     leaves, treedef = jax.tree.flatten(args)
-    return treedef, settings(), *map(jax.typeof, leaves), *map(place_of, leaves)
+    return treedef, settings(), *map(jax.typeof, leaves), *map(sharding_of, leaves)
 
 
 def devices_of(leaves: Sequence[Any]) -> list[jax.Device]:
     """Where JAX computes with some arrays."""
-    if (place := next(filter(None, map(place_of, leaves)), None)) is not None:
+    if (place := next(filter(None, map(sharding_of, leaves)), None)) is not None:
         return list(place.mesh.devices.flat if hasattr(place, "mesh") else place.device_set)
     if not jax.sharding.get_abstract_mesh().empty:
         return list(jax.sharding.get_mesh().devices.flat)
@@ -210,7 +210,7 @@ def program(
         return Program(_compiling(*lowered(), None), None)
     holds = Identity(text, embeds=any(isinstance(x, jax.Ref) for x in leaves))
     known = Identity.of(identity, holds, types, options, jit, settings())
-    key = known, *map(place_of, leaves)  # a mesh prints without its devices
+    key = known, *map(sharding_of, leaves)  # a mesh prints without its devices
     return _table(known).get(key, lambda: _start(known, lowered, devices, key))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlike.compiling.programs import place_of
+from fluxlike.compiling.programs import sharding_of
 from fluxlike.compiling.recent import Recent
 from fluxlike.core.arrays import narrow
 from fluxlike.core.blueprint import Blueprint, flatten_layer
@@ -96,7 +96,7 @@ class Signature:
         return found if is_good else None
 
     def _add_array(self, array: Any) -> None:
-        self.structure += jax.typeof(array), place_of(array)
+        self.structure += jax.typeof(array), sharding_of(array)
         self.arrays.append(array)
 
     def add_layer(self, layer: Any) -> bool:

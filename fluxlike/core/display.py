@@ -26,7 +26,7 @@ def signature_of(cls: type) -> inspect.Signature:
     return inspect.signature(cls.__init__)  # type: ignore[misc]
 
 
-def recorded(value: Any) -> str | None:
+def argument_code(value: Any) -> str | None:
     """An argument as code. A layer gives None, and is printed from the attribute that holds it."""
     return None if is_layer(value) else code(value)
 
@@ -62,7 +62,7 @@ def record_arguments(cls: type, args: tuple, kwargs: dict[str, Any]) -> dict[str
             case _ if is_array(value) and signature.parameters[name].default is True:
                 record[name] = "True"  # the first values of an optional part, such as a bias
             case _:
-                record[name] = recorded(value)
+                record[name] = argument_code(value)
     return record
 
 

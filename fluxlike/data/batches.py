@@ -53,7 +53,7 @@ class Batch(NamedTuple):
     rows: np.ndarray | None = None  # which items of the data they are
 
 
-class Resident:
+class DeviceData:
     """All of a loader's data, for one device, where batches are gathered from it.
 
     It is sent when it is first needed, by when the programs for it are being compiled.
@@ -94,7 +94,7 @@ class Resident:
 class Span(NamedTuple):
     """The batches of one step or of several, still inside data that is on the device."""
 
-    data: Resident
+    data: DeviceData
     order: jax.Array
     start: int
     count: int  # type: ignore[assignment]

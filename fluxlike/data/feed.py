@@ -14,7 +14,7 @@ import numpy as np
 from fluxlike.core.arrays import committed_devices, is_key, narrow
 from fluxlike.core.errors import InputTypeError
 from fluxlike.core.tree import is_array
-from fluxlike.data.batches import Batch, Resident, Span, arguments, is_arrays
+from fluxlike.data.batches import Batch, DeviceData, Span, arguments, is_arrays
 from fluxlike.data.loader import DataLoader, Epoch, parts_of
 from fluxlike.data.prefetch import prefetched
 from fluxlike.data.reader import Reader
@@ -69,11 +69,11 @@ class Feed:
                 "DataLoader(data, batchsize=...), or pass [(x, y)] for one full batch"
             )
         self._data, self._placement, self.reader = data, placement, reader
-        self._uploaded: Resident | None = None
+        self._uploaded: DeviceData | None = None
         self.one_shot = isinstance(data, Iterator)
-        self.is_read = reader is not None and not _is_plain_loader(data)
+        self.uses_reader = reader is not None and not _is_plain_loader(data)
         # Whether the user's code runs between batches, and so may change what a loss reads.
-        self.runs_code = self.is_read and not isinstance(data, list | tuple)
+        self.runs_code = self.uses_reader and not isinstance(data, list | tuple)
         self.length: int | None = None
         with contextlib.suppress(TypeError):  # PyTorch's loader over a stream has no length
             self.length = len(data) if isinstance(data, Sized) else None
@@ -129,7 +129,7 @@ class Feed:
         """Forget a copy of host data, which the user's code may have changed."""
         self._uploaded = None
 
-    def _on_device(self, loader: DataLoader) -> Resident | None:
+    def _on_device(self, loader: DataLoader) -> DeviceData | None:
         """The whole data as a loss's arguments on the device, if it is there or small enough."""
         parts, device = parts_of(loader.data).values(), self._placement.local
         plain = all(
@@ -152,7 +152,7 @@ class Feed:
         )
         bound = any(isinstance(x, jax.Array) and x.committed for x in away)
         if sum(x.nbytes for x in away) <= room and not bound and loader._device in (None, device):
-            self._uploaded = Resident(arguments(loader.data, copy=False), device)
+            self._uploaded = DeviceData(arguments(loader.data, copy=False), device)
         return self._uploaded
 
     def batch_on_device(self) -> tuple | None:
@@ -222,7 +222,7 @@ class Feed:
 
 
 def _spans(
-    data: Resident,
+    data: DeviceData,
     epoch: Epoch,
     order: jax.Array,
     batches: range,

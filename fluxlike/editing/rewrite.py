@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.core import hidden
-from fluxlike.core.display import recorded
+from fluxlike.core.display import argument_code
 from fluxlike.core.errors import InputError, InputTypeError
 from fluxlike.core.layer import Layer, remake
 from fluxlike.core.paths import Form, flatten, unknown_path, without_new_ties
@@ -97,7 +97,7 @@ def swapped(arrays: list[Any], form: Form, parts: dict[str, Any]) -> Any:
         if path in swaps:
             return unused.pop(path, swaps[path])
         names = fields(part) if isinstance(part, Layer) else ()
-        shown = {k: recorded(swaps[join(path, k)]) for k in names if join(path, k) in swaps}
+        shown = {k: argument_code(swaps[join(path, k)]) for k in names if join(path, k) in swaps}
         return (
             remake(part, fields(part), arguments=part._blueprint.arguments | shown)
             if shown

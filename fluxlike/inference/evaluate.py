@@ -34,7 +34,7 @@ def batch_key(key_data: Any, index: Any) -> jax.Array:
     return jax.random.fold_in(checked_key(key_data), index)
 
 
-class _Kind:
+class _CompiledBatch:
     """A function's trace and its program, for one kind of batch and carry.
 
     If they are a `stack`, the arrays and the carry are those of several members.
@@ -83,16 +83,16 @@ class Evaluator:
         self, f: Callable[..., Any], form: Form, carry: tuple = (), *, members: int = 0
     ) -> None:
         self._f, self._form, self._carry, self._members = f, form, carry, members
-        self._kinds: dict[tuple, _Kind] = {}
+        self._kinds: dict[tuple, _CompiledBatch] = {}
 
     def _run(self, arrays: list, carry: tuple, batch: tuple, key: Any) -> Result:
         model = self._form.build(arrays)
         return measure(self._f, model, carry, batch, checked_key(key), training=False)[0]
 
-    def _kind(self, arrays: list, data: tuple) -> _Kind:
+    def _kind(self, arrays: list, data: tuple) -> _CompiledBatch:
         if (key := programs.kind_of(data)) not in self._kinds:
             try:
-                self._kinds[key] = _Kind(self._run, arrays, data, bool(self._members))
+                self._kinds[key] = _CompiledBatch(self._run, arrays, data, bool(self._members))
             except ValueError as error:
                 clash = device_clash(error, model=arrays, batch=data[1])
                 raise clash or error from error.__cause__
@@ -136,7 +136,7 @@ class Evaluator:
         return None if kind.loss.trace.shapes.loss is None else metrics.pop("loss"), metrics
 
 
-def carried(state: Any) -> tuple:
+def as_carry(state: Any) -> tuple:
     """The user's `carry=` as the programs take it."""
     if state is None:
         return ()
@@ -180,7 +180,7 @@ def evaluate(
     placement = Placement.around(arrays)
     with without_mesh():
         feed = Feed([data] if is_arrays(data) else data, placement)
-        evaluator = Evaluator(checks.function("f", f), form, carried(carry))
+        evaluator = Evaluator(checks.function("f", f), form, as_carry(carry))
         loss, metrics = evaluator(placement.inward(arrays), feed, placement, raw_key(key))
     if loss is None:
         return metrics

@@ -66,7 +66,7 @@ def _predict(
     args = model, key_data, np.int32(index), batch, options
     if under_transform() or scope_of(model):
         output, good, _ = forward(*args)
-        return output if good is None else jax.tree.map(lambda y: _spoilt(y, good), output)
+        return output if good is None else jax.tree.map(lambda y: _poisoned(y, good), output)
     try:
         if (kind := programs.kind_of((batch, options))) not in known:
             ShapeCounter.of(model).note((batch, options))
@@ -80,7 +80,7 @@ def _predict(
     return output
 
 
-def _spoilt(y: jax.Array, good: jax.Array) -> jax.Array:
+def _poisoned(y: jax.Array, good: jax.Array) -> jax.Array:
     """Under the user's own transform nothing can be raised, so a failed check shows here."""
     if jnp.issubdtype(y.dtype, jnp.signedinteger):
         return jnp.where(good, y, jnp.iinfo(y.dtype).min)

@@ -42,7 +42,7 @@ class Makeup:
         shares: For each reduction of the data that it is linear in, and for its constant part, a
             number that changes whenever the coefficient does. A mark is known by its number.
         other: Whether it also has a part that is made of the data in any other way.
-        bent: The reductions in that part.
+        nonlinear: The reductions in that part.
         mixes: Whether that part draws on several rows.
         numbers: The constants that the rows have been computed with.
         placed: Whether it depends on where in the batch a row is.
@@ -50,7 +50,7 @@ class Makeup:
 
     shares: Mapping[Hashable, float] = dataclasses.field(default_factory=dict)
     other: bool = False
-    bent: frozenset = frozenset()
+    nonlinear: frozenset = frozenset()
     mixes: bool = False
     numbers: frozenset = frozenset()
     placed: bool = False
@@ -68,7 +68,7 @@ class Makeup:
         return frozenset(self.shares.keys() - {_CONSTANT})
 
     def linear_marks(self) -> list[int]:
-        return sorted(key for key in self.reductions - self.bent if isinstance(key, int))
+        return sorted(key for key in self.reductions - self.nonlinear if isinstance(key, int))
 
     def times(self, factor: float) -> "Makeup":
         return dataclasses.replace(self, shares={k: x * factor for k, x in self.shares.items()})
@@ -87,27 +87,32 @@ def _added(parts: Sequence[Makeup]) -> Makeup:
     return Makeup(
         {key: sum(part.shares.get(key, 0) for part in parts) for key in keys},
         any(part.other for part in parts),
-        frozenset().union(*(part.bent for part in parts)),
+        frozenset().union(*(part.nonlinear for part in parts)),
         any(part.mixes for part in parts),
         frozenset().union(*(part.numbers for part in parts)),
         any(part.placed for part in parts),
     )
 
 
-def _bent(parts: Sequence[Makeup], *, mixes: bool = False, numbers: Any = ()) -> Makeup:
+def _nonlinear(parts: Sequence[Makeup], *, mixes: bool = False, numbers: Any = ()) -> Makeup:
     """Any function of the parts that is not linear."""
     whole = _added(parts)
     mixes = mixes or whole.mixes or bool(whole.reductions)
     return Makeup(
-        {}, True, whole.bent | whole.reductions, mixes, whole.numbers | {*numbers}, whole.placed
+        {},
+        True,
+        whole.nonlinear | whole.reductions,
+        mixes,
+        whole.numbers | {*numbers},
+        whole.placed,
     )
 
 
 def _reduction(key: Hashable, items: Makeup) -> Makeup:
-    return dataclasses.replace(_bent([items]), shares={key: 1.0}, other=False)
+    return dataclasses.replace(_nonlinear([items]), shares={key: 1.0}, other=False)
 
 
-def _whole(name: str, operands: list[Makeup]) -> Makeup:
+def _without_rows(name: str, operands: list[Makeup]) -> Makeup:
     """The result of an operation on values that have no axis of rows."""
     first, *rest = operands or [constant()]
     varying = [operand for operand in operands if not operand.is_constant]
@@ -122,7 +127,7 @@ def _whole(name: str, operands: list[Makeup]) -> Makeup:
     if name in _REARRANGING and all(operand.is_constant for operand in rest):
         return first
     if varying:
-        return _bent(operands)
+        return _nonlinear(operands)
     # An odd power, so that a function of the number of rows never passes for a multiple of it.
     return constant(sum(operand.number for operand in operands) ** 0.37 or 1.0)
 
@@ -164,7 +169,7 @@ class _Walk:
             results = self._equation(equation, [read(var) for var in equation.invars], first)
             for var, result in zip(equation.outvars, results, strict=True):
                 is_rows = self._row_axes(var) and (result.shares or not result.other)
-                known[id(var)] = _bent([result]) if is_rows else result
+                known[id(var)] = _nonlinear([result]) if is_rows else result
             first = None if first is None else first + len(marks_of(equation))
         return [read(var) for var in jaxpr.outvars]
 
@@ -174,7 +179,7 @@ class _Walk:
             return [constant() for _ in equation.outvars]
         if self._rows and BATCH_STATISTICS in scope:
             pairs = zip(equation.invars, operands, strict=True)
-            rows = _bent([operand for var, operand in pairs if self._row_axes(var)])
+            rows = _nonlinear([operand for var, operand in pairs if self._row_axes(var)])
             return [rows if self._row_axes(var) else constant() for var in equation.outvars]
         if equation.primitive is MARK:
             over_rows = self._row_axes(equation.invars[2]) and not self._row_axes(
@@ -193,14 +198,16 @@ class _Walk:
         if name == "cond":
             index, *rest = operands
             branches = [self.program(branch, rest, None) for branch in equation.params["branches"]]
-            return [_whole("select_n", [index, *each]) for each in zip(*branches, strict=True)]
+            return [
+                _without_rows("select_n", [index, *each]) for each in zip(*branches, strict=True)
+            ]
         return [self._result(equation, operands, var) for var in equation.outvars]
 
     def _result(self, equation: JaxprEqn, operands: list[Makeup], var: Any) -> Makeup:
         name, axes = equation.primitive.name, self._row_axes(var)
         if not axes and not any(map(self._row_axes, equation.invars)):
-            result = _whole(name, operands)
-            return _bent(operands) if result.other and self._rows else result
+            result = _without_rows(name, operands)
+            return _nonlinear(operands) if result.other and self._rows else result
         if not axes and name == "reduce_sum":
             return _reduction(("by hand", id(equation)), operands[0])
         pairs = zip(equation.invars, operands, strict=True)
@@ -212,7 +219,7 @@ class _Walk:
         finds = name.startswith(("gather", "scatter")) and self._row_axes(equation.invars[0])
         if finds or name == "random_fold_in":
             operands = [operands[0], dataclasses.replace(operands[1], placed=False), *operands[2:]]
-        return _bent(operands, mixes=mixes, numbers=numbers)
+        return _nonlinear(operands, mixes=mixes, numbers=numbers)
 
     def _moves_rows(self, equation: JaxprEqn) -> bool:
         name = equation.primitive.name
@@ -233,8 +240,8 @@ class _Walk:
             results = self.program(scan.params["jaxpr"], inputs, first)
             carry = [_added(pair) for pair in zip(carry, results, strict=False)]
             if self._rows and scan.params["length"] % self._rows == 0:  # each step is a row
-                carry = [x if x.is_constant else _bent([x], mixes=True) for x in carry]
-            outline = [(x.shares.keys(), x.other, x.bent, x.mixes, x.placed) for x in carry]
+                carry = [x if x.is_constant else _nonlinear([x], mixes=True) for x in carry]
+            outline = [(x.shares.keys(), x.other, x.nonlinear, x.mixes, x.placed) for x in carry]
             if outline == before:
                 return [*carry, *results[len(carry) :]]
             before = outline

@@ -58,7 +58,7 @@ class _Mapped(NamedTuple):
     axis: int
 
 
-class Members:
+class MappedLayers:
     """The layers that a transform maps over. Inside it, their rows get cells of their own."""
 
     def __init__(self, crossing: Crossing, tree: Any) -> None:

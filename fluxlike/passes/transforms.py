@@ -12,7 +12,7 @@ from fluxlike.core.errors import TrainingError, public
 from fluxlike.core.pass_state import under_transform
 from fluxlike.core.tree import is_onehot
 from fluxlike.passes.crossing import Crossing, Effects
-from fluxlike.passes.stacked_rows import Members, renewed
+from fluxlike.passes.stacked_rows import MappedLayers, renewed
 
 
 def dense_where_needed(tree: Any, axes: Any, *, added: bool = False) -> Any:
@@ -85,7 +85,10 @@ def vmap(
         crossing = Crossing(indexed=True)
         if not crossing.passes:
             return plain(*args, **kwargs)
-        members, integers = Members(crossing, (args, kwargs)), collections.OrderedDict[Any, Any]()
+        members, integers = (
+            MappedLayers(crossing, (args, kwargs)),
+            collections.OrderedDict[Any, Any](),
+        )
 
         def body(*args: Any, **kwargs: Any) -> tuple:
             with crossing.entered(jax.lax.axis_index(name)) as effects:

@@ -41,7 +41,7 @@ class Descent:
         for cohort in self.cohorts:
             before = optimiser_state.leaves(state, view.treedef)
             values, starts = [leaf.value for leaf in before], dict(cohort.starts)
-            for index in optimiser_state.ages(before):
+            for index in optimiser_state.moment_counts(before):
                 values[index] = jnp.maximum(values[index] - starts.get(before[index].role, 0), 0)
             own_state, own_params = update(optimiser_state.with_values(state, values))
             paths = view.pick(self.objective.form.paths)
@@ -57,7 +57,7 @@ class TracedDescent:
 
     Attributes:
         owners: For each leaf of the state, the position of the parameter that it belongs to.
-        mends: Whether the optimiser turns a gradient's NaN to zero.
+        zeroes_nans: Whether the optimiser turns a gradient's NaN to zero.
     """
 
     def __init__(
@@ -75,8 +75,8 @@ class TracedDescent:
         self.trace = self._traced()
         leaves = optimiser_state.leaves(state, descent.objective.view.treedef)
         self.owners = [leaf.param for leaf in leaves]
-        self.mends = optimiser_state.holds(state, optax.ZeroNansState)
-        self.identity = Identity.of(self.trace.identity, self.owners, self.mends)
+        self.zeroes_nans = optimiser_state.holds(state, optax.ZeroNansState)
+        self.identity = Identity.of(self.trace.identity, self.owners, self.zeroes_nans)
 
     def _traced(self) -> Trace:
         return Trace(self._run, *self._types, device=self._device, every_float=True)

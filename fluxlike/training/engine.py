@@ -218,7 +218,7 @@ class Engine:
             kept = None if tally is None else results
             self._sent.append(_Sent(self.steps, data, compiled, tally, kept))
         self.steps, self._last_count = self.steps + count, count
-        self.step_cache.turned(count)
+        self.step_cache.note_steps(count)
         return results[0]
 
     def _check_device(self, leaves: list) -> None:
@@ -274,7 +274,7 @@ class Engine:
         for _, _, report in stacks:
             give_warnings(report.warnings, self._warned)
         for member, state in failures:
-            self._tell(member, self._explain(records, state))
+            self._report_failure(member, self._explain(records, state))
 
     def _failures(self, has_failed: np.ndarray) -> list[tuple[int, State]]:
         """The last good state, if a step has failed. Later steps go on from it."""
@@ -284,7 +284,7 @@ class Engine:
         self.load(self.step, state._replace(status=status._replace(halted=0).vector()), self.layout)
         return [(0, state)]
 
-    def _tell(self, member: int, failure: Failure) -> None:
+    def _report_failure(self, member: int, failure: Failure) -> None:
         raise failure.kind(
             f"training stopped at step {failure.step}: {failure.cause}. The trainer keeps the last "
             "good model"

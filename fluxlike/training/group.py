@@ -108,7 +108,7 @@ class _GroupEngine(Engine):
         state = self.state() if new else None
         return [(index, member_of(state, index)) for index in new]
 
-    def _tell(self, member: int, failure: Failure) -> None:
+    def _report_failure(self, member: int, failure: Failure) -> None:
         text = f"member {self._numbers[member]} stopped at step {failure.step}: {failure.cause}"
         if failure.kind is BadBatch:  # which no member can get past
             raise BadBatch(text)

@@ -90,7 +90,7 @@ class Fit:
         self._attach()
         if self._had_stopped():
             return self._history
-        run.engine.step_cache.renew()
+        run.engine.step_cache.invalidate()
         skipped = (
             run.engine.status().skipped
             if run.settings.skip or run.engine.step.scales_loss
@@ -112,7 +112,7 @@ class Fit:
             while self._epochs != epochs and self._done != steps and not self._must_stop():
                 if self._stretch(epochs, steps):
                     break
-        run.engine.step_cache.settle()
+        run.engine.step_cache.check_current()
         if skipped is not None and 0 < self._done == run.engine.status().skipped - skipped:
             warn(f"all {self._done} steps {ALL_SKIPPED}")
         return self._history
@@ -142,7 +142,7 @@ class Fit:
         """Train up to the next entry or the end of the epoch, and say whether a callback stops."""
         fit_state, run, feed, every = self._fit_state, self._run, self._feed, self._every
         if self._callbacks and self._done:
-            run.engine.step_cache.look(run.engine.steps + 1)
+            run.engine.step_cache.before_step(run.engine.steps + 1)
         before, cursor = run.engine.steps, fit_state.cursor
         limits = [steps and steps - self._done, every and every - before % every]
         limit = min(filter(None, limits), default=None)
@@ -242,9 +242,11 @@ class Fit:
         before = engine.steps
 
         first = self._feed.batch_on_device()
-        joining = self._run.fitting_carry(engine.joining, first, self._every) if first else None
+        joining = (
+            self._run.with_widening_carry(engine.joining, first, self._every) if first else None
+        )
         pieces = self._feed.epoch(cursor.epoch, self._run.key, cursor.position, limit, joining)
-        fit_state.zero = before - cursor.position
+        fit_state.epoch_start = before - cursor.position
         try:
             try:
                 with contextlib.closing(pieces), gate() as shut:
@@ -265,14 +267,14 @@ class Fit:
             raise
         finally:
             with uninterrupted():
-                cursor.position, fit_state.zero = engine.steps - fit_state.zero, None
-                if self._feed.is_read:
+                cursor.position, fit_state.epoch_start = engine.steps - fit_state.epoch_start, None
+                if self._feed.uses_reader:
                     fit_state.reader.give_back(cursor.position, failed=self._failed)
 
     def _stops_after(self, taken: int, limit: int | None) -> bool:
         """A stop waits for the entry that is due at this very step."""
-        steps, zero = self._run.engine.steps, self._fit_state.zero or 0
-        if taken == limit or steps - zero == self._feed.length:
+        steps, epoch_start = self._run.engine.steps, self._fit_state.epoch_start or 0
+        if taken == limit or steps - epoch_start == self._feed.length:
             return False
         if self._run.placement.spans_processes:
             return steps % _AGREE_STEPS == 0 and self._must_stop()
@@ -281,15 +283,15 @@ class Fit:
     def _prepare(self, piece: Batch | Span) -> None:
         run, feed = self._run, self._feed
         if feed.runs_code:
-            run.engine.step_cache.look(run.engine.steps + 1)
+            run.engine.step_cache.before_step(run.engine.steps + 1)
         is_full = piece.rows is not None and len(piece.rows) >= feed.signature[-1]
         if is_full and not self._is_prepared:
             self._is_prepared = True
-            run.fitting_carry(run.engine.prepare, piece, self._short)
+            run.with_widening_carry(run.engine.prepare, piece, self._short)
 
     def _dispatch(self, piece: Batch | Span, tally: Tally) -> None:
         try:
-            self._run.fitting_carry(self._run.engine.run, piece, tally)
+            self._run.with_widening_carry(self._run.engine.run, piece, tally)
         except TooFewValues as error:
             if piece.rows is not None and len(piece.rows) < self._feed.signature[-1]:
                 error.args = (

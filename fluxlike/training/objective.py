@@ -28,7 +28,7 @@ from fluxlike.metrics.report import Collect, Term, joined_rows, merged, value_of
 from fluxlike.passes.gradient import loss_and_extras
 from fluxlike.runtime.seeding import checked_key
 from fluxlike.training.carry import in_types_of
-from fluxlike.training.optimise import View
+from fluxlike.training.optimise import ParameterView
 
 
 def _collecting(loss: Callable[..., Any]) -> Callable[..., Any]:
@@ -50,7 +50,7 @@ class Objective:
 
     loss: Callable[..., Any]
     form: Form
-    view: View
+    view: ParameterView
     compute_dtype: Any
     accumulate: int
     verbatim: bool = False

@@ -33,14 +33,16 @@ def trained(arrays: Sequence[Any], form: Form, only: Sequence[str] | None) -> li
     return indices
 
 
-class View(NamedTuple):
+class ParameterView(NamedTuple):
     """How the optimiser sees a model: as itself, with None at the leaves that are not trained."""
 
     treedef: Any
     indices: tuple[int, ...]  # of the view's leaves among the model's arrays
 
     @classmethod
-    def of(cls, arrays: Sequence[Any], form: Form, only: Sequence[str] | None = None) -> "View":
+    def of(
+        cls, arrays: Sequence[Any], form: Form, only: Sequence[str] | None = None
+    ) -> "ParameterView":
         for path, value in statics(form.outside.skeleton):
             if isinstance(value, float):
                 warn(f"{path} is a Python number, so it is not trained; an array would be")

@@ -66,7 +66,7 @@ def with_values(state: Any, values: Sequence[Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(state), values)
 
 
-def ages(found: list[Leaf]) -> list[int]:
+def moment_counts(found: list[Leaf]) -> list[int]:
     """The positions of the counts that say how old the moments beside them are, as Adam's does."""
     owners = {leaf.parent for leaf in found if leaf.param is not None}
     others = {x.parent for x in found if x.param is None and not x.role.endswith(".count")}
@@ -93,7 +93,9 @@ def with_cohort(
         for c in cohorts
     ]
     counts = (
-        {found[i].role: int(jax.device_get(found[i].value)) for i in ages(found)} if fresh else {}
+        {found[i].role: int(jax.device_get(found[i].value)) for i in moment_counts(found)}
+        if fresh
+        else {}
     )
     new = Cohort(tuple(fresh) if any(counts.values()) else (), tuple(counts.items()))
     return tuple(cohort for cohort in (*kept, new) if cohort.paths)
@@ -129,16 +131,16 @@ def sources(old: list[Leaf], new: list[Leaf]) -> list[Leaf | None]:
     return [None if leaf.role.endswith(".hyperparams") else source for leaf, source in pairs]
 
 
-def clocks(found: list[Leaf]) -> list[int]:
+def schedule_counts(found: list[Leaf]) -> list[int]:
     """The positions of the counts that say where a schedule stands."""
     counts = (i for i, x in enumerate(found) if x.role.endswith(".count") and "Schedule" in x.role)
-    return [index for index in counts if index not in ages(found)]
+    return [index for index in counts if index not in moment_counts(found)]
 
 
 def inherited(old: Any, new: Any, treedef: Any, updates: Any, same_rules: bool) -> Any:
     """A new optimiser's state, with the moments and counts of the old one."""
     before, after = leaves(old, treedef), leaves(new, treedef)
-    taken, late = sources(before, after), clocks(after)
+    taken, late = sources(before, after), schedule_counts(after)
     used = {source.path for source in taken if source}
     dropped = {x.role for x in before if x.path not in used and x.param is not None}
     if dropped:

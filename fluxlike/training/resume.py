@@ -19,7 +19,7 @@ from fluxlike.training.carry import widened
 from fluxlike.training.cursor import Cursor, FitState
 from fluxlike.training.history import History
 from fluxlike.training.interrupt import uninterrupted
-from fluxlike.training.run import Run, carry_over
+from fluxlike.training.run import Run, kept_or_fresh
 from fluxlike.training.step import Status
 
 VERSION = 3  # of a trainer's entries; the first had no "version"
@@ -32,7 +32,9 @@ def write(path: checkpoint.Path, run: Run, fit_state: FitState) -> None:
         warn(f"step {status.steps + 1} failed, so this saves the run before it; sync() says why")
     # In a signal handler, steps may be under way that the cursor does not know of yet.
     tally = engine.settled(cursor.tally)
-    position = cursor.position if fit_state.zero is None else status.steps - fit_state.zero
+    position = (
+        cursor.position if fit_state.epoch_start is None else status.steps - fit_state.epoch_start
+    )
     rows = {
         name: [[np.concatenate(column) for column in zip(*parts, strict=True)]] if parts else []
         for name, parts in tally.rows.items()
@@ -46,7 +48,7 @@ def write(path: checkpoint.Path, run: Run, fit_state: FitState) -> None:
         "version": VERSION,
         "rules": optimiser_state.rules(run.settings.optimizer),
         "cohorts": [tuple(cohort) for cohort in engine.step.cohorts],
-        "average": run.placement.to_host(run.resting)
+        "average": run.placement.to_host(run.idle_averages)
         | dict(zip(engine.step.paths, state.average, strict=False)),
         "carry": optimiser_state.leaves_by_path(state.carry),
         "rows": rows,
@@ -114,7 +116,7 @@ def restore(path: checkpoint.Path, run: Run, fit_state: FitState) -> None:
         like = optimiser_state.with_values(state.carry, [carry.get(k, x) for k, x in own.items()])
         state = state._replace(carry=_filled(path, "carry", carry, widened(state.carry, like)))
     with checkpoint.reading(path):
-        average = carry_over(averages, step.paths, state.average)
+        average = kept_or_fresh(averages, step.paths, state.average)
         differences = _differences(entries, run, state)
     for difference in differences:
         warn(f"the run in {path} {difference}")
@@ -124,7 +126,7 @@ def restore(path: checkpoint.Path, run: Run, fit_state: FitState) -> None:
         run.settings = dataclasses.replace(
             run.settings, carry=widened(run.settings.carry, state.carry)
         )
-        run.rest(averages)
+        run.keep_idle_averages(averages)
         run.key = [status.key_high, status.key_low]
         new = FitState(cursor, history, notes, fitting=fit_state.fitting, restored=True)
         vars(fit_state).update(vars(new))

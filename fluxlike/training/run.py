@@ -12,7 +12,7 @@ from fluxlike.core.arrays import at_least_f32, is_half, narrow
 from fluxlike.core.errors import InputError, InputTypeError, warn
 from fluxlike.core.paths import Form, flatten, substitute
 from fluxlike.distributed.placement import Placement
-from fluxlike.inference.evaluate import Evaluator, carried
+from fluxlike.inference.evaluate import Evaluator, as_carry
 from fluxlike.inputs import checks
 from fluxlike.metrics.tally import Tally
 from fluxlike.runtime.transfer import concrete
@@ -20,9 +20,9 @@ from fluxlike.training import optimiser_state
 from fluxlike.training.carry import WiderCarry, widened
 from fluxlike.training.engine import Engine
 from fluxlike.training.objective import Objective
-from fluxlike.training.optimise import View, checked_optimizer
+from fluxlike.training.optimise import ParameterView, checked_optimizer
+from fluxlike.training.optimiser_init import OptimiserInit
 from fluxlike.training.setting_up import OptimiserState
-from fluxlike.training.start import Start
 from fluxlike.training.step import State, Status, Step
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Settings:
             on_nonfinite == "skip",
             ema and float(ema),
             checks.flag("grad_norm", grad_norm),
-            jax.device_get(carried(carry)),
+            jax.device_get(as_carry(carry)),
             optimizer._only if is_set_up else None,
         )
 
@@ -84,8 +84,10 @@ class Run:
 
     def __init__(self, settings: Settings, placement: Placement, key: list[int]) -> None:
         self.settings, self.placement, self.key = settings, placement, key
-        self._starts: dict[tuple, Start] = {}
-        self.resting: dict[str, jax.Array] = {}  # the averages of arrays that are no longer trained
+        self._inits: dict[tuple, OptimiserInit] = {}
+        self.idle_averages: dict[
+            str, jax.Array
+        ] = {}  # the averages of arrays that are no longer trained
 
     def start(self, model: Any, opt: OptimiserState | None) -> None:
         self.engine = Engine(*self.first_state(model, opt), self.placement)
@@ -123,7 +125,7 @@ class Run:
             array = place.put(array, place.for_state(array.shape, self._layout_of(use.path, array)))
             widened = settings.compute_dtype is not None and is_half(array) and not use.frozen
             arrays[index] = array.astype(jnp.float32) if widened else array
-        view = View.of(arrays, form, settings.only)
+        view = ParameterView.of(arrays, form, settings.only)
         params = view.pick(arrays)
         if any(map(is_half, params)):
             warn(
@@ -134,7 +136,7 @@ class Run:
             settings.loss, form, view, settings.compute_dtype, settings.accumulate
         )
         step = Step(objective, settings.optimizer, settings.skip, settings.ema, settings.grad_norm)
-        optimizer, optimizer_layout = self._start(view, params)
+        optimizer, optimizer_layout = self._new_optimizer_state(view, params)
         average = [] if settings.ema is None else [at_least_f32(x) for x in params]
         state = State(arrays, optimizer, status.vector(), average, settings.carry)
         own: list[Any] = [place.for_state(x.shape, x) for x in arrays]
@@ -150,13 +152,13 @@ class Run:
             return array
         return dict(zip(self.form.paths, self.engine.types.arrays, strict=True)).get(path)
 
-    def _start(self, view: View, params: list) -> tuple[Any, Any]:
+    def _new_optimizer_state(self, view: ParameterView, params: list) -> tuple[Any, Any]:
         """A new state of the optimiser, and its layout."""
         optimizer = self.settings.optimizer
         kind = optimizer, view.treedef, *((x.shape, x.dtype, x.sharding) for x in params)
-        if kind not in self._starts:
-            self._starts = {kind: Start(optimizer, view.treedef, params, self.placement)}
-        return self._starts[kind](params), self._starts[kind].layout
+        if kind not in self._inits:
+            self._inits = {kind: OptimiserInit(optimizer, view.treedef, params, self.placement)}
+        return self._inits[kind](params), self._inits[kind].layout
 
     def snapshot(self, *, averaged: bool = False) -> list[jax.Array]:
         """The model's arrays, or with `averaged` the average in place of the trained ones."""
@@ -164,15 +166,15 @@ class Run:
         if not averaged:
             return arrays
         arrays = [
-            self.resting.get(path, x) for path, x in zip(self.form.paths, arrays, strict=True)
+            self.idle_averages.get(path, x) for path, x in zip(self.form.paths, arrays, strict=True)
         ]
         return substitute(arrays, view.indices, self.engine.copy("average"))
 
-    def rest(self, averages: Mapping[str, Any]) -> None:
+    def keep_idle_averages(self, averages: Mapping[str, Any]) -> None:
         """Keep those of these averages whose arrays are in the model, but are not trained."""
         idle = set(self.form.paths) - set(self.engine.step.paths) if self.settings.ema else ()
         types = dict(zip(self.form.paths, self.engine.types.arrays, strict=True))
-        self.resting = {
+        self.idle_averages = {
             path: self.placement.put(x, types[path].sharding)
             for path, x in averages.items()
             if path in idle and x.shape == types[path].shape
@@ -211,7 +213,7 @@ class Run:
         earlier = [
             x if path in fresh else before[path] for path, x in zip(paths, params, strict=True)
         ]
-        old_start = jax.tree.leaves(self._start(step.objective.view, earlier)[0])
+        old_start = jax.tree.leaves(self._new_optimizer_state(step.objective.view, earlier)[0])
         values = optimiser_state.shifted(values, old_start, [x.value for x in new])
         optimizer = optimiser_state.with_values(state.optimizer, values)
         counted = optimiser_state.leaves(optimizer, step.objective.view.treedef)
@@ -223,7 +225,7 @@ class Run:
         averages = {
             path: average
             for path, average in [
-                *self.resting.items(),
+                *self.idle_averages.items(),
                 *zip(old_step.paths, old.average, strict=False),
             ]
             if path not in reset
@@ -231,10 +233,12 @@ class Run:
             and ((same_run and path in paths) or jax.device_get((now[path] == was[path]).all()))
         }
         state = state._replace(
-            optimizer=optimizer, average=carry_over(averages, paths, state.average), carry=old.carry
+            optimizer=optimizer,
+            average=kept_or_fresh(averages, paths, state.average),
+            carry=old.carry,
         )
         self.engine.load(step, state, layout)
-        self.rest(averages)
+        self.keep_idle_averages(averages)
 
     def change(self, **changes: Any) -> None:
         """Go on with another loss or optimiser, and with the state that the new one can use."""
@@ -257,7 +261,7 @@ class Run:
             raise
         step = dataclasses.replace(step, cohorts=old_step.cohorts)
         self.engine.load(step, old._replace(optimizer=optimizer), layout)
-        self.engine.step_cache.renew()
+        self.engine.step_cache.invalidate()
 
     def widen_carry(self, like: tuple) -> None:
         """Give the carry those types that its own cannot hold, as a start of 0 cannot hold 0.5."""
@@ -269,7 +273,7 @@ class Run:
                 engine.step, state._replace(carry=widened(state.carry, like)), engine.layout
             )
 
-    def fitting_carry(self, action: Callable[..., T], *args: Any) -> T:
+    def with_widening_carry(self, action: Callable[..., T], *args: Any) -> T:
         """`action(*args)`, which may trace the loss, with a carry that holds what that gives."""
         while True:
             try:
@@ -282,7 +286,7 @@ def kinds_of(tree: Any) -> list[str]:
     return [*map(optimiser_state.kind, jax.tree.leaves(tree))]
 
 
-def carry_over(kept: Mapping[str, Any], paths: Collection[str], fresh: list) -> list:
+def kept_or_fresh(kept: Mapping[str, Any], paths: Collection[str], fresh: list) -> list:
     """For each path, the array that was kept if it fits, and otherwise the fresh one."""
     pairs = zip(paths, fresh, strict=False)
     return [

@@ -19,14 +19,14 @@ from fluxlike.core.tree import split
 from fluxlike.core.twins import warn_of_twins
 from fluxlike.inputs.convert import as_array
 from fluxlike.training import optimiser_state
-from fluxlike.training.optimise import View, checked_optimizer, checked_start, trained
+from fluxlike.training.optimise import ParameterView, checked_optimizer, checked_start, trained
 
 _STATIC = {"static": True}
 _SET_UP_AGAIN = "Call setup again for another model, and after freeze, thaw or a change of layers"
 
 
 @dataclasses.dataclass(frozen=True)
-class Loop:
+class LoopState:
     """What a loop in Python knows besides its arrays. A move, a file or `jit` leaves it behind."""
 
     updates: int | None = None
@@ -54,11 +54,11 @@ class OptimiserState:
         return vars(self) | {"_loop": self._loop.updates}
 
     def __setstate__(self, items: dict[str, Any]) -> None:
-        vars(self).update(items, _loop=Loop(items["_loop"]))
+        vars(self).update(items, _loop=LoopState(items["_loop"]))
 
     @functools.cached_property
-    def _loop(self) -> Loop:
-        return Loop()
+    def _loop(self) -> LoopState:
+        return LoopState()
 
     @functools.cached_property
     def _leaves(self) -> list:
@@ -72,7 +72,7 @@ class OptimiserState:
             raise AttributeError(f"OptimiserState has no attribute {name!r}")
         return vars(self).setdefault(name, self._state())
 
-    def _with(self, leaves: list, loop: Loop, **changes: Any) -> "OptimiserState":
+    def _with(self, leaves: list, loop: LoopState, **changes: Any) -> "OptimiserState":
         """Its `state` is put together only if it is asked for, which a loop seldom does."""
         new = object.__new__(OptimiserState)
         vars(new).update(vars(self), **changes, _leaves=leaves, _loop=loop)
@@ -81,7 +81,9 @@ class OptimiserState:
 
     def _updated(self, leaves: list) -> "OptimiserState":
         count = self._loop.updates
-        return self._with(leaves, Loop(None if count is None else count + 1, self._loop.steppers))
+        return self._with(
+            leaves, LoopState(None if count is None else count + 1, self._loop.steppers)
+        )
 
     def _updates(self) -> Any:
         """How many updates it has had, if that is known."""
@@ -110,13 +112,13 @@ class OptimiserState:
                 )
         return found
 
-    def _view(self, arrays: Sequence[Any], form: Form) -> View:
+    def _view(self, arrays: Sequence[Any], form: Form) -> ParameterView:
         """The optimiser's view of a model, whose ties must be those at `setup`."""
         found = self._indices(arrays, form)
         firsts = tuple(own[0] for own in found)
         if not len(found) == len(set(firsts)) == len(set().union(*found)):
             raise InputError(f"the model's ties differ from those at setup. {_SET_UP_AGAIN}")
-        return View(self._treedef, firsts)
+        return ParameterView(self._treedef, firsts)
 
 
 def checked_state(taker: str, opt: Any) -> OptimiserState:
@@ -163,7 +165,7 @@ def setup(
     optimizer, globs = checked_optimizer(optimizer), _globs(only)
     arrays, form = flatten(model)
     warn_of_twins(split(model)[1])
-    view = View.of(arrays, form, globs)
+    view = ParameterView.of(arrays, form, globs)
     separate = set(flatten(model, tie=False)[1].paths)
     paths: dict[int, list[str]] = {}
     for use in form.uses:
@@ -176,7 +178,7 @@ def setup(
     types = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in params)
     leaves, structure = jax.tree.flatten(state)
     opt = OptimiserState(state, optimizer, structure, view.treedef, own, types, globs)
-    return opt._with(leaves, Loop(0))
+    return opt._with(leaves, LoopState(0))
 
 
 @public
@@ -223,7 +225,7 @@ def adjust(opt: OptimiserState, optimizer: optax.GradientTransformation) -> Opti
     new = optimiser_state.with_values(
         trace.shapes, [made.get(i, x.value) for i, x in enumerate(after)]
     )
-    is_late = not made.keys().isdisjoint(optimiser_state.clocks(after))
+    is_late = not made.keys().isdisjoint(optimiser_state.schedule_counts(after))
     if (updates := opt._updates() if is_late else 0) is None:
         raise InputError(
             "a new schedule goes on at the current step, but this state has no count of its steps. "
@@ -232,5 +234,5 @@ def adjust(opt: OptimiserState, optimizer: optax.GradientTransformation) -> Opti
     same = optimiser_state.rules(opt._optimizer) == optimiser_state.rules(optimizer)
     state = optimiser_state.inherited(opt._state(), new, opt._treedef, updates, same)
     leaves, structure = jax.tree.flatten(state)
-    loop = opt._loop if structure == opt._structure and not fresh else Loop(opt._loop.updates)
+    loop = opt._loop if structure == opt._structure and not fresh else LoopState(opt._loop.updates)
     return opt._with(leaves, loop, _structure=structure, _optimizer=optimizer)

@@ -179,7 +179,7 @@ class TracedStep:
 
     def _is_sound(self, state: State, grads: list, optimizer: Any, params: list) -> jax.Array:
         """Whether the gradient, and the parameters and their state after the update, are finite."""
-        if self.descent.mends and not self._step.scales_loss:
+        if self.descent.zeroes_nans and not self._step.scales_loss:
             grads = [jnp.where(jnp.isnan(g), 0, g) for g in grads]
         # One reduction for each array, since on a GPU each is a kernel to launch.
         goods = [

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from fluxlike.compiling import programs
+from fluxlike.compiling.budget import TraceBudget
 from fluxlike.compiling.outside import OutsideValues
 from fluxlike.compiling.shape_warning import ShapeCounter
-from fluxlike.compiling.watch import Watch
 from fluxlike.core.errors import TrainingError, warn
 from fluxlike.distributed.placement import Placement
 from fluxlike.runtime import target, tuning
@@ -63,7 +63,11 @@ class StepCache:
         self._digests: dict[tuple, set[str]] = {}  # of each kind's programs so far
         self._last: tuple = ()  # the key of the kind that was used last
         self._descent: TracedDescent | None = None
-        self._shapes, self._budget, self._sync_budget = ShapeCounter(), Watch(), Watch(0.05, 1)
+        self._shapes, self._budget, self._sync_budget = (
+            ShapeCounter(),
+            TraceBudget(),
+            TraceBudget(0.05, 1),
+        )
         self._loss_reads = self._optimizer_reads = OutsideValues()
         self._unchecked_since: int | None = (
             None  # the first step that ran with no trace just before it
@@ -85,7 +89,7 @@ class StepCache:
         """The kind of a batch, or of stand-ins for one, as the Python is in this generation."""
         key = treedef, programs.settings(), *map(_brief, leaves)
         if len(self._placement.devices) > 1:
-            key += tuple(map(programs.place_of, leaves))
+            key += tuple(map(programs.sharding_of, leaves))
         compiled = self._steps.get(key)
         if compiled is None or not self._is_current(compiled):
             compiled = self._steps[key] = self._make(key, leaves, treedef)
@@ -145,19 +149,19 @@ class StepCache:
         compiled.generation = self.generation
         return True
 
-    def turned(self, steps: int) -> None:
+    def note_steps(self, steps: int) -> None:
         """Note that so many steps were dispatched."""
         self._pace.taken += steps
-        self._budget.turned()
+        self._budget.note_turn()
 
-    def look(self, step: int) -> None:
+    def before_step(self, step: int) -> None:
         """Call it before that step, if the user's code has run since the one before."""
         if self._has_changed():
             return
         if not (self._budget.has_paused() or self._budget.can_afford()):
             self._unchecked_since = self._unchecked_since or step
         elif self._unchecked_since:
-            self.settle()
+            self.check_current()
         else:
             self._next_generation()
 
@@ -166,10 +170,10 @@ class StepCache:
         if not (self._loss_reads.changed() or self._optimizer_reads.changed()):
             return False
         self._note_outside_values()
-        self.renew()
+        self.invalidate()
         return True
 
-    def renew(self) -> None:
+    def invalidate(self) -> None:
         """Start a generation, without the kinds whose traces cannot show every change."""
         known = {key: x.traced.identity for key, x in self._steps.items()}
         clear = (key for key, x in known.items() if x.is_whole and not any(x.callbacks))
@@ -179,14 +183,14 @@ class StepCache:
     def _next_generation(self) -> None:
         self.generation, self._unchecked_since = self.generation + 1, None
 
-    def settle_if_affordable(self) -> None:
-        """`settle`, unless a loop asks for that at every turn."""
-        self._sync_budget.turned()
+    def check_current_if_affordable(self) -> None:
+        """`check_current`, unless a loop asks for that at every turn."""
+        self._sync_budget.note_turn()
         if self._unchecked_since and self._sync_budget.can_afford():
             with self._sync_budget.tracing():
-                self.settle()
+                self.check_current()
 
-    def settle(self) -> None:
+    def check_current(self) -> None:
         """Raise if steps may have run on code that had changed."""
         first = self._unchecked_since
         if first is None or self._last not in self._steps or self._has_changed():

@@ -64,7 +64,7 @@ class _Stepper:
         """Take the next step with these, as their Python is now."""
         step = self._step
         if loss == step.objective.loss and optimizer is step.optimizer:
-            self._cache.look(self._pace.taken + 1)
+            self._cache.before_step(self._pace.taken + 1)
             return
         objective = dataclasses.replace(step.objective, loss=loss)
         self._step = dataclasses.replace(step, objective=objective, optimizer=optimizer)
@@ -117,7 +117,7 @@ class _Stepper:
         except ValueError as error:
             clash = None if place.chosen else different_devices(model=arrays, batch=batch)
             raise clash or error from error.__cause__
-        self._cache.turned(1)
+        self._cache.note_steps(1)
         changed = place.outward((substitute(arrays, self._changing, changed[0]), changed[1]))
         return changed, functools.partial(
             self._result, compiled, result, loss, warnings, (arrays, batch, key)

@@ -18,7 +18,7 @@ from fluxlike.core.twins import warn_of_twins
 from fluxlike.data.batches import Batch, arguments, is_arrays
 from fluxlike.data.feed import Feed
 from fluxlike.distributed.placement import Placement, without_mesh
-from fluxlike.inference.evaluate import carried
+from fluxlike.inference.evaluate import as_carry
 from fluxlike.inputs import checks
 from fluxlike.runtime.progress import Progress
 from fluxlike.runtime.seeding import raw_key
@@ -207,7 +207,7 @@ class Trainer:
     @public
     @without_mesh()
     def carry(self, state: Any) -> None:
-        old, new = self._engine.types.carry, carried(state)
+        old, new = self._engine.types.carry, as_carry(state)
         if (wanted := shapes_of(old)) != (given := shapes_of(new)):
             raise ShapeError(f"expected a carry like Trainer(carry=)'s, {wanted}; got {given}")
         self.sync()
@@ -321,15 +321,15 @@ class Trainer:
     def _step(self, batch: tuple) -> jax.Array:
         run, engine = self._run, self._run.engine
         engine.poll()
-        engine.step_cache.look(engine.steps + 1)
-        return run.fitting_carry(engine.run, Batch(arguments(batch)))
+        engine.step_cache.before_step(engine.steps + 1)
+        return run.with_widening_carry(engine.run, Batch(arguments(batch)))
 
     @public
     @without_mesh()
     def sync(self) -> None:
         """Wait for the steps so far, and raise if one failed, or ran on code that had changed."""
         try:
-            self._engine.step_cache.settle_if_affordable()  # while the device is still at work
+            self._engine.step_cache.check_current_if_affordable()  # while the device is still at work
         finally:
             self._engine.sync()
         self._engine.steps = self.steps  # Ctrl-C in `step` can leave the host's count one behind
@@ -376,7 +376,7 @@ class Trainer:
         feed = Feed(data, place, self._fit_state.reader)
         if validation is not None:
             held_out = Feed([validation] if is_arrays(validation) else validation, place)
-        self._engine.step_cache.settle()
+        self._engine.step_cache.check_current()
         self.sync()
         fit = Fit(self, self._run, self._fit_state, feed, held_out, callbacks, length)
         with contextlib.closing(Progress(progress and place.leads)) as bar:

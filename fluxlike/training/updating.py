@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import jax
 
 from fluxlike.compiling import programs
+from fluxlike.compiling.budget import TraceBudget
 from fluxlike.compiling.functions import Compiled, run_traced
 from fluxlike.compiling.loops import is_compiling
 from fluxlike.compiling.outside import OutsideValues
 from fluxlike.compiling.trace import Trace
-from fluxlike.compiling.watch import Watch
 from fluxlike.core import paths as core_paths
 from fluxlike.core.arrays import device_clash
 from fluxlike.core.errors import ShapeError, TrainingError, public
@@ -29,7 +29,7 @@ class _Programs:
     """An optimiser's programs for `update`. Only the user's own code in it can change."""
 
     def __init__(self, optimizer: Any) -> None:
-        self._outside, self._budget = OutsideValues(optimizer), Watch(share=0.1)
+        self._outside, self._budget = OutsideValues(optimizer), TraceBudget(share=0.1)
         self._known: dict[tuple, tuple[Trace | None, Compiled]] = {}
         self._unchecked = 0  # updates since the last trace
 
@@ -53,7 +53,7 @@ class _Programs:
         else:
             self._unchecked += 1
         results = self._known[kind][1](*args)
-        self._budget.turned()
+        self._budget.note_turn()
         return results
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 
 import fluxlike as fl
-from fluxlike.compiling.watch import Watch
+from fluxlike.compiling.budget import TraceBudget
 from tests.helpers import assert_close, compilations
 from tests.samples.tiny import ONE, one
 
@@ -54,7 +54,7 @@ HIDDEN = {
 
 @pytest.mark.parametrize("name", CHANGES | HIDDEN)
 def test_a_change_outside_the_loss_is_followed(name, monkeypatch):
-    monkeypatch.setattr(Watch, "can_afford", lambda _: False)
+    monkeypatch.setattr(TraceBudget, "can_afford", lambda _: False)
     setup, formula, change = (CHANGES | HIDDEN)[name]
     scope = program(f"{setup}\ndef loss(m, x): return {formula}")
     stepped, fitted = (fl.Trainer(scope["loss"], one(), optax.sgd(0)) for _ in range(2))
@@ -114,29 +114,31 @@ def test_steps_that_may_have_run_on_old_code_are_an_error_that_says_since_when(f
     setup, formula, change = HIDDEN["out of sight"]
     scope = program(f"{setup}\ndef loss(m, x): return {formula}")
     trainer = fl.Trainer(scope["loss"], one(), optax.sgd(0))
-    monkeypatch.setattr(Watch, "can_afford", lambda _: True)
+    monkeypatch.setattr(TraceBudget, "can_afford", lambda _: True)
     trainer.step(ONE), trainer.step(ONE)
-    monkeypatch.setattr(Watch, "has_paused", lambda _: False)
-    monkeypatch.setattr(Watch, "can_afford", lambda x: x is trainer._engine.step_cache._sync_budget)
+    monkeypatch.setattr(TraceBudget, "has_paused", lambda _: False)
+    monkeypatch.setattr(
+        TraceBudget, "can_afford", lambda x: x is trainer._engine.step_cache._sync_budget
+    )
     exec(change, scope)
     trainer.step(ONE), trainer.step(ONE)
     with pytest.raises(fl.TrainingError, match="steps from 3 on"):
         if finder != "sync":
-            monkeypatch.setattr(Watch, finder, lambda _: True)
+            monkeypatch.setattr(TraceBudget, finder, lambda _: True)
             trainer.step(ONE)
         trainer.sync()
     assert trainer.step(ONE) == 3
 
 
 def test_update_follows_a_schedule_or_says_that_it_may_not_have(monkeypatch):
-    monkeypatch.setattr(Watch, "can_afford", lambda _: False)
-    monkeypatch.setattr(Watch, "has_paused", lambda _: False)
+    monkeypatch.setattr(TraceBudget, "can_afford", lambda _: False)
+    monkeypatch.setattr(TraceBudget, "has_paused", lambda _: False)
     seen, hidden, w = [1.0], [1.0] * 999, np.ones(1)
     opt = fl.setup(optax.sgd(lambda _: seen[0] * hidden[0]), w)
     for seen[0] in (1.0, 1.0, 2.0, 2.0):
         assert fl.update(opt, w, w)[1] == 1 - seen[0]
     hidden[0] = 2.0
-    monkeypatch.setattr(Watch, "can_afford", lambda _: True)
+    monkeypatch.setattr(TraceBudget, "can_afford", lambda _: True)
     with pytest.raises(fl.TrainingError, match="may have run as it was before"):
         fl.update(opt, w, w)
     assert fl.update(opt, w, w)[1] == -3
@@ -155,8 +157,8 @@ def test_counters_beside_a_loss_or_in_it_start_no_trace(monkeypatch):
             self.done, self.config["step"] = self.done + 1, self.done
             trainer.step(ONE)
 
-    monkeypatch.setattr(Watch, "can_afford", lambda _: False)
-    monkeypatch.setattr(Watch, "has_paused", lambda _: False)
+    monkeypatch.setattr(TraceBudget, "can_afford", lambda _: False)
+    monkeypatch.setattr(TraceBudget, "has_paused", lambda _: False)
     job = Job()
     trainer = fl.Trainer(job.loss, one(), optax.sgd(0))
     for _ in range(9):

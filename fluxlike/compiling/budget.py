@@ -7,7 +7,7 @@ from collections.abc import Iterator
 _PAUSE = 1.0  # seconds, in which a person may have edited the code
 
 
-class Watch:
+class TraceBudget:
     """The time that a loop has spent, on its turns and on tracing.
 
     Args:
@@ -26,7 +26,7 @@ class Watch:
         self._cost = time.monotonic() - start
         self._credit = max(self._credit - self._cost, -self._cost)
 
-    def turned(self) -> None:
+    def note_turn(self) -> None:
         """Note the end of a turn, which may have had to wait for the compiler."""
         now = time.monotonic()
         if self._credit < self._cost:

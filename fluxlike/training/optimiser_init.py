@@ -29,7 +29,7 @@ def _fill(equation: JaxprEqn, operands: list) -> list:
     return [np.full(result.shape, operands[0], result.dtype)]
 
 
-class Start:
+class OptimiserInit:
     """`optimizer.init` for parameters like these. Left to itself it would use one device."""
 
     def __init__(self, optimizer: Any, treedef: Any, params: list, place: Placement) -> None:
