@@ -20,7 +20,7 @@ from fluxlike.core.tree import map_items
 from fluxlike.inputs import checks
 from fluxlike.inputs.convert import with_data_as_arrays
 from fluxlike.runtime import transfer
-from fluxlike.runtime.backends import Backend, backend, cudnn_works
+from fluxlike.runtime.backends import Backend, backend, cudnn_works, free_bytes
 from fluxlike.runtime.environment import in_notebook
 from fluxlike.runtime.transfer import concrete
 
@@ -117,8 +117,7 @@ def move(tree: Any, device: jax.Device) -> Any:
         if not transfer.is_out_of_memory(error):
             raise
     # Outside the handler, the traceback no longer holds the arrays that did fit.
-    stats = device.memory_stats() or {}
-    free = stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0)
+    free = free_bytes(device)
     raise DeviceError(
         f"{device} is out of memory: the move asked for {_size(sum(x.nbytes for x in arrays))} and "
         f"{_size(free)} is free. The source is unchanged. Move less at once; a DataLoader over "

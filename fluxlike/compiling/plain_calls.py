@@ -30,7 +30,7 @@ from fluxlike.core.errors import WARNINGS_RAISE, FluxlikeError
 from fluxlike.core.pass_state import Address, Log, Pass, open_passes, under_transform
 from fluxlike.core.tree import fill, is_layer, split
 from fluxlike.inputs import value_checks
-from fluxlike.metrics import probabilities
+from fluxlike.inputs.origins import note_origin, origin_of
 from fluxlike.passes import mode_warning
 from fluxlike.passes.run import run_pass
 from fluxlike.runtime import target, transfer, tuning
@@ -103,7 +103,7 @@ class _CompiledCall:
         own, inputs = arrays[: self._treedef.num_leaves], arrays[self._treedef.num_leaves :]
         inputs = [inputs[first] for first in self._firsts]
         for array, origin in zip(inputs, self._origins, strict=True):
-            probabilities.note_origin(origin, array)
+            note_origin(origin, array)
         layer, (args, kwargs) = self._treedef.unflatten(own), fill(self._arguments, iter(inputs))
         in_pass, counter = self._training is not None, itertools.count()
 
@@ -125,7 +125,7 @@ class _CompiledCall:
             raise _Unsuitable
         places = {identity: index for index, identity in enumerate(results)}
         layers = {id(blueprint): index for index, blueprint in enumerate(self._blueprints)}
-        origins = enumerate(map(probabilities.origin_of, results.values()))
+        origins = enumerate(map(origin_of, results.values()))
         self.effects = _Effects(
             skeleton,
             tuple(places[id(part)] for _, part in parts),
@@ -152,7 +152,7 @@ def _variants(structure: tuple) -> dict[tuple, _CompiledCall | None]:
 def _program(
     f: Callable[..., Any], layer: Any, arguments: tuple, call: Signature, pass_: Pass | None
 ) -> _CompiledCall | None:
-    origins = tuple(map(probabilities.origin_of, call.arrays[len(call.homes) :]))
+    origins = tuple(map(origin_of, call.arrays[len(call.homes) :]))
     mode, key = (pass_.training, pass_.key) if pass_ else (None, None)
     caller = target.platform(), target.is_hurried(), under_transform(), programs.settings()
     keyed = None if key is None else (key.dtype, programs.sharding_of(key))
@@ -213,7 +213,7 @@ def _run(program: _CompiledCall, call: Signature, pass_: Pass | None) -> Any:
         _hand_on(*answers)
     output, buffers = fill(effects.skeleton, map(results.__getitem__, effects.sources))
     for index, origin in effects.origins:
-        probabilities.note_origin(origin, results[index])
+        note_origin(origin, results[index])
     if pass_:
         for address, buffer in zip(addresses, buffers, strict=True):
             pass_.cells.write(address, buffer)

@@ -27,6 +27,11 @@ def is_traced(*arrays: Any) -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in arrays)
 
 
+def total_bytes(tree: Any) -> int:
+    """The memory that the arrays in a pytree take. They may be stand-ins."""
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
 def narrow(array: np.ndarray, name: str = "an array") -> np.ndarray:
     """Apply JAX's 64-to-32-bit rule on the host, refusing integers that would wrap."""
     native = np.float64 if array.dtype == np.longdouble else array.dtype.newbyteorder("=")

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from fluxlike.core.closures import captured, globals_used
+from fluxlike.core.errors import InputTypeError
 from fluxlike.core.names import name_of
 from fluxlike.core.paths import Form
-from fluxlike.core.tree import Skeleton, is_array, is_layer, statics
+from fluxlike.core.tree import Skeleton, is_array, is_layer, split, statics
 
 _DEPTH = 8
 # These hold no model data of their own, or lead to the whole of the interpreter.
@@ -95,3 +96,9 @@ def captured_layer(skeleton: Skeleton) -> str | None:
         f"{found[0]} is a {type(found[1]).__name__} that captures a layer, which would never be "
         "trained, moved or saved. Store the layer itself, or pass it with functools.partial"
     )
+
+
+def refuse_captured_layer(path: str, value: Any) -> None:
+    """Raise if a value that is about to be put at `path` hides a layer."""
+    if problem := captured_layer(split({path: value})[0]):
+        raise InputTypeError(problem)

@@ -56,17 +56,26 @@ class Form:
     def paths(self) -> list[str]:
         return [use.path for use in self.first_uses]
 
+    @functools.cached_property
+    def buffers(self) -> list[int]:
+        """The indices of the arrays that a training pass may change: buffers, unless frozen."""
+        return [use.value.index for use in self.first_uses if use.buffer and not use.frozen]
+
     def counted(self, globs: Iterable[Any]) -> list[Any]:
         """The globs, of which each with a negative index now knows the paths that it stands for."""
         return [
             _Counted(x, self) if isinstance(x, str) and _NEGATIVE.search(x) else x for x in globs
         ]
 
+    def covered(self, globs: Iterable[str]) -> set[int]:
+        """The indices of the arrays that some globs cover at any of their uses."""
+        paths = set(matching(self.counted(globs), [use.path for use in self.uses]))
+        return {use.value.index for use in self.uses if use.path in paths}
+
     def trainable(self, arrays: Sequence[Any], globs: Sequence[str] | None = None) -> list[int]:
         """The indices of the arrays that training changes, or of those that some globs cover."""
         if globs is not None:
-            paths = set(matching(self.counted(globs), [use.path for use in self.uses]))
-            covered = {use.value.index for use in self.uses if use.path in paths}
+            covered = self.covered(globs)
             return [index for index in self.trainable(arrays) if index in covered]
         return [
             index

@@ -21,6 +21,7 @@ from fluxlike.data.reader import Reader
 from fluxlike.device import move
 from fluxlike.distributed.placement import Placement
 from fluxlike.onehot import OneHotArray
+from fluxlike.runtime.backends import free_bytes
 
 _UPLOAD_BYTES = 1 << 30
 _SAMPLE_ROWS, _SUMMED_ROWS = 16, 1 << 20
@@ -79,8 +80,14 @@ class Feed:
             self.length = len(data) if isinstance(data, Sized) else None
         # What must stay the same for a place in an epoch to keep its meaning.
         self.signature: list[Any] = [self.length]
+        self.batchsize = data.batchsize if isinstance(data, DataLoader) else 0
         if isinstance(data, DataLoader):
             self.signature += [data._count, data._shuffle, data.batchsize]
+
+    @classmethod
+    def for_evaluation(cls, data: Any, placement: Placement) -> "Feed":
+        """A feed of data that is only measured on, which may also be the arrays of one batch."""
+        return cls([data] if is_arrays(data) else data, placement)
 
     @property
     def items(self) -> int | None:
@@ -146,10 +153,7 @@ class Feed:
             return self._uploaded
         leaves = jax.tree.leaves(list(parts))
         away = [x for x in leaves if not isinstance(x, jax.Array) or x.devices() != {device}]
-        stats = device.memory_stats() or {}
-        room = min(
-            _UPLOAD_BYTES, (stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0)) // 16
-        )
+        room = min(_UPLOAD_BYTES, free_bytes(device) // 16)
         bound = any(isinstance(x, jax.Array) and x.committed for x in away)
         if sum(x.nbytes for x in away) <= room and not bound and loader._device in (None, device):
             self._uploaded = DeviceData(arguments(loader.data, copy=False), device)

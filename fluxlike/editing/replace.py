@@ -11,7 +11,7 @@ from fluxlike.core.arrays import is_inexact, is_key, is_traced
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, exact_path, flatten, matches, matching
-from fluxlike.core.tree import Slot, join, split
+from fluxlike.core.tree import Slot, join
 from fluxlike.core.walk import check_ties, layers_in, walk
 from fluxlike.editing.rewrite import append_slots, rewrite, swapped, uses_of_parts
 from fluxlike.editing.state import params
@@ -186,6 +186,5 @@ def _warn_of_unmatched(kinds: list[type], layers: dict[str, Any], found: list[st
 def _checked(layer: Any, path: str) -> Any:
     if not callable(layer):
         raise InputTypeError(f"f must return a layer or a function, got {layer!r:.60} for {path!r}")
-    if problem := hidden.captured_layer(split({path: layer})[0]):
-        raise InputTypeError(problem)
+    hidden.refuse_captured_layer(path, layer)
     return layer

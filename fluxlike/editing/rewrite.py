@@ -9,10 +9,10 @@ import numpy as np
 
 from fluxlike.core import hidden
 from fluxlike.core.display import argument_code
-from fluxlike.core.errors import InputError, InputTypeError
+from fluxlike.core.errors import InputError
 from fluxlike.core.layer import Layer, remake
 from fluxlike.core.paths import Form, flatten, unknown_path, without_new_ties
-from fluxlike.core.tree import Slot, attribute_of, join, map_items, split
+from fluxlike.core.tree import Slot, attribute_of, join, map_items
 from fluxlike.core.twins import note_reused
 from fluxlike.core.walk import fields, layers_in, walk
 
@@ -63,8 +63,7 @@ def with_arrays(slotted: Any, arrays: Sequence[Any] | Mapping[int, Any]) -> Any:
 
 def append_slots(value: Any, arrays: list[Any], path: str = "") -> Any:
     """A new part as slots, with its arrays added to the end of `arrays`."""
-    if problem := hidden.captured_layer(split({path: value})[0]):
-        raise InputTypeError(problem)
+    hidden.refuse_captured_layer(path, value)
     new, form = flatten(value)
     start = len(arrays)
     arrays += [jnp.array(x) if isinstance(x, np.ndarray) else x for x in new]

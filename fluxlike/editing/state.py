@@ -58,8 +58,7 @@ def state(model: Any, *, trainable: bool = False) -> dict[str, jax.Array]:
         twice = next(path for path in found if form.paths.count(path) > 1)
         raise InputError(f"two arrays have the path {twice!r}; rename one of their dict keys")
     if checks.flag("trainable", trainable):
-        buffers = [use.value.index for use in form.first_uses if use.buffer and not use.frozen]
-        return {form.paths[i]: arrays[i] for i in sorted([*form.trainable(arrays), *buffers])}
+        return {form.paths[i]: arrays[i] for i in sorted([*form.trainable(arrays), *form.buffers])}
     return found
 
 

@@ -18,7 +18,7 @@ from fluxlike.core.arrays import device_clash
 from fluxlike.core.errors import InputError, InputTypeError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten
-from fluxlike.data.batches import Span, is_arrays
+from fluxlike.data.batches import Span
 from fluxlike.data.feed import Feed
 from fluxlike.distributed.placement import Placement, without_mesh
 from fluxlike.inputs import checks
@@ -179,7 +179,7 @@ def evaluate(
     arrays, form = flatten(model)
     placement = Placement.around(arrays)
     with without_mesh():
-        feed = Feed([data] if is_arrays(data) else data, placement)
+        feed = Feed.for_evaluation(data, placement)
         evaluator = Evaluator(checks.function("f", f), form, as_carry(carry))
         loss, metrics = evaluator(placement.inward(arrays), feed, placement, raw_key(key))
     if loss is None:

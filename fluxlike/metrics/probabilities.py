@@ -4,9 +4,7 @@ from typing import Any
 
 from fluxlike.core.errors import warn
 from fluxlike.core.names import name_of
-from fluxlike.inputs.origins import comes_from, note_origin, origin_of
-
-__all__ = ["note_origin", "note_output", "origin_of", "warn_if_output_of"]
+from fluxlike.inputs.origins import comes_from, note_origin
 
 
 def note_output(function: Any, output: Any) -> Any:

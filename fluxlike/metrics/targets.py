@@ -128,14 +128,17 @@ def _binary_labels(target: Any, mask: Any) -> jax.Array | None:
     return good
 
 
+def _repeated(target: Any, shape: tuple[int, ...]) -> Any:
+    """One value for every item. NumPy's stays on the host, where checking it costs no wait."""
+    return (np if isinstance(target, np.ndarray) else jnp).broadcast_to(target, shape)
+
+
 def pairs(prediction: Any, target: Any, mask: Any, *, binary: bool = False) -> Items:
     """The arguments of an elementwise loss."""
     prediction = at_least_f32(as_float(prediction, mask=mask))
     target = host_or_jax(target, "the target", mask)
     if prediction.ndim and not target.ndim:  # one number for every item
-        target = (np if isinstance(target, np.ndarray) else jnp).broadcast_to(
-            target, prediction.shape
-        )
+        target = _repeated(target, prediction.shape)
     if prediction.shape != target.shape:
         raise ShapeError(
             f"the prediction has shape {prediction.shape} and the target {target.shape}. They must "
@@ -165,7 +168,7 @@ def classes(prediction: Any, target: Any, mask: Any, axis: int) -> Items:
         target = target.indices  # its classes are on its last axis, wherever the prediction's are
     target = host_or_jax(target, "the target", mask)
     if items and not target.ndim:  # one class for every item
-        target = (np if isinstance(target, np.ndarray) else jnp).broadcast_to(target, items)
+        target = _repeated(target, items)
     if target.shape not in (shape, items):
         raise ShapeError(
             f"for a prediction of shape {shape}, the target must be integer classes of shape "

@@ -86,6 +86,12 @@ def backend(platform: str) -> Backend:
         return _started(platform)
 
 
+def free_bytes(device: jax.Device) -> int:
+    """The memory that a device has left, or 0 if it does not say, as a CPU does not."""
+    stats = device.memory_stats() or {}
+    return stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0)
+
+
 @functools.cache
 def _cudnn_runs(device: jax.Device) -> bool:
     if "cuda" not in device.client.platform_version.lower():

@@ -12,6 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 from fluxlike.compiling import programs
 from fluxlike.compiling.functions import placed
 from fluxlike.compiling.identity import Identity
+from fluxlike.core.arrays import total_bytes
 from fluxlike.data.batches import Span, gather
 from fluxlike.runtime import tuning
 from fluxlike.training.step import State, TracedStep
@@ -26,7 +27,7 @@ class CompiledStep:
         self.constants = [placed(own, beside) for own in traced.constants]
         self.generation = 0  # in which it was last known to be current
         self.programs: dict[tuple, programs.Program] = {}
-        self.batch_bytes = sum(x.size * x.dtype.itemsize for x in types)
+        self.batch_bytes = total_bytes(types)
         part, count = tuning.work(traced.objective.losses[0].trace.jaxpr), traced.objective.count
         self.work = part._replace(values=part.values * count, runs=part.runs * count)
         self.steps_to_repay = self.work.steps_to_repay

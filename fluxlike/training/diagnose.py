@@ -68,7 +68,7 @@ def _replay(objective: Objective, arrays: Sequence[Any], data: tuple, key: jax.A
     paths = objective.form.paths
     if np.isfinite(loss := jax.device_get(result.loss)):
         for index, value, _ in _flaws(result.buffers):
-            return f"the buffer {paths[objective.buffers[int(index)]]} would become {value}"
+            return f"the buffer {paths[objective.form.buffers[int(index)]]} would become {value}"
         for _, value, _ in _flaws(result.carry):
             return f"the carry would hold {value}"
         grads = jax.grad(at)(objective.view.pick(arrays))

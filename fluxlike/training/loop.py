@@ -284,7 +284,7 @@ class Fit:
         run, feed = self._run, self._feed
         if feed.runs_code:
             run.engine.step_cache.before_step(run.engine.steps + 1)
-        is_full = piece.rows is not None and len(piece.rows) >= feed.signature[-1]
+        is_full = piece.rows is not None and len(piece.rows) >= feed.batchsize
         if is_full and not self._is_prepared:
             self._is_prepared = True
             run.with_widening_carry(run.engine.prepare, piece, self._short)
@@ -293,7 +293,7 @@ class Fit:
         try:
             self._run.with_widening_carry(self._run.engine.run, piece, tally)
         except TooFewValues as error:
-            if piece.rows is not None and len(piece.rows) < self._feed.signature[-1]:
+            if piece.rows is not None and len(piece.rows) < self._feed.batchsize:
                 error.args = (
                     f"{error}. This is the loader's short last batch: "
                     "pass partial=False to drop it",

@@ -55,13 +55,8 @@ class Objective:
     accumulate: int
     verbatim: bool = False
 
-    @property
-    def buffers(self) -> list[int]:
-        """The indices of the arrays that a pass may change."""
-        return [i for i, use in enumerate(self.form.first_uses) if use.buffer and not use.frozen]
-
     def run(self, arrays: Sequence[Any], carry: tuple, batch: tuple, key: Any) -> Result:
-        kept, used = self.buffers, arrays
+        kept, used = self.form.buffers, arrays
         if self.compute_dtype is not None:
             # Buffers are sums over many steps, which half precision would round away.
             cast = cast_arrays(arrays, self.form, self.compute_dtype)
@@ -124,7 +119,7 @@ class TracedObjective:
             for own in [with_rows(data, self.rows, size) for _, size in self._parts] or [data]
         ]
         self.constants = [loss.trace.constants for loss in self.losses]
-        uses = objective.view.indices, objective.buffers, objective.accumulate, self.rows
+        uses = objective.view.indices, objective.form.buffers, objective.accumulate, self.rows
         traces = Identity.of(*(loss.identity for loss in self.losses))
         # A custom rule that its trace does not show may close over that trace's own values.
         self._reruns = traces.has_rules and not traces.is_whole and not self._parts
@@ -214,7 +209,7 @@ class TracedObjective:
 
     def _in_parts(self, inputs: Inputs, visit: Callable[..., tuple], sums: list) -> tuple:
         """The batch's measurement, and the sums of what else `visit` gives for each part."""
-        kept, stacks = self._objective.buffers, []
+        kept, stacks = self._objective.form.buffers, []
         buffers, key = [inputs.arrays[index] for index in kept], checked_key(inputs.key_data)
 
         def add(number: int, state: tuple, start: jax.Array) -> tuple:

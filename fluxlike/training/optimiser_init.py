@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 from fluxlike.compiling.functions import Compiled
 from fluxlike.compiling.trace import Trace
 from fluxlike.core import jaxprs
+from fluxlike.core.arrays import total_bytes
 from fluxlike.distributed.placement import Placement
 from fluxlike.runtime import tuning
 from fluxlike.training import optimiser_state
@@ -43,7 +44,7 @@ class OptimiserInit:
             for x in leaves
         ]
         self.layout = optimiser_state.with_values(trace.shapes, shardings)
-        is_small = sum(x.value.size * x.value.dtype.itemsize for x in leaves) <= _HOST_BYTES
+        is_small = total_bytes(trace.shapes) <= _HOST_BYTES
         self._compiled = None
         if not (is_small and not trace.constants and all(map(_is_fill, trace.jaxpr.eqns))):
             options = tuning.quick(place.local)

@@ -58,8 +58,13 @@ def holds(state: Any, cls: type) -> bool:
     return any(isinstance(x, cls) for x in jax.tree.leaves(state, lambda x: isinstance(x, cls)))
 
 
-def kind(array: Any) -> str:
+def type_name(array: Any) -> str:
+    """The dtype and shape of an array that may be missing, as text."""
     return "nothing" if array is None else f"{array.dtype} {array.shape}"
+
+
+def same_type(a: Any, b: Any) -> bool:
+    return type_name(a) == type_name(b)
 
 
 def with_values(state: Any, values: Sequence[Any]) -> Any:
@@ -114,11 +119,11 @@ def matched(old: list[Leaf], new: list[Leaf]) -> list[Leaf | None]:
     """For each leaf of another optimiser's state, the old leaf that plays the same part."""
     pools = collections.defaultdict(list)
     for leaf in old:
-        pools[leaf.role, leaf.param, kind(leaf.value)].append(leaf)
+        pools[leaf.role, leaf.param, type_name(leaf.value)].append(leaf)
     turns: collections.Counter = collections.Counter()
     found: list[Leaf | None] = []
     for leaf in new:
-        pool = pools[key := (leaf.role, leaf.param, kind(leaf.value))]
+        pool = pools[key := (leaf.role, leaf.param, type_name(leaf.value))]
         turn = min(turns[key], len(pool) - 1) if leaf.role.endswith(".count") else turns[key]
         found.append(pool[turn] if 0 <= turn < len(pool) else None)
         turns[key] += 1
@@ -137,7 +142,7 @@ def schedule_counts(found: list[Leaf]) -> list[int]:
     return [index for index in counts if index not in moment_counts(found)]
 
 
-def inherited(old: Any, new: Any, treedef: Any, updates: Any, same_rules: bool) -> Any:
+def inherited(old: Any, new: Any, treedef: Any, updates: Any, is_same_rule: bool) -> Any:
     """A new optimiser's state, with the moments and counts of the old one."""
     before, after = leaves(old, treedef), leaves(new, treedef)
     taken, late = sources(before, after), schedule_counts(after)
@@ -145,7 +150,7 @@ def inherited(old: Any, new: Any, treedef: Any, updates: Any, same_rules: bool) 
     dropped = {x.role for x in before if x.path not in used and x.param is not None}
     if dropped:
         warn(f"the new optimiser has no place for {', '.join(sorted(dropped))}, which is dropped")
-    elif not same_rules and any(source and source.param is not None for source in taken):
+    elif not is_same_rule and any(source and source.param is not None for source in taken):
         warn(
             "the new optimiser follows another rule, but takes the old one's moments; "
             "reset() clears them, and so does a new setup"
@@ -177,3 +182,7 @@ def rules(optimizer: Any) -> list[str]:
             level += item.values() if isinstance(item, dict) else item
     stateless = {"scale_by_learning_rate", "scale_by_schedule", "scale_by_trust_ratio"}
     return sorted(name for name in names - stateless if name.startswith("scale_by_"))
+
+
+def same_rules(optimizer: Any, other: Any) -> bool:
+    return rules(optimizer) == rules(other)

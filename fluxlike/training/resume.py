@@ -137,7 +137,7 @@ def _filled(path: checkpoint.Path, entry: str, saved: dict[str, Any], fresh: Any
     wanted = optimiser_state.leaves_by_path(fresh)
     with checkpoint.reading(path):
         kinds = {
-            n: (optimiser_state.kind(saved.get(n)), optimiser_state.kind(wanted.get(n)))
+            n: (optimiser_state.type_name(saved.get(n)), optimiser_state.type_name(wanted.get(n)))
             for n in wanted | saved
         }
         if lines := [

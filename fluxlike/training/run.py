@@ -22,6 +22,7 @@ from fluxlike.training.engine import Engine
 from fluxlike.training.objective import Objective
 from fluxlike.training.optimise import ParameterView, checked_optimizer
 from fluxlike.training.optimiser_init import OptimiserInit
+from fluxlike.training.optimiser_state import same_type
 from fluxlike.training.setting_up import OptimiserState
 from fluxlike.training.step import State, Status, Step
 
@@ -187,58 +188,60 @@ class Run:
         return form.build(place.outward(arrays) if split else place.gather(arrays))
 
     def set_model(self, model: Any, reset: Collection[str] = (), *, same_run: bool = True) -> None:
-        """Keep the state of the paths that remain, except those to `reset`.
+        """Go on with another model. The paths that remain keep their state, but for `reset`.
 
         Unless it is the `same_run`, an array that has changed starts its average again.
         """
         old_step, old = self.engine.step, self.engine.state()
         step, state, layout = self.prepare(model, self.engine.status())
-        old_view, paths = old_step.objective.view, step.paths
-        before = dict(zip(old_step.paths, old_view.pick(old.arrays), strict=True))
-        params = step.objective.view.pick(state.arrays)
-        fresh = [
-            path
-            for path, x in zip(paths, params, strict=True)
-            if path in reset or optimiser_state.kind(before.get(path)) != optimiser_state.kind(x)
-        ]
-        kept = optimiser_state.leaves_by_path(old.optimizer)
-        new = optimiser_state.leaves(state.optimizer, step.objective.view.treedef)
-        stays = [
-            optimiser_state.kind(kept.get(x.path)) == optimiser_state.kind(x.value)
-            and (x.param is None or paths[x.param] not in fresh)
-            for x in new
-        ]
-        values = [kept[x.path] if stay else x.value for x, stay in zip(new, stays, strict=True)]
-        # Some optimisers start from a copy of the weights, and would pull new weights back to it.
-        earlier = [
-            x if path in fresh else before[path] for path, x in zip(paths, params, strict=True)
-        ]
-        old_start = jax.tree.leaves(self._new_optimizer_state(step.objective.view, earlier)[0])
-        values = optimiser_state.shifted(values, old_start, [x.value for x in new])
-        optimizer = optimiser_state.with_values(state.optimizer, values)
-        counted = optimiser_state.leaves(optimizer, step.objective.view.treedef)
-        step = dataclasses.replace(
-            step, cohorts=optimiser_state.with_cohort(old_step.cohorts, fresh, paths, counted)
-        )
-        was = dict(zip(old_step.objective.form.paths, old.arrays, strict=True))
+        was = dict(zip(self.form.paths, old.arrays, strict=True))
         now = dict(zip(step.objective.form.paths, state.arrays, strict=True))
-        averages = {
-            path: average
-            for path, average in [
-                *self.idle_averages.items(),
-                *zip(old_step.paths, old.average, strict=False),
-            ]
-            if path not in reset
-            and optimiser_state.kind(now.get(path)) == optimiser_state.kind(was[path])
-            and ((same_run and path in paths) or jax.device_get((now[path] == was[path]).all()))
+        trained_before, paths = set(old_step.paths), step.paths
+        remaining = {
+            path: was[path]
+            for path in paths
+            if path in trained_before and path not in reset and same_type(was[path], now[path])
         }
-        state = state._replace(
-            optimizer=optimizer,
-            average=kept_or_fresh(averages, paths, state.average),
-            carry=old.carry,
-        )
-        self.engine.load(step, state, layout)
+
+        optimizer = self._moved_optimizer_state(old.optimizer, remaining, step, state)
+        fresh = [path for path in paths if path not in remaining]
+        leaves = optimiser_state.leaves(optimizer, step.objective.view.treedef)
+        cohorts = optimiser_state.with_cohort(old_step.cohorts, fresh, paths, leaves)
+
+        def keeps_average(path: str) -> bool:
+            if path in reset or not same_type(now.get(path), was[path]):
+                return False
+            return (same_run and path in paths) or jax.device_get((now[path] == was[path]).all())
+
+        averages = self.idle_averages | dict(zip(old_step.paths, old.average, strict=False))
+        averages = {path: x for path, x in averages.items() if keeps_average(path)}
+        average = kept_or_fresh(averages, paths, state.average)
+
+        state = state._replace(optimizer=optimizer, average=average, carry=old.carry)
+        self.engine.load(dataclasses.replace(step, cohorts=cohorts), state, layout)
         self.keep_idle_averages(averages)
+
+    def _moved_optimizer_state(
+        self, old: Any, remaining: Mapping[str, Any], step: Step, state: State
+    ) -> Any:
+        """The optimiser's part of a new `state`, with the leaves of the `old` one that still apply.
+
+        `remaining` has, by path, the old values of the parameters that keep their state.
+        """
+        view, paths = step.objective.view, step.paths
+        kept = optimiser_state.leaves_by_path(old)
+        new = optimiser_state.leaves(state.optimizer, view.treedef)
+
+        def stays(leaf: optimiser_state.Leaf) -> bool:
+            is_wanted = leaf.param is None or paths[leaf.param] in remaining
+            return is_wanted and same_type(kept.get(leaf.path), leaf.value)
+
+        values = [kept[leaf.path] if stays(leaf) else leaf.value for leaf in new]
+        # Some optimisers start from a copy of the weights, and would pull new weights back to it.
+        earlier = [*map(remaining.get, paths, view.pick(state.arrays))]
+        old_start = jax.tree.leaves(self._new_optimizer_state(view, earlier)[0])
+        values = optimiser_state.shifted(values, old_start, [leaf.value for leaf in new])
+        return optimiser_state.with_values(state.optimizer, values)
 
     def change(self, **changes: Any) -> None:
         """Go on with another loss or optimiser, and with the state that the new one can use."""
@@ -249,9 +252,7 @@ class Run:
             step, state, layout = self.prepare(old_step.objective.form.build(old.arrays), status)
             optimizer = old.optimizer
             if "optimizer" in changes:
-                same = optimiser_state.rules(settings.optimizer) == optimiser_state.rules(
-                    step.optimizer
-                )
+                same = optimiser_state.same_rules(settings.optimizer, step.optimizer)
                 updates = self._earlier_updates + status.steps - status.skipped
                 optimizer = optimiser_state.inherited(
                     old.optimizer, state.optimizer, treedef, updates, same
@@ -266,7 +267,7 @@ class Run:
     def widen_carry(self, like: tuple) -> None:
         """Give the carry those types that its own cannot hold, as a start of 0 cannot hold 0.5."""
         engine, first = self.engine, widened(self.settings.carry, like)
-        if jax.tree.leaves(first) and kinds_of(first) != kinds_of(engine.types.carry):
+        if jax.tree.leaves(first) and _type_names(first) != _type_names(engine.types.carry):
             engine.sync()
             state, self.settings = engine.state(), dataclasses.replace(self.settings, carry=first)
             engine.load(
@@ -282,14 +283,11 @@ class Run:
                 self.widen_carry(found.like)
 
 
-def kinds_of(tree: Any) -> list[str]:
-    return [*map(optimiser_state.kind, jax.tree.leaves(tree))]
+def _type_names(tree: Any) -> list[str]:
+    return [*map(optimiser_state.type_name, jax.tree.leaves(tree))]
 
 
 def kept_or_fresh(kept: Mapping[str, Any], paths: Collection[str], fresh: list) -> list:
     """For each path, the array that was kept if it fits, and otherwise the fresh one."""
     pairs = zip(paths, fresh, strict=False)
-    return [
-        kept[p] if optimiser_state.kind(kept.get(p)) == optimiser_state.kind(x) else x
-        for p, x in pairs
-    ]
+    return [kept[p] if same_type(kept.get(p), x) else x for p, x in pairs]

@@ -231,7 +231,7 @@ def adjust(opt: OptimiserState, optimizer: optax.GradientTransformation) -> Opti
             "a new schedule goes on at the current step, but this state has no count of its steps. "
             "Set it up with a rate that counts, such as optax.constant_schedule(0.1)"
         )
-    same = optimiser_state.rules(opt._optimizer) == optimiser_state.rules(optimizer)
+    same = optimiser_state.same_rules(opt._optimizer, optimizer)
     state = optimiser_state.inherited(opt._state(), new, opt._treedef, updates, same)
     leaves, structure = jax.tree.flatten(state)
     loop = opt._loop if structure == opt._structure and not fresh else LoopState(opt._loop.updates)

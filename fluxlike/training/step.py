@@ -153,7 +153,7 @@ class TracedStep:
         decay = step.ema or 0
         pairs = zip(state.average, params, strict=False)
         average = [decay * old + (1 - decay) * at_least_f32(new) for old, new in pairs]
-        indices = [*view.indices, *step.objective.buffers]
+        indices = [*view.indices, *step.objective.form.buffers]
         new = optimizer, [*params, *found.buffers], average, found.carry
         old = state.optimizer, [state.arrays[i] for i in indices], state.average, state.carry
         optimizer, changed, average, carry = jax.tree.map(

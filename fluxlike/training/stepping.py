@@ -48,7 +48,7 @@ class _Stepper:
             raise clash
         objective = Objective(loss, form, view, None, 1, verbatim=True)
         self._step = Step(objective, opt._optimizer, skip=False)
-        self._changing = [*view.indices, *objective.buffers]
+        self._changing = [*view.indices, *objective.form.buffers]
         first = jax.tree.map(as_array, opt._state())
         params, leaves = view.pick(arrays), optimiser_state.leaves(first, view.treedef)
         owners = [None if x.param is None else params[x.param] for x in leaves]

@@ -12,11 +12,12 @@ import optax
 
 from fluxlike.compiling import programs
 from fluxlike.compiling.traced_loss import TracedLoss
+from fluxlike.core.arrays import total_bytes
 from fluxlike.core.errors import InputError, InputTypeError, public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.tree import split
 from fluxlike.core.twins import warn_of_twins
-from fluxlike.data.batches import Span, is_arrays
+from fluxlike.data.batches import Span
 from fluxlike.data.feed import Feed
 from fluxlike.distributed.placement import Placement, without_mesh
 from fluxlike.runtime import tuning
@@ -115,7 +116,7 @@ def _feeds(data: Any, validation: Any, place: Placement, state: FitState) -> lis
     """That of the training data, and that of any validation data."""
     feeds = [Feed(data, place, state.reader)]
     if validation is not None:
-        feeds.append(Feed([validation] if is_arrays(validation) else validation, place))
+        feeds.append(Feed.for_evaluation(validation, place))
     if any(feed.one_shot for feed in feeds):
         raise InputTypeError(
             "a sweep may read its data once for each group of members, and an iterator or "
@@ -148,12 +149,8 @@ def _most_at_once(member: Member, feeds: list[Feed]) -> int:
     has_effects = bool(trace.identity.callbacks or trace.jaxpr.effects)
     if has_effects or (member.has_code and feeds[0].runs_code):
         return 1
-    growth = max(_bytes(x) / max(_bytes(batch), 1) for x in (batch, *others))
-    return tuning.members_at_once(device, trace.jaxpr, _bytes(types), max(growth, 1))
-
-
-def _bytes(types: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(types))
+    growth = max(total_bytes(x) / max(total_bytes(batch), 1) for x in (batch, *others))
+    return tuning.members_at_once(device, trace.jaxpr, total_bytes(types), max(growth, 1))
 
 
 def _groups(members: list[Member], data: Any, validation: Any) -> list[list[Member]]:

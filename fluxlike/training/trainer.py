@@ -12,10 +12,9 @@ from fluxlike import checkpoint
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TrainingError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.names import code
-from fluxlike.core.paths import matching
 from fluxlike.core.tree import split
 from fluxlike.core.twins import warn_of_twins
-from fluxlike.data.batches import Batch, arguments, is_arrays
+from fluxlike.data.batches import Batch, arguments
 from fluxlike.data.feed import Feed
 from fluxlike.distributed.placement import Placement, without_mesh
 from fluxlike.inference.evaluate import as_carry
@@ -298,8 +297,7 @@ class Trainer:
         """
         self.sync()
         form = self._run.form
-        hit = set(matching(form.counted(globs) or ["**"], [use.path for use in form.uses]))
-        paths = {form.paths[use.value.index] for use in form.uses if use.path in hit}
+        paths = {form.paths[index] for index in form.covered(globs or ["**"])}
         self._run.set_model(form.build(self._run.snapshot()), paths)
 
     @public
@@ -375,7 +373,7 @@ class Trainer:
         place, held_out = self._run.placement, None
         feed = Feed(data, place, self._fit_state.reader)
         if validation is not None:
-            held_out = Feed([validation] if is_arrays(validation) else validation, place)
+            held_out = Feed.for_evaluation(validation, place)
         self._engine.step_cache.check_current()
         self.sync()
         fit = Fit(self, self._run, self._fit_state, feed, held_out, callbacks, length)

@@ -13,11 +13,10 @@ from fluxlike.compiling.functions import Compiled, run_traced
 from fluxlike.compiling.loops import is_compiling
 from fluxlike.compiling.outside import OutsideValues
 from fluxlike.compiling.trace import Trace
-from fluxlike.core import paths as core_paths
 from fluxlike.core.arrays import device_clash
 from fluxlike.core.errors import ShapeError, TrainingError, public
 from fluxlike.core.pass_state import under_transform
-from fluxlike.core.paths import flatten, substitute
+from fluxlike.core.paths import arrays_by_path, flatten, substitute
 from fluxlike.inputs.convert import as_array
 from fluxlike.training.optimise import descend
 from fluxlike.training.setting_up import OptimiserState, checked_state
@@ -96,7 +95,7 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
     opt = checked_state("update", opt)
     arrays, form = flatten(model, tie=False)
     indices = opt._indices(arrays, form)
-    found = core_paths.arrays_by_path(grads)
+    found = arrays_by_path(grads)
     params = [as_array(arrays[own[0]]) for own in indices]
     sums = [
         functools.reduce(jax.numpy.add, [_gradient(found, path, param) for path in uses])
