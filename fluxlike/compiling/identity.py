@@ -78,9 +78,8 @@ def _callback(value: Any, depth: int = 0) -> Any:
         return type(value), value
     if isinstance(value, FunctionType):
         held = captured(value)
-        if value.__globals__.get("__name__", "").startswith(
-            "jax."
-        ):  # its lists and dicts are new in each trace
+        # The lists and dicts in JAX's own wrappers are new in each trace, so their items count.
+        if value.__globals__.get("__name__", "").startswith("jax."):
             held = [
                 (*x.items(),) if type(x) is dict else (*x,) if type(x) is list else x for x in held
             ]

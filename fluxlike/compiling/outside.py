@@ -11,7 +11,7 @@ import os
 import sysconfig
 import weakref
 from collections.abc import Callable
-from types import CodeType, FunctionType, MemberDescriptorType, MethodType
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -158,16 +158,15 @@ class OutsideValues:
 
 
 def _parts(value: Any) -> tuple:
+    """What a method, a tuple or a partial is made of, with any function first."""
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
-    return (
-        value[:_FEW_ITEMS]
-        if isinstance(value, tuple)
-        else (value.func, *value.args, *value.keywords.values())
-    )
+    if isinstance(value, tuple):
+        return value[:_FEW_ITEMS]
+    return value.func, *value.args, *value.keywords.values()
 
 
 def _is_library_module(value: Any) -> bool:
-    return isinstance(value, type(os)) and (vars(value).get("__file__") or "").startswith(
-        _LIBRARIES
-    )
+    if not isinstance(value, ModuleType):
+        return False
+    return (vars(value).get("__file__") or "").startswith(_LIBRARIES)

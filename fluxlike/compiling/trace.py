@@ -58,7 +58,7 @@ def _changed(structure: str, values: np.ndarray) -> np.ndarray:
 
 def _are_equal(a: Any, b: Any) -> bool:
     if a is b or is_traced(a, b) or isinstance(a, jax.Ref):
-        return a is b or is_traced(a) == is_traced(b) is True
+        return a is b or (is_traced(a) and is_traced(b))
     a, b = (jax.device_get(jax.random.key_data(x) if is_key(x) else x) for x in (a, b))
     return a.tobytes() == b.tobytes()
 

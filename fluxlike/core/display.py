@@ -118,9 +118,8 @@ def note_derivatives(tree: Any) -> Any:
     """Make the layers of a gradient print the sizes of their arrays."""
     if is_layer(tree):
         _DERIVATIVES.add(tree)
-    for part in filter(
-        is_layer, tree._children if is_layer(tree) else dict(split(tree)[1]).values()
-    ):
+    parts = tree._children if is_layer(tree) else dict(split(tree)[1]).values()
+    for part in filter(is_layer, parts):
         note_derivatives(part)
     return tree
 

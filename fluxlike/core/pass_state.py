@@ -67,9 +67,8 @@ class Cells:
         for time, value, happened in self.writes.get(address.cell, ()):
             if time > since and (own is None or own.shape == self.type_of(address).shape):
                 value = value[address.row] if address.row else value
-                value = (
-                    value if own is None or value.dtype == own.dtype else value.astype(own.dtype)
-                )
+                if own is not None and value.dtype != own.dtype:
+                    value = value.astype(own.dtype)
                 own = value if happened is True else jax.lax.select(happened, value, own)
         return own
 

@@ -222,11 +222,9 @@ class Placement:
 
     def anyone(self, flag: bool) -> bool:
         """Wait for all processes, and say whether the flag is true in any."""
-        return (
-            bool(multihost_utils.process_allgather(np.array(flag)).any())
-            if self.spans_processes
-            else flag
-        )
+        if not self.spans_processes:
+            return flag
+        return bool(multihost_utils.process_allgather(np.array(flag)).any())
 
     def lead(self, action: Callable[[], Any]) -> bool:
         """Do something in the first process, while the others wait and share its outcome."""

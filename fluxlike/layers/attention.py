@@ -422,8 +422,7 @@ class MultiHeadAttention(Layer):
         bands: tuple[Band, ...],
     ) -> jax.Array:
         causal, bias = checks.flag("causal", causal), _bias(bias, q, k)
-        rate, key = (
-            (self.dropout, self.rng()) if self.dropout and training_or_warn(self) else (0, None)
-        )
+        drops = self.dropout and training_or_warn(self)
+        rate, key = (self.dropout, self.rng()) if drops else (0, None)
         y = attention.attend(q, k, v, mask, causal, bias=bias, bands=bands, rate=rate, key=key)
         return self.out_proj(y.reshape(*y.shape[:2], y.shape[2] * y.shape[3]))

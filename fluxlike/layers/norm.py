@@ -168,9 +168,8 @@ class _RunningNorm(_Norm):
         eps: float,
     ) -> None:
         super().__init__(checks.integers(channels=channels), activation, affine, eps)
-        self.running_mean = (
-            param(self.shape, zeros) if checks.flag("track_stats", track_stats) else None
-        )
+        track_stats = checks.flag("track_stats", track_stats)
+        self.running_mean = param(self.shape, zeros) if track_stats else None
         self.running_var = param(self.shape, ones) if track_stats else None
         self.momentum = checks.real("momentum", momentum, 0, 1)
 

@@ -46,9 +46,8 @@ def run(
     if mask is not None and takes(f, "mask"):
         keywords["mask"] = mask
     elif mask is not None and (isinstance(f, Layer) or name_of(f)):
-        inputs = masks.zero_unsafe_padding(
-            inputs, mask
-        )  # a function of the user's may want to see the NaN
+        # A function of the user's is left out, since it may want to see the NaN.
+        inputs = masks.zero_unsafe_padding(inputs, mask)
     output = call_member(owner, path, f, *inputs, **keywords)
     origins.pass_on_members(inputs, output)
     return note_output(f, output)

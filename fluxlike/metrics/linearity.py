@@ -182,12 +182,10 @@ class _Walk:
             rows = _nonlinear([operand for var, operand in pairs if self._row_axes(var)])
             return [rows if self._row_axes(var) else constant() for var in equation.outvars]
         if equation.primitive is MARK:
-            over_rows = self._row_axes(equation.invars[2]) and not self._row_axes(
-                equation.invars[0]
-            )
-            counts = first is not None and (
-                over_rows if self._rows else not operands[2].is_constant
-            )
+            value, _, items = equation.invars
+            over_rows = self._row_axes(items) and not self._row_axes(value)
+            reduces_data = over_rows if self._rows else not operands[2].is_constant
+            counts = first is not None and reduces_data
             return [_reduction(first, operands[2]) if counts else operands[0]]
         if name == "scan":
             return self._scan(equation, operands, first)

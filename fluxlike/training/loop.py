@@ -78,11 +78,8 @@ class Fit:
                 "another data set of that size. If it holds other data, finish the epoch first"
             )
         if not same:
-            cursor.signature, cursor.position, cursor.tally = (
-                feed.signature,
-                0,
-                self._run.new_tally(),
-            )
+            cursor.signature, cursor.position = feed.signature, 0
+            cursor.tally = self._run.new_tally()
 
     def __call__(self, bar: Progress) -> History:
         fit_state, run, feed = self._fit_state, self._run, self._feed
@@ -91,11 +88,8 @@ class Fit:
         if self._had_stopped():
             return self._history
         run.engine.step_cache.invalidate()
-        skipped = (
-            run.engine.status().skipped
-            if run.settings.skip or run.engine.step.scales_loss
-            else None
-        )
+        may_skip = run.settings.skip or run.engine.step.scales_loss
+        skipped = run.engine.status().skipped if may_skip else None
         ahead = epochs * feed.length - fit_state.cursor.position if epochs and feed.length else None
         self._total = min((n for n in (steps, ahead) if n is not None), default=None)
         left = (feed.length or 0) - fit_state.cursor.position

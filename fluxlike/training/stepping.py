@@ -196,10 +196,8 @@ def trainstep(
     """
     if isinstance(loss, Layer):
         raise InputTypeError("the loss comes first: trainstep(loss, model, batch, opt)")
-    opt, loss = (
-        checked_state("trainstep(loss, model, batch, opt)", opt),
-        checks.function("the loss", loss),
-    )
+    opt = checked_state("trainstep(loss, model, batch, opt)", opt)
+    loss = checks.function("the loss", loss)
     if under_transform():
         raise TrainingError(
             "trainstep compiles and checks its own step, which it cannot do under jit or another "
