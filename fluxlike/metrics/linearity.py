@@ -98,14 +98,8 @@ def _nonlinear(parts: Sequence[Makeup], *, mixes: bool = False, numbers: Any = (
     """Any function of the parts that is not linear."""
     whole = _added(parts)
     mixes = mixes or whole.mixes or bool(whole.reductions)
-    return Makeup(
-        {},
-        True,
-        whole.nonlinear | whole.reductions,
-        mixes,
-        whole.numbers | {*numbers},
-        whole.placed,
-    )
+    nonlinear = whole.nonlinear | whole.reductions
+    return Makeup({}, True, nonlinear, mixes, whole.numbers | {*numbers}, whole.placed)
 
 
 def _reduction(key: Hashable, items: Makeup) -> Makeup:
@@ -196,9 +190,8 @@ class _Walk:
         if name == "cond":
             index, *rest = operands
             branches = [self.program(branch, rest, None) for branch in equation.params["branches"]]
-            return [
-                _without_rows("select_n", [index, *each]) for each in zip(*branches, strict=True)
-            ]
+            choices = zip(*branches, strict=True)
+            return [_without_rows("select_n", [index, *each]) for each in choices]
         return [self._result(equation, operands, var) for var in equation.outvars]
 
     def _result(self, equation: JaxprEqn, operands: list[Makeup], var: Any) -> Makeup:

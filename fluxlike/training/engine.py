@@ -44,9 +44,8 @@ class _Sent(NamedTuple):
         """How many items of the data each step took."""
         if isinstance(self.data, Span):
             return self.data.size
-        return (
-            self.compiled.traced.objective.rows if self.data.rows is None else len(self.data.rows)
-        )
+        rows = self.data.rows
+        return self.compiled.traced.objective.rows if rows is None else len(rows)
 
 
 def _is_joined(data: Batch | Span) -> TypeGuard[Span]:
@@ -163,10 +162,8 @@ class Engine:
 
     def joining(self, batch: tuple, every: int | None) -> Joining | None:
         """How steps on batches like this one are joined, with a stop after `every` so many."""
-        compiled, most = (
-            self._compiled_for(*jax.tree.flatten(batch)),
-            self._pace.tuning.steps_a_dispatch,
-        )
+        compiled = self._compiled_for(*jax.tree.flatten(batch))
+        most = self._pace.tuning.steps_a_dispatch
         if most == 1 or not compiled.work.is_light:
             return None
         return Joining(min(most, every or most), bool(self._pace.tuning.unroll))
@@ -186,18 +183,15 @@ class Engine:
         if short is None:
             return
         with contextlib.suppress(Exception):  # which that batch will raise, when it comes
-            leaves, treedef = jax.tree.flatten(
-                with_rows(types, compiled.traced.objective.rows, short)
-            )
-            self._compiled_for(leaves, treedef).for_one_step(self._store, self._pace.tuning)
+            types = with_rows(types, compiled.traced.objective.rows, short)
+            compiled = self._compiled_for(*jax.tree.flatten(types))
+            compiled.for_one_step(self._store, self._pace.tuning)
 
     def run(self, data: Batch | Span, tally: Tally | None = None) -> jax.Array:
         """Dispatch steps, and give their losses. `tally` gets the results when they are read."""
         if _is_joined(data):
-            count, compiled = (
-                data.count,
-                self._compiled_for(*jax.tree.flatten(data.data.types(data.size))),
-            )
+            count = data.count
+            compiled = self._compiled_for(*jax.tree.flatten(data.data.types(data.size)))
             program = compiled.for_span(self._store, self._pace.tuning, data)
             inputs: Any = data.where()
         else:
@@ -232,9 +226,8 @@ class Engine:
         """Now and then, read the results that are ready. `throttle` bounds the data in flight."""
         sent, count = self._sent, 0
         if throttle and len(sent) > 2:
-            count = (
-                len(sent) - 2 if sent[-1].compiled.batch_bytes * len(sent) > _WAITING_BYTES else 0
-            )
+            waiting_bytes = sent[-1].compiled.batch_bytes * len(sent)
+            count = len(sent) - 2 if waiting_bytes > _WAITING_BYTES else 0
         if self.placement.spans_processes:
             # All processes must notice a failure at the same step, or the others would hang.
             count = len(sent) if len(sent) >= _POLL_STEPS else count

@@ -235,10 +235,9 @@ class Fit:
         fit_state, engine, cursor = self._fit_state, self._run.engine, self._fit_state.cursor
         before = engine.steps
 
-        first = self._feed.batch_on_device()
-        joining = (
-            self._run.with_widening_carry(engine.joining, first, self._every) if first else None
-        )
+        joining = None
+        if first := self._feed.batch_on_device():
+            joining = self._run.with_widening_carry(engine.joining, first, self._every)
         pieces = self._feed.epoch(cursor.epoch, self._run.key, cursor.position, limit, joining)
         fit_state.epoch_start = before - cursor.position
         try:

@@ -63,15 +63,11 @@ class StepCache:
         self._digests: dict[tuple, set[str]] = {}  # of each kind's programs so far
         self._last: tuple = ()  # the key of the kind that was used last
         self._descent: TracedDescent | None = None
-        self._shapes, self._budget, self._sync_budget = (
-            ShapeCounter(),
-            TraceBudget(),
-            TraceBudget(0.05, 1),
-        )
+        self._shapes, self._budget = ShapeCounter(), TraceBudget()
+        self._sync_budget = TraceBudget(share=0.05, head_start=1)
         self._loss_reads = self._optimizer_reads = OutsideValues()
-        self._unchecked_since: int | None = (
-            None  # the first step that ran with no trace just before it
-        )
+        # The first step that ran with no trace just before it.
+        self._unchecked_since: int | None = None
         self.generation = 0
 
     def follow(self, step: Step) -> None:

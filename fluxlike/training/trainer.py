@@ -327,7 +327,8 @@ class Trainer:
     def sync(self) -> None:
         """Wait for the steps so far, and raise if one failed, or ran on code that had changed."""
         try:
-            self._engine.step_cache.check_current_if_affordable()  # while the device is still at work
+            # This traces while the device is still at work.
+            self._engine.step_cache.check_current_if_affordable()
         finally:
             self._engine.sync()
         self._engine.steps = self.steps  # Ctrl-C in `step` can leave the host's count one behind
