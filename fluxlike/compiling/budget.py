@@ -8,11 +8,14 @@ _PAUSE = 1.0  # seconds, in which a person may have edited the code
 
 
 class TraceBudget:
-    """The time that a loop has spent, on its turns and on tracing.
+    """An allowance of time that a loop may spend on tracing its code again.
+
+    Only a new trace shows for certain that the user's code has not changed, but one at every turn
+    would make the loop slow. So the loop earns credit as it runs, and each trace spends some.
 
     Args:
-        share: Of the time, which may go to tracing.
-        head_start: Seconds that may besides, so that a short loop is traced at every turn.
+        share: The fraction of the loop's time that may go to tracing.
+        head_start: Seconds of credit at the start, so that a short loop is traced at every turn.
     """
 
     def __init__(self, share: float = 0.005, head_start: float = 0.1) -> None:
@@ -21,6 +24,7 @@ class TraceBudget:
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
+        """Charge the block's time to the budget."""
         start = time.monotonic()
         yield
         self._cost = time.monotonic() - start
@@ -39,4 +43,5 @@ class TraceBudget:
         return self._gap > _PAUSE and self._gap > min(10 * self._cost, 3 * usual)
 
     def can_afford(self) -> bool:
+        """Whether there is credit for another trace as long as the last."""
         return self._credit >= self._cost

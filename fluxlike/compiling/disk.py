@@ -73,7 +73,7 @@ class Entry:
         self._devices = list(devices)
 
     def _checksum(self, content: bytes) -> bytes:
-        """It covers the name too, so that another program's file does not pass under it."""
+        """A digest of the content and the file's name, so that a renamed entry is refused."""
         return hashlib.sha256(self._path.name.encode() + content).digest()
 
     def read(self) -> bytes | None:

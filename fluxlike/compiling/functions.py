@@ -1,4 +1,4 @@
-"""Running any function as the program that it stands for now."""
+"""Running any function as a compiled program that follows changes in its Python."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,7 +19,11 @@ _BUILT_IN: Recent["Compiled"] = Recent(256)
 
 
 def repeatable(make: Callable[[], Trace]) -> Trace:
-    """A trace of code that gives the same each time. To know that, a new one is made twice."""
+    """The trace that `make` gives, after checking that a second one equals it.
+
+    That refuses code which draws from `np.random`. A trace that has passed before, and has no
+    constants or callbacks, is made only once.
+    """
     trace = make()
     if trace.constants or trace.identity.callbacks or not _REPEATING.find(trace.identity.digest):
         trace.check_repeats(make())
@@ -51,7 +55,7 @@ class Compiled:
 
 
 def placed(constants: list, beside: list) -> list:
-    """A trace's constants, where a program with these arguments runs, to stay from call to call."""
+    """A trace's constants, moved once to where the arrays `beside` them are."""
     place = next(filter(None, map(programs.sharding_of, beside)), None) if constants else None
     if isinstance(place, jax.sharding.NamedSharding):
         place = place.update(spec=jax.P())
@@ -73,9 +77,10 @@ def run_traced(f: Callable[..., Any], *args: Any, every_float: bool = False, **j
 def for_model(
     f: Callable[..., Any], model: Layer, *args: Any, options: tuning.Compiler | None = None
 ) -> Compiled:
-    """`f(model, *args)` as it is now. `f` is our own, and equal ones do the same.
+    """The program for `f(model, *args)`, with the model's code as it is now.
 
-    A model of built-in parts reads nothing from outside, so it is traced only the first time.
+    `f` must be this package's own, since it is part of the cache's key: equal ones must do the
+    same. A model of built-in parts reads nothing from outside, so it is traced only the first time.
     """
 
     def make() -> Compiled:

@@ -28,10 +28,10 @@ _DEPTH = 8  # to which a callback is looked into
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
-    """What a program is known by. Two with equal identities compute the same.
+    """A fingerprint of a program. Two programs with equal identities compute the same.
 
     Attributes:
-        digest: Of its operations, and of the constants that are in it.
+        digest: A hash of its operations, and of the constants that are in it.
         embeds: Whether those constants include a user's arrays.
         is_whole: Whether the digest saw all of it. A library's own operation may hold Python.
         has_rules: Whether it holds a custom derivative of the user's. The digest has the first.
@@ -46,7 +46,10 @@ class Identity:
 
     @classmethod
     def of(cls, *parts: Any) -> "Identity":
-        """That of a program which is decided by other identities, and by values with a `repr`."""
+        """The identity of a program that these parts decide: identities, and plain values.
+
+        A plain value counts by its `repr`.
+        """
         inner = [part for part in parts if isinstance(part, Identity)]
         text = repr([part.digest if isinstance(part, Identity) else part for part in parts])
         return cls(
@@ -59,7 +62,7 @@ class Identity:
 
 
 class _Same:
-    """An object that equals only itself, whatever its own `==` says."""
+    """A wrapper that compares an object by `is`, whatever its own `==` says."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -72,7 +75,7 @@ class _Same:
 
 
 def _callback(value: Any, depth: int = 0) -> Any:
-    """Equal for two callbacks that run the same code on the same objects."""
+    """A key that is equal for two callbacks that run the same code on the same objects."""
     parts: Any
     if isinstance(value, _VALUES):
         return type(value), value
@@ -98,6 +101,7 @@ def _callback(value: Any, depth: int = 0) -> Any:
 
 
 def _content(value: Any) -> str:
+    """An array's values as short text, for a digest."""
     if hasattr(value, "dtype") and is_key(value):
         value = jax.random.key_data(value)
     array = np.asarray(jax.device_get(value[...] if isinstance(value, jax.Ref) else value))
@@ -181,7 +185,11 @@ def _parameters(equation: JaxprEqn, derivatives: bool) -> list[Any]:
 
 
 def identity_of(jaxpr: Any, floats: Mapping[int, int], derivatives: bool) -> Identity:
-    """That of a jaxpr, but for its constants and the `floats`: literals, numbered by their id."""
+    """The identity of a jaxpr, leaving out the values of its constants and of its `floats`.
+
+    `floats` numbers, by their ids, the literals that will be passed in as data. With `derivatives`,
+    custom rules for a derivative count too.
+    """
     numbers: dict[int, int] = {}
 
     def name(var: Any) -> Any:

@@ -151,7 +151,11 @@ def is_compiling() -> bool:
 
 
 def _scan(f: Step, carry: Any, xs: Any, **options: Any) -> tuple[Any, Any]:
-    """JAX's own would answer for a function that it has seen, and compile for any other."""
+    """`jax.lax.scan`, traced at each call and compiled only if it computes something new.
+
+    Outside `jit`, JAX's own reuses a stale trace of a function that it has seen, and compiles anew
+    for every new lambda.
+    """
 
     def loop(carry: Any, xs: Any) -> tuple[Any, Any]:
         return jax.lax.scan(lambda *now: f(*now), carry, xs, **options)

@@ -52,7 +52,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 class OutsideValues:
-    """The values that some functions and models read, as they were when this was made.
+    """A snapshot of the variables that some functions and models read from outside.
 
     Attributes:
         has_code: Whether any of them is the user's code, and not a library's.

@@ -42,12 +42,12 @@ _DECLINED = object()
 
 
 class _Unsuitable(Exception):
-    """A trace did something that a program cannot repeat."""
+    """The signal that a call did something which a program cannot repeat, so it stays Python."""
 
 
 @dataclasses.dataclass(frozen=True)
 class _Effects:
-    """What a call does besides computing, as its trace showed."""
+    """A record, from a call's trace, of how to rebuild its output and replay its effects."""
 
     skeleton: Any  # of the output and the new buffers
     sources: tuple[int, ...]  # for each array there, which of the program's results it is
@@ -64,7 +64,7 @@ def _blueprints(layer: Any) -> list[Blueprint]:
 
 
 class _CompiledCall:
-    """One function, for one signature. It holds no arrays."""
+    """The program of one built-in function for one `Signature`. It holds no arrays."""
 
     def __init__(
         self, f: Callable[..., Any], layer: Any, arguments: tuple, origins: tuple, mode: Any
@@ -145,7 +145,7 @@ def _of(log: Log, kind: str) -> Log:
 
 @functools.lru_cache(maxsize=_MOST_STRUCTURES)
 def _variants(structure: tuple) -> dict[tuple, _CompiledCall | None]:
-    """The programs that differ only in their numbers. None stands for one that must be Python."""
+    """A structure's programs, by their numeric settings. None is a call that must be Python."""
     return {}
 
 
@@ -169,7 +169,7 @@ def _program(
 
 
 def _addresses(call: Signature, written: tuple[int, ...], pass_: Pass) -> list[Address] | None:
-    """Where the pass keeps the buffers, unless an edit in mid-pass has made that less plain."""
+    """Where the pass keeps the `written` buffers, or None if an edit in mid-pass is in the way."""
     addresses = []
     for index in written:
         (blueprint, path), array = call.homes[index], call.arrays[index]
@@ -185,7 +185,11 @@ def _addresses(call: Signature, written: tuple[int, ...], pass_: Pass) -> list[A
 
 
 def _hand_on(good: jax.Array | None, warnings: dict[str, jax.Array]) -> None:
-    """Tell the outer program what the checks found. It runs as Python to name a bad value."""
+    """Pass an inner program's checks on to the pass of the program around it.
+
+    The message is a stand-in: if a check fails, that program runs again as Python to name the
+    value.
+    """
     if good is not None:
         value_checks.require(lambda x: x, good, lambda *_: "a check on values failed")
     for message, found in warnings.items():
@@ -224,6 +228,7 @@ def _run(program: _CompiledCall, call: Signature, pass_: Pass | None) -> Any:
 
 
 def _attempt(f: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """The output of a call, run as a program, or `_DECLINED` if it must run as Python."""
     if target.platform():
         # Only the outermost call becomes an inner program. That would fix a float that is given.
         has_floats = any(isinstance(x, float | np.floating) for x in (*args, *kwargs.values()))

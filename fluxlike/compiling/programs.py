@@ -215,7 +215,10 @@ def program(
 
 
 def transformable(identity: Identity, f: Callable[..., Any], *args: Any) -> Callable[..., Any]:
-    """`program`, for a call under a transform. JAX compiles each transform of one `jit` once."""
+    """A `jit` of `f` that equal identities share, for a call under a JAX transform.
+
+    An executable cannot be transformed, but JAX compiles each transform of one `jit` only once.
+    """
 
     def make() -> Callable[..., Any]:
         traced = jax.make_jaxpr(f)(*args)  # which holds none of what `f` does

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 class Recent(Generic[T]):
-    """The values of the latest `size` keys. Several threads may use it."""
+    """A cache that keeps the values of the `size` keys used last. Several threads may use it."""
 
     def __init__(self, size: int) -> None:
         self._size, self._lock = size, threading.Lock()

@@ -45,7 +45,9 @@ def _is_built_in(cls: type) -> bool:
 
 
 class Signature:
-    """What a call is made of. Each `add` is False if it meets anything that is not built in.
+    """A quick key for a call of built-in code, with the arrays that its program takes.
+
+    Each `add_` method gives False if it meets anything that is not built in.
 
     Attributes:
         structure: Classes, functions, flags, and the shapes and types of arrays.
@@ -71,7 +73,7 @@ class Signature:
         self.long_series: list[type] = []
 
     def _copy(self, layers: list[Any]) -> "Signature":
-        """One to which arguments can be added. Those change only four of its lists."""
+        """A copy to which arguments can be added. It shares the lists that those leave alone."""
         new = object.__new__(Signature)
         vars(new).update(vars(self), layers=layers, given=[], arrays=self.arrays.copy())
         new.structure, new.numbers = self.structure.copy(), self.numbers.copy()

@@ -27,7 +27,10 @@ def _uses(jaxpr: Any) -> Iterator[tuple[Any, Sequence[Any]]]:
 
 
 def _is_float(dtype: Any) -> bool:
-    """A wider one comes from a block in 64-bit mode, and could not be passed from outside it."""
+    """Whether a literal's type is a float that can become an argument.
+
+    A float64 from a block in 64-bit mode could not be passed in from outside that block.
+    """
     return jnp.issubdtype(dtype, jnp.floating) and jax.dtypes.canonicalize_dtype(dtype) == dtype
 
 
@@ -64,7 +67,7 @@ def _are_equal(a: Any, b: Any) -> bool:
 
 
 class Trace:
-    """What `f(*args)` computes now, as a function of its `constants` and of arguments like those.
+    """A jaxpr of `f(*args)` as the code is now, with the values that it reads as `constants`.
 
     The constants are the arrays that the code closes over, and last a vector of its floats: those
     that have been seen to change, or with `every_float` all of them.
@@ -74,7 +77,7 @@ class Trace:
         derivatives: Whether it will be differentiated, so that custom rules are a part of it.
 
     Attributes:
-        shapes: Of its outputs, in their structure.
+        shapes: Stand-ins for its outputs, in their structure.
     """
 
     def __init__(

@@ -22,7 +22,7 @@ KEY = jax.ShapeDtypeStruct((2,), np.uint32)
 
 
 class Measurement(NamedTuple):
-    """What a traced loss gives for one batch."""
+    """The outputs of a traced loss for one batch."""
 
     loss: jax.Array | None  # NaN if a check on values failed
     report: Report
@@ -32,7 +32,7 @@ class Measurement(NamedTuple):
 
 
 class _Split(NamedTuple):
-    """How a number is made of terms: one for each of some marks, and one for any rest."""
+    """The marks that the loss or a metric is a sum of. Any rest is one more term."""
 
     marks: tuple[int, ...] = ()
     is_mark: bool = False  # it is that one mark's value, and no more
@@ -53,6 +53,7 @@ def with_rows(types: Any, old: int, new: int) -> Any:
 
 
 def refusal(reason: str) -> InputError:
+    """The error for a loss that `accumulate` cannot run in parts."""
     return InputError(
         f"accumulate cannot give the step of one batch for this loss, since {reason}. Use the "
         "built-in losses with agg= and mask=, masked_mean, and means over the rows; or leave "
@@ -74,10 +75,13 @@ def _outline(trace: Trace) -> str:
 
 
 class TracedLoss:
-    """`run(arrays, carry, batch, key_data)`, which gives a `Result`, for one kind of batch.
+    """The trace of a loss for one kind of batch, which reports its numbers as `Term`s.
+
+    It traces `run(arrays, carry, batch, key_data)`, which gives a `Result`. The terms say how the
+    loss and each metric add up over batches; see `metrics.counts` and `metrics.linearity`.
 
     Args:
-        types: Stand-ins for the first three of those.
+        types: Stand-ins for the arrays, the carry and the batch.
         in_parts: Whether batches are parts of one step, whose loss must then be exactly theirs.
     """
 

@@ -28,7 +28,7 @@ _get, _set = object.__getattribute__, object.__setattr__
 
 @dataclasses.dataclass(frozen=True)
 class Blueprint:
-    """Everything about a layer, or about the outside of any other structure, but its children.
+    """The static part of a layer, or of any other structure: all of it but its children.
 
     Ties are found once, here. The children that JAX sees hold each array at its first use and
     `Tied()` at the others, so whatever JAX puts in the first place reaches them all.
@@ -114,7 +114,10 @@ def _placed(children: Sequence[Any], values: dict[Route, Any]) -> tuple:
 
 @dataclasses.dataclass
 class Clock:
-    """The time at which a copy of a layer was made. It takes later writes, and keeps its edits."""
+    """A layer's record of when, in its pass, this copy of it was made.
+
+    The copy sees only the buffer writes that come later, so an edit in mid-pass is not overwritten.
+    """
 
     cells: Cells | None = None  # held here too, for a copy that outlives its pass
     time: float = 0
@@ -140,6 +143,7 @@ def flatten_layer(layer: Any) -> tuple[tuple, Blueprint]:
 
 
 def install(layer: Any, blueprint: Blueprint, children: Sequence[Any]) -> Any:
+    """Give a layer object its blueprint and children, and the attributes that those make."""
     clock = Clock()
     if scope := blueprint.scope:
         clock = Clock(scope.pass_.cells, scope.pass_.cells.time if scope.follows else math.inf)

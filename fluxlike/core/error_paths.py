@@ -14,7 +14,7 @@ from fluxlike.core.walk import layers_in
 
 
 class Place(NamedTuple):
-    """What an error knows, on its way out through the enclosing layers."""
+    """Where in a model an error was raised. Its path grows as the error leaves each layer."""
 
     within: Any  # the outermost layer so far
     path: str  # from there to the culprit

@@ -38,7 +38,7 @@ class _Kept:
 
 @dataclasses.dataclass(frozen=True)
 class Shell:
-    """A mapping without its values.
+    """A mapping without its values, from which another like it can be made.
 
     Attributes:
         cls: Its class.

@@ -34,7 +34,7 @@ def open_passes() -> list["Pass"]:
 
 
 class Address(NamedTuple):
-    """Where a pass keeps an array: a cell, or for a member of a stacked layer a row of one."""
+    """The place of an array in a pass: a cell, or for a member of a stacked layer a row of one."""
 
     cell: Hashable
     row: tuple[int, ...] = ()
@@ -82,7 +82,7 @@ class Cells:
 
 @dataclasses.dataclass(frozen=True)
 class Topic:
-    """What an entry of the log is about: a recorded value, a check or an output, and whose."""
+    """The label of an entry in a pass's log: a recorded value, a check or an output, and whose."""
 
     kind: str
     name: Hashable = None
@@ -117,6 +117,7 @@ class Pass:
             self.key, self.trace, self.cells, self.log = None, None, Cells((), ()), []
 
     def in_reach(self) -> bool:
+        """Whether the caller is on the pass's own JAX trace, and not under a transform in it."""
         return get_opaque_trace_state() == self.trace
 
     def check_reach(self, action: str) -> None:

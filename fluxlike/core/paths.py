@@ -62,7 +62,7 @@ class Form:
         return [use.value.index for use in self.first_uses if use.buffer and not use.frozen]
 
     def counted(self, globs: Iterable[Any]) -> list[Any]:
-        """The globs, of which each with a negative index now knows the paths that it stands for."""
+        """The globs, with each negative index, as in `layers.-1`, resolved for this structure."""
         return [
             _Counted(x, self) if isinstance(x, str) and _NEGATIVE.search(x) else x for x in globs
         ]

@@ -32,7 +32,7 @@ class Slot:
 @tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Tied:
-    """What JAX sees at the later uses of a tied array: a node with no leaves."""
+    """The marker that JAX sees at the later uses of a tied array: a node with no leaves."""
 
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
@@ -187,7 +187,7 @@ def map_items(f: Callable[[Any, Any], Any], node: Any) -> Any:
 
 
 def _fingerprint(value: Any) -> Any:
-    """Equal for two static values only if a compiled program would do the same with both."""
+    """A key that is equal for two static values only if they compile to the same program."""
     if isinstance(value, FunctionType):
         return function_identity(value)
     if isinstance(value, np.ndarray):

@@ -54,7 +54,7 @@ class Batch(NamedTuple):
 
 
 class DeviceData:
-    """All of a loader's data, for one device, where batches are gathered from it.
+    """A copy of all of a loader's data on one device, from which batches are gathered there.
 
     It is sent when it is first needed, by when the programs for it are being compiled.
     """
@@ -92,7 +92,7 @@ class DeviceData:
 
 
 class Span(NamedTuple):
-    """The batches of one step or of several, still inside data that is on the device."""
+    """A series of `count` batches of `size` rows, as a place in `DeviceData` and its `order`."""
 
     data: DeviceData
     order: jax.Array
@@ -103,7 +103,7 @@ class Span(NamedTuple):
     is_joined: bool = False  # whether its steps go in one dispatch, as a loop
 
     def where(self) -> tuple:
-        """As the arguments of a program."""
+        """The data, its order and `[start, count]`, as a loop over the span takes them."""
         return self.data.leaves, self.order, np.array([self.start, self.count], np.int32)
 
     def batch(self, index: int) -> Batch:

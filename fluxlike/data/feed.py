@@ -52,14 +52,14 @@ def _readable(parts: Iterable[Any]) -> list[Any]:
 
 
 class Joining(NamedTuple):
-    """How many steps go in one dispatch."""
+    """A plan for running several steps in one dispatch."""
 
     most: int
     is_exact: bool  # whether each other number would need a program of its own
 
 
 class Feed:
-    """A series of batches for `fit` or `evaluate`."""
+    """A user's data, as the batches that `fit` or `evaluate` takes on the devices."""
 
     def __init__(
         self, data: Iterable[Any], placement: Placement, reader: Reader | None = None
@@ -113,7 +113,10 @@ class Feed:
         return [data.dataset] if hasattr(data, "dataset") else []
 
     def checksum(self) -> int | None:
-        """A sum over all rows, whatever their order and batches. Data sets have none."""
+        """A sum over all rows, whatever their order and batches, to notice new validation data.
+
+        It is None for a data set, or for very many rows.
+        """
         is_list = isinstance(self._data, list | tuple)
         arrays = _readable(_leaves(self._data) if is_list else self.origins)
         if not arrays or len(arrays[0]) > _SUMMED_ROWS:

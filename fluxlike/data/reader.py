@@ -10,7 +10,11 @@ from fluxlike.data.batches import Batch, arguments
 
 
 class Reader:
-    """A place in an iterable, kept from one `fit` to the next: it may not give that order again."""
+    """An open iterator over a user's batches, which is kept from one `fit` to the next.
+
+    Iterating anew might give another order. Steps are dispatched before earlier ones are known to
+    be good, so the reader also keeps recent batches, to give them again after a failure.
+    """
 
     def __init__(self) -> None:
         self.source: Any = None

@@ -126,7 +126,7 @@ class Placement:
         return self._split(0 if divides else None, over)
 
     def inward(self, arrays: Any) -> Any:
-        """Arrays on the user's mesh, as programs take them."""
+        """Arrays from the user's mesh, on the copy of it that our programs use."""
         if self.mesh is None:
             return arrays
         return jax.tree.map(lambda x: self.put(x, self.for_state(x.shape, x)), arrays)

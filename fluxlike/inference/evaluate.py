@@ -35,9 +35,9 @@ def batch_key(key_data: Any, index: Any) -> jax.Array:
 
 
 class _CompiledBatch:
-    """A function's trace and its program, for one kind of batch and carry.
+    """The trace and the program of an evaluated function, for one kind of batch and carry.
 
-    If they are a `stack`, the arrays and the carry are those of several members.
+    With `stack`, the arrays and the carry are those of several members of a sweep.
     """
 
     def __init__(self, run: Callable[..., Result], arrays: list, data: tuple, stack: bool) -> None:
@@ -74,8 +74,9 @@ class _CompiledBatch:
 
 
 class Evaluator:
-    """The mean of a function of a model over batches, as the function was when first needed.
+    """A callable that gives the mean of a function of a model over batches.
 
+    It traces the function once for each kind of batch, so later changes to the code are not seen.
     With a number of `members`, the arrays and the carry are stacks, and each mean is a list.
     """
 
@@ -137,7 +138,7 @@ class Evaluator:
 
 
 def as_carry(state: Any) -> tuple:
-    """The user's `carry=` as the programs take it."""
+    """The user's `carry=` as programs take it: in a tuple of one item, or of none for None."""
     if state is None:
         return ()
     return (jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), with_data_as_arrays(state)),)

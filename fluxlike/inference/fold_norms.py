@@ -27,6 +27,7 @@ def folded(model: Any) -> Any:
 
 
 def _is_closed(_: str, part: Any) -> bool:
+    """Whether folding must leave a part, and all inside it, as it is."""
     if not isinstance(part, Layer):
         return not isinstance(part, tuple | list | dict)  # such as a partial, or a method
     return not name_of(type(part)) or any(map(is_array, part._children))

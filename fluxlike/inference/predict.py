@@ -35,7 +35,7 @@ from fluxlike.runtime.seeding import raw_key
 
 @dataclasses.dataclass(frozen=True)
 class _Forward:
-    """A model's output in test mode, and the answers of its checks."""
+    """The function that `predict` compiles: a model's output, and the answers of its checks."""
 
     keywords: Form
     is_built_in: bool  # whether the inputs too hold none of the user's code or objects
@@ -81,7 +81,7 @@ def _predict(
 
 
 def _poisoned(y: jax.Array, good: jax.Array) -> jax.Array:
-    """Under the user's own transform nothing can be raised, so a failed check shows here."""
+    """An output that shows a failed check, for use under a transform, where nothing can raise."""
     if jnp.issubdtype(y.dtype, jnp.signedinteger):
         return jnp.where(good, y, jnp.iinfo(y.dtype).min)
     return value_checks.nan_unless(y, good) if is_inexact(y) else y

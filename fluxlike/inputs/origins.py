@@ -32,7 +32,7 @@ def origin_of(array: Any) -> str | None:
 
 
 class Origins:
-    """Carries the origins of a result out of a JAX transform, which makes new arrays."""
+    """A record that carries a result's origins out of a JAX transform, which makes new arrays."""
 
     def __init__(self) -> None:
         self._origins: list[str | None] = []

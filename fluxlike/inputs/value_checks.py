@@ -28,7 +28,7 @@ def within(indices: Any, count: int) -> Any:
 
 @dataclasses.dataclass
 class CheckResults:
-    """What the checks in traced code found, as traced booleans."""
+    """The answers of the checks in traced code, as traced booleans."""
 
     good: list[jax.Array] = dataclasses.field(default_factory=list)
     warnings: dict[str, jax.Array] = dataclasses.field(default_factory=dict)  # by their warning

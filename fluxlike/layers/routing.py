@@ -54,7 +54,7 @@ def run(
 
 
 class Caller:
-    """One call of a container, which hands its keywords to the members that take them."""
+    """A helper for one call of a container, which hands each member the keywords that it takes."""
 
     def __init__(self, owner: Layer, mask: Any, keywords: dict[str, Any]) -> None:
         self.owner, self.mask, self._keywords = owner, mask, keywords

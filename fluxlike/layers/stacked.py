@@ -114,7 +114,7 @@ class _Members(Layer):
 
 
 class _Unsteady(ShapeError):
-    """A member of a `Stack` gave something of another type than it took."""
+    """The error for a member of a `Stack` whose output differs in type from its input."""
 
 
 class Stack(_Members):

@@ -86,7 +86,10 @@ def marks_in(program: Any) -> tuple[Mark, ...]:
 
 
 class Scaling:
-    """A way to `bind` a program's operations that scales some marks, and keeps their counts."""
+    """A `bind` for `jaxprs.evaluate` that multiplies some marks by scales, and keeps their counts.
+
+    The derivative of a number by a mark's scale is that mark's part of the number.
+    """
 
     def __init__(self, scales: Mapping[int, jax.Array], first: int = 0) -> None:
         self._scales, self._next = scales, first

@@ -36,13 +36,13 @@ _MOVING = {"rev": "dimensions", "sort": "dimension"} | {
 
 @dataclasses.dataclass(frozen=True)
 class Makeup:
-    """What one value of a program is made of.
+    """A description of how one value in a program depends on the data.
 
     Attributes:
         shares: For each reduction of the data that it is linear in, and for its constant part, a
             number that changes whenever the coefficient does. A mark is known by its number.
         other: Whether it also has a part that is made of the data in any other way.
-        nonlinear: The reductions in that part.
+        nonlinear: The reductions that enter that part, as under a root.
         mixes: Whether that part draws on several rows.
         numbers: The constants that the rows have been computed with.
         placed: Whether it depends on where in the batch a row is.
@@ -95,7 +95,7 @@ def _added(parts: Sequence[Makeup]) -> Makeup:
 
 
 def _nonlinear(parts: Sequence[Makeup], *, mixes: bool = False, numbers: Any = ()) -> Makeup:
-    """Any function of the parts that is not linear."""
+    """The makeup of any function of the parts that is not linear."""
     whole = _added(parts)
     mixes = mixes or whole.mixes or bool(whole.reductions)
     nonlinear = whole.nonlinear | whole.reductions
@@ -127,7 +127,10 @@ def _without_rows(name: str, operands: list[Makeup]) -> Makeup:
 
 
 class _Walk:
-    """One pass over a program. In a probe, an axis holds rows if their number divides it."""
+    """An interpreter that runs a jaxpr on makeups in place of arrays.
+
+    In a probe, an axis holds rows if the number of rows divides its size.
+    """
 
     def __init__(self, rows: int | None) -> None:
         self._rows = rows
@@ -241,7 +244,7 @@ class _Walk:
 def makeups(
     jaxpr: Any, constants: Sequence[Any], inputs: Sequence[Makeup], rows: int | None = None
 ) -> list[Makeup]:
-    """Those of a program's outputs. If it is a probe, `rows` is its prime."""
+    """The makeups of a program's outputs. If it is a probe, `rows` is its prime."""
     return _Walk(rows).program(jaxpr, inputs, 0, constants)
 
 

@@ -65,7 +65,7 @@ def _called(f: Callable[..., Any], model: Any, args: tuple) -> Any:
 
 
 class Result(NamedTuple):
-    """All that one pass of a loss over one batch gives."""
+    """The outputs of one pass of a user's loss over one batch, sorted by their kind."""
 
     loss: jax.Array | None
     metrics: dict[str, jax.Array]

@@ -73,7 +73,7 @@ class Term:
 
 
 class Report(NamedTuple):
-    """One batch's numbers, each as the terms that it is the sum of, and its collected rows."""
+    """One batch's loss and metrics, each as the terms that it is the sum of, and collected rows."""
 
     terms: dict[str, list[Term]]  # the loss's are under "loss"
     collected: dict[str, tuple]

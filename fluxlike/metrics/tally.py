@@ -28,7 +28,10 @@ def _columns(terms: list[Term], losses: np.ndarray, rows: int) -> np.ndarray:
 
 
 def _value(lines: list[list[float]]) -> float:
-    """A number from its lines of totals. It has several if its terms differed between batches."""
+    """A number's value over all batches, from its totals in the layout of `_columns`.
+
+    There are several lines if the number had other terms in some batches.
+    """
     rows = sum(line[0] for line in lines)
     if not rows or all(line[3::2] and not any(line[3::2]) for line in lines):
         return math.nan  # nothing was counted
@@ -39,7 +42,7 @@ def _value(lines: list[list[float]]) -> float:
 
 
 class Tally:
-    """The totals and counts of the loss and metrics, in float64, and the collected rows."""
+    """A running total of the loss and the metrics over batches, in float64, with collected rows."""
 
     def __init__(self, sums: Mapping[str, list] | None = None, rows: Any = None) -> None:
         self.sums: dict[str, list[list[float]]] = {k: list(x) for k, x in (sums or {}).items()}

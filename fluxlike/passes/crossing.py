@@ -13,16 +13,17 @@ from fluxlike.core.pass_state import Address, open_passes
 
 
 class Effects(NamedTuple):
-    """What passes collected inside a transform. It is a pytree, to be returned from there."""
+    """The buffer writes and log entries made inside a transform, as a pytree to return from it."""
 
     writes: dict  # by pass and cell
     log: dict  # by pass, topic and occurrence
 
 
 class Crossing:
-    """The open passes' way into a transform. Run the body in `entered`, then `commit` outside.
+    """A bridge that takes the open passes into a JAX transform, and their effects back out.
 
-    If it is `indexed`, as a map or a loop is, each index gets keys of its own.
+    Run the transform's body in `entered`, and then `commit` outside it. If the crossing is
+    `indexed`, as for a map or a loop, each index gets keys of its own.
     """
 
     def __init__(self, *, indexed: bool = False) -> None:

@@ -59,7 +59,11 @@ class _Mapped(NamedTuple):
 
 
 class MappedLayers:
-    """The layers that a transform maps over. Inside it, their rows get cells of their own."""
+    """The stacked layers that a `vmap` or a `scan` maps over.
+
+    Inside the transform each row's buffers get cells of their own, and afterwards they are stacked
+    and written back.
+    """
 
     def __init__(self, crossing: Crossing, tree: Any) -> None:
         self._crossing = crossing

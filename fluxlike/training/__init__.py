@@ -1,1 +1,1 @@
-"""Optimiser steps, data, and the compiled training loop."""
+"""Training: the step, `Trainer` with its loop and callbacks, `trainstep` and `sweep`."""

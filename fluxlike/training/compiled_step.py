@@ -20,7 +20,10 @@ from fluxlike.training.store import Store
 
 
 class CompiledStep:
-    """A traced step, with its programs for a store."""
+    """A step that was traced for one kind of batch, with the programs compiled from it.
+
+    Each program takes the buffers of a `Store`, and overwrites them.
+    """
 
     def __init__(self, traced: TracedStep, types: list, treedef: Any, beside: list) -> None:
         self.traced, self.types, self.treedef = traced, types, treedef
@@ -33,7 +36,7 @@ class CompiledStep:
         self.steps_to_repay = self.work.steps_to_repay
 
     def for_one_step(self, store: Store, chosen: tuning.Tuning) -> programs.Program:
-        """For one step: `program(buffers, constants, leaves)`."""
+        """The program for one step: `program(buffers, constants, leaves)`."""
         traced, treedef, packing = self.traced, self.treedef, store.packing
 
         def step(buffers: list, constants: list, leaves: list) -> tuple:
@@ -44,7 +47,7 @@ class CompiledStep:
         return known or self._compile((), step, self.types, store, chosen, chosen.compiler)
 
     def for_span(self, store: Store, chosen: tuning.Tuning, span: Span) -> programs.Program:
-        """For a span's steps: `program(buffers, constants, (data, order, [start, count]))`.
+        """The program for a span: `program(buffers, constants, span.where())`.
 
         Its results have a row for each step, and may have more that mean nothing.
         """

@@ -11,7 +11,7 @@ from fluxlike.training.history import History
 
 @dataclasses.dataclass
 class Cursor:
-    """A checkpoint holds all of it."""
+    """A run's place in its data and in its history. A checkpoint holds all of it."""
 
     epoch: int = 0  # finished
     position: int = 0  # batches of the current epoch
@@ -39,6 +39,7 @@ class Cursor:
                     self.since_data[name] = len(values)
 
     def take_back(self, history: History) -> None:
+        """Remove a provisional last entry from the history, since training goes on from it."""
         for name in self.provisional:
             history[name].pop()
             if not history[name]:
@@ -50,7 +51,7 @@ class Cursor:
 
 @dataclasses.dataclass
 class FitState:
-    """What a trainer keeps on the host from one `fit` to the next."""
+    """The records that a trainer keeps on the host from one `fit` to the next."""
 
     cursor: Cursor = dataclasses.field(default_factory=Cursor)
     history: History = dataclasses.field(default_factory=History)

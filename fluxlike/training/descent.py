@@ -15,12 +15,15 @@ from fluxlike.training.optimise import descend
 
 
 class NeedsLoss(Exception):
-    """The optimiser runs the loss itself, as a line search does, so its trace is one batch's."""
+    """The signal that an optimiser runs the loss itself, as a line search does.
+
+    Its trace then depends on the batch, and cannot be shared between kinds of batch.
+    """
 
 
 @dataclasses.dataclass(frozen=True)
 class Descent:
-    """An optimiser for one objective's parameters."""
+    """The optimiser's update of one objective's parameters, as a function."""
 
     objective: Objective
     optimizer: Any
@@ -53,7 +56,9 @@ class Descent:
 
 
 class TracedDescent:
-    """A descent's trace. Without the objective and its inputs, it may raise `NeedsLoss`.
+    """The trace of a `Descent`, in which every float is data, so a new rate compiles nothing.
+
+    Without the objective and its inputs, making it may raise `NeedsLoss`.
 
     Attributes:
         owners: For each leaf of the state, the position of the parameter that it belongs to.

@@ -22,11 +22,11 @@ _HUGE = 1e18
 
 
 class BadBatch(TrainingError, ValueError):
-    """A step failed on a wrong value in its data."""
+    """The error for a step that failed on a wrong value in its data."""
 
 
 class Failure(NamedTuple):
-    """Why a step failed."""
+    """The diagnosis of a failed step, with the class of error to raise for it."""
 
     kind: type[TrainingError]
     step: int

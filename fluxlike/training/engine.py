@@ -31,7 +31,7 @@ _WAITING_BYTES = 256 << 20  # of batches that `fit` has sent ahead of the device
 
 
 class _Sent(NamedTuple):
-    """Steps that were dispatched, with their data, in case one has to be replayed."""
+    """A record of one dispatch, with its data, in case a step of it has to be replayed."""
 
     first: int
     data: Batch | Span
@@ -72,7 +72,10 @@ def _count(tally: Tally, record: _Sent, losses: np.ndarray, report: Any) -> None
 
 
 class Engine:
-    """A run's state on the devices, on which steps are dispatched without waiting."""
+    """The dispatcher of a run's steps, which owns its state on the devices.
+
+    It sends steps without waiting for them, reads their results later, and raises if one failed.
+    """
 
     def __init__(
         self,
@@ -161,7 +164,10 @@ class Engine:
         self._pace.planned = self._pace.taken + steps
 
     def joining(self, batch: tuple, every: int | None) -> Joining | None:
-        """How steps on batches like this one are joined, with a stop after `every` so many."""
+        """How many steps on batches like this go in one dispatch, or None for one at a time.
+
+        `every` is the number of steps between entries, which no dispatch may exceed.
+        """
         compiled = self._compiled_for(*jax.tree.flatten(batch))
         most = self._pace.tuning.steps_a_dispatch
         if most == 1 or not compiled.work.is_light:

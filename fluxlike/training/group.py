@@ -23,7 +23,7 @@ from fluxlike.training.store import types_of
 
 
 class Member:
-    """One model of a sweep, with the run that it would be alone. It is not started.
+    """One model of a sweep, with the `Run` that it would have alone. That run is never started.
 
     Args:
         descents: Traces of optimisers, which the members of a sweep share.
@@ -56,7 +56,7 @@ class Member:
         return self._descents[key]
 
     def likeness(self) -> tuple:
-        """Equal for members whose steps differ only in their arrays and the optimiser's numbers."""
+        """A key that is equal for members which differ only in arrays and optimisers' numbers."""
         descent = self.descent(jax.ShapeDtypeStruct((), jax.dtypes.canonicalize_dtype(float)))
         is_known = descent is not None and descent.identity.is_whole
         rule = descent.identity if descent and is_known else self.step.optimizer
@@ -84,7 +84,7 @@ class _MappedStep(TracedStep):
 
 
 class _GroupEngine(Engine):
-    """A member whose step fails halts on the device, and the others go on."""
+    """An engine for a stack of members. One whose step fails halts, and the others go on."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         self._numbers, self._stopped = [x.number for x in members], set[int]()

@@ -12,7 +12,7 @@ _SIGNALS = [
 
 
 class Gate:
-    """In its block a signal waits for the end, unless it comes a second time."""
+    """A context manager that holds signals back until its block ends. A second one gets through."""
 
     def __init__(self, handlers: dict) -> None:
         self._handlers, self._held, self._is_shut = handlers, dict[int, Any](), False

@@ -26,7 +26,7 @@ _AGREE_STEPS = 16  # how often several processes ask each other whether to stop
 
 
 class Length(NamedTuple):
-    """How long a `fit` is, and how often it makes an entry."""
+    """The length of a `fit`, and the steps between its entries in the history."""
 
     epochs: int | None
     steps: int | None
@@ -41,7 +41,12 @@ class Length(NamedTuple):
 
 
 class Fit:
-    """One call of `Trainer.fit`."""
+    """One call of `Trainer.fit`.
+
+    It trains in *stretches*, each of which ends at the end of an epoch, at a multiple of `every`
+    steps, or at the last step. After a stretch it may make an *entry*: it validates, adds the means
+    to the history, and runs the callbacks.
+    """
 
     def __init__(
         self,
@@ -61,7 +66,7 @@ class Fit:
         self._failed = self._is_prepared = False
 
     def _attach(self) -> None:
-        """Keep the place if it means the same in this data, and start an epoch otherwise."""
+        """Go on at the cursor's place if this is the same data, and start an epoch otherwise."""
         fit_state, feed, cursor = self._fit_state, self._feed, self._fit_state.cursor
         cursor.take_back(fit_state.history)
         cursor.compare_anew(feed, fit_state.history, validation=False)
@@ -121,6 +126,7 @@ class Fit:
         return any(judge._had_stopped(self._trainer) for judge in judges)
 
     def _detach(self) -> None:
+        """Note which data an unfinished epoch is of, so that the next `fit` can recognise it."""
         fit_state = self._fit_state
         # After a failure the user may mend the data, and it is the same epoch all the same.
         known = fit_state.cursor.position and not self._failed
@@ -155,6 +161,7 @@ class Fit:
                 if feed.one_shot
                 else "the data has no batches"
             )
+        # The epoch is over if the data ran out. An endless iterator has one epoch for each fit.
         ended = count != limit or cursor.position == feed.length
         ended |= feed.one_shot and self._done == steps and not every
         # An earlier fit took all the steps of this epoch, but could not know that it was over.
@@ -175,7 +182,7 @@ class Fit:
         fit_state.lengths, fit_state.counts_steps = self._history._lengths(), bool(every)
         self._history._record(values)
         self._bar.show(self._epochs + (not ended), self._done, 0, lambda: values)
-        if not (due or every):
+        if not (due or every):  # the steps ran out inside an epoch
             for callback in self._callbacks:
                 if hasattr(callback, "unfinished"):
                     callback.unfinished(self._trainer, self._history)
@@ -265,7 +272,7 @@ class Fit:
                     fit_state.reader.give_back(cursor.position, failed=self._failed)
 
     def _stops_after(self, taken: int, limit: int | None) -> bool:
-        """A stop waits for the entry that is due at this very step."""
+        """Whether to obey `stop` now. If the stretch ends here anyway, its entry comes first."""
         steps, epoch_start = self._run.engine.steps, self._fit_state.epoch_start or 0
         if taken == limit or steps - epoch_start == self._feed.length:
             return False

@@ -45,7 +45,8 @@ def _collecting(loss: Callable[..., Any]) -> Callable[..., Any]:
 class Objective:
     """A user's loss in a training pass, as a function of the arrays of a model of one form.
 
-    If it is `verbatim`, what the loss gives is no metrics: it is collected whole, as `"result"`.
+    `trainstep` sets `verbatim`: whatever the loss returns is then not read as metrics, but is
+    handed back whole, as the collected value `"result"`.
     """
 
     loss: Callable[..., Any]
@@ -90,7 +91,7 @@ class Objective:
 
 
 class Inputs(NamedTuple):
-    """All that a traced objective is a function of."""
+    """The arguments of a traced objective."""
 
     constants: list[list]  # for each of its traces
     arrays: list
@@ -104,7 +105,10 @@ _loss = operator.attrgetter("loss")
 
 
 class TracedObjective:
-    """An objective for one kind of batch, which it takes whole or in parts."""
+    """The trace of an objective for one kind of batch. A call gives the gradient too.
+
+    With `accumulate`, it has a trace for each size of part, and runs the parts in a loop.
+    """
 
     def __init__(self, objective: Objective, types: tuple, device: jax.Device) -> None:
         """`types` stand for the arrays, the carry and the batch."""

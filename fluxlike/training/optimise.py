@@ -34,7 +34,7 @@ def trained(arrays: Sequence[Any], form: Form, only: Sequence[str] | None) -> li
 
 
 class ParameterView(NamedTuple):
-    """How the optimiser sees a model: as itself, with None at the leaves that are not trained."""
+    """A model as the optimiser sees it: with None at the leaves that are not trained."""
 
     treedef: Any
     indices: tuple[int, ...]  # of the view's leaves among the model's arrays

@@ -31,7 +31,11 @@ def _fill(equation: JaxprEqn, operands: list) -> list:
 
 
 class OptimiserInit:
-    """`optimizer.init` for parameters like these. Left to itself it would use one device."""
+    """A function that makes an optimiser's first state, laid out as the parameters are.
+
+    `optimizer.init` alone would put it on one device. A small state of constants, as Adam's zeros
+    are, is made on the host, which saves a compilation.
+    """
 
     def __init__(self, optimizer: Any, treedef: Any, params: list, place: Placement) -> None:
         init = functools.partial(checked_start, optimizer)

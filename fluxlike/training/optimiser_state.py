@@ -83,7 +83,10 @@ def moment_counts(found: list[Leaf]) -> list[int]:
 
 
 class Cohort(NamedTuple):
-    """Parameters whose state started later than the others', and the counts at that time."""
+    """A group of parameters that joined the run late, as by thawing, with the counts at that time.
+
+    Adam corrects its moments by their age, so these are updated with counts that start from there.
+    """
 
     paths: tuple[str, ...]
     starts: tuple[tuple[str, int], ...]  # by role
@@ -168,7 +171,7 @@ def inherited(old: Any, new: Any, treedef: Any, updates: Any, is_same_rule: bool
 def rules(optimizer: Any) -> list[str]:
     """The names of optax's update rules in an optimiser, as a label that a saved run keeps.
 
-    Nothing is computed by it. It tells apart rules with one class of state, as Adam and Adamax.
+    It only serves warnings, by telling apart rules with one class of state, as Adam and Adamax.
     """
     names, seen, level = set(), set(), [optimizer.update]
     while level:

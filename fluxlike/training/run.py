@@ -79,7 +79,7 @@ class Settings:
 
 
 class Run:
-    """A run's step and state, which follow each change of its model, loss or optimiser."""
+    """A training run: its engine, and the changes of model, loss or optimiser between its steps."""
 
     engine: Engine  # from `start` on
 
@@ -275,7 +275,7 @@ class Run:
             )
 
     def with_widening_carry(self, action: Callable[..., T], *args: Any) -> T:
-        """`action(*args)`, which may trace the loss, with a carry that holds what that gives."""
+        """`action(*args)`, tried again with wider types if the carry turns out to need them."""
         while True:
             try:
                 return action(*args)

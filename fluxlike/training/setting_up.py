@@ -27,7 +27,10 @@ _SET_UP_AGAIN = "Call setup again for another model, and after freeze, thaw or a
 
 @dataclasses.dataclass(frozen=True)
 class LoopState:
-    """What a loop in Python knows besides its arrays. A move, a file or `jit` leaves it behind."""
+    """The count of updates and the programs that go with an `OptimiserState` in a Python loop.
+
+    It is not in the pytree, so a move, a file or `jit` leaves it behind.
+    """
 
     updates: int | None = None
     steppers: Recent[Any] = dataclasses.field(default_factory=lambda: Recent(8))  # `trainstep`'s

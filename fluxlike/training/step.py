@@ -46,7 +46,7 @@ class Status(NamedTuple):
 
 
 class State(NamedTuple):
-    """Everything that a step changes."""
+    """The arrays that a step changes."""
 
     arrays: list[jax.Array]
     optimizer: Any
@@ -73,7 +73,7 @@ def _as(x: jax.Array, like: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """What a run's steps do."""
+    """The definition of a run's step: its objective, its optimiser and its options."""
 
     objective: Objective
     optimizer: Any
@@ -88,7 +88,7 @@ class Step:
 
     @property
     def paths(self) -> list[str]:
-        """Of the trained arrays."""
+        """The paths of the trained arrays."""
         return self.objective.view.pick(self.objective.form.paths)
 
 
@@ -98,7 +98,8 @@ class TracedStep:
     The loss is NaN exactly when the step failed, or was not taken because an earlier one had.
 
     Args:
-        state: Stand-ins for it, as `batch` is for a batch.
+        state: Stand-ins for the run's state.
+        batch: Stand-ins for the batch.
         shared: The optimiser's trace from another kind of batch, which may serve this one too.
     """
 

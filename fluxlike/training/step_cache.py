@@ -1,4 +1,4 @@
-"""A step's traces and programs for each kind of batch, kept in line with the user's Python."""
+"""Keeping a step's traces in line with the user's Python, for each kind of batch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -21,12 +21,12 @@ _OFTEN = 3  # programs for one kind of batch, after the first
 
 
 def _brief(x: Any) -> Any:
-    """What tells one kind of a batch's leaf from another."""
+    """A quick key for one leaf of a batch."""
     return (x.shape, x.dtype, getattr(x, "weak_type", False)) if hasattr(x, "dtype") else type(x)
 
 
 class Pace:
-    """How a run's programs are compiled: quickly, until its steps repay making faster ones."""
+    """A run's compiler settings: quick ones, until its steps repay making faster programs."""
 
     def __init__(self, devices: Sequence[jax.Device]) -> None:
         self._devices, self.taken, self.planned = devices, 0, 0
@@ -43,10 +43,11 @@ class Pace:
 
 
 class StepCache:
-    """The kinds of batch that a step has met.
+    """A `CompiledStep` for each kind of batch, which is traced again when the code may change.
 
-    A new `generation` starts whenever the Python may have changed. Each kind is then traced again
-    before its next use, and compiled only if it computes something new.
+    A *kind* of batch is its structure, shapes and types. A new `generation` starts whenever the
+    Python may have changed. Each kind is then traced again before its next use, and compiled only
+    if it computes something new.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class StepCache:
         return any(dtype in (jnp.bfloat16, jnp.float16) for dtype in types)
 
     def find(self, leaves: list, treedef: Any) -> CompiledStep:
-        """The kind of a batch, or of stand-ins for one, as the Python is in this generation."""
+        """The step for a batch, or for stand-ins for one, as the Python is in this generation."""
         key = treedef, programs.settings(), *map(_brief, leaves)
         if len(self._placement.devices) > 1:
             key += tuple(map(programs.sharding_of, leaves))
@@ -151,7 +152,11 @@ class StepCache:
         self._budget.note_turn()
 
     def before_step(self, step: int) -> None:
-        """Call it before that step, if the user's code has run since the one before."""
+        """Look for changes, and trace again if the budget allows or the loop has paused.
+
+        Call it if the user's code has run since the last step. `step` is the number of the next
+        one.
+        """
         if self._has_changed():
             return
         if not (self._budget.has_paused() or self._budget.can_afford()):
@@ -170,7 +175,7 @@ class StepCache:
         return True
 
     def invalidate(self) -> None:
-        """Start a generation, without the kinds whose traces cannot show every change."""
+        """Start a generation, and drop the steps whose traces cannot show every change."""
         known = {key: x.traced.identity for key, x in self._steps.items()}
         clear = (key for key, x in known.items() if x.is_whole and not any(x.callbacks))
         self._steps = {key: self._steps[key] for key in clear}

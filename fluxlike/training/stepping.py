@@ -71,7 +71,7 @@ class _Stepper:
         self._cache.follow(self._step)
 
     def _program(self, compiled: CompiledStep) -> programs.Program:
-        """It leaves its arguments whole, and gives only the arrays that change."""
+        """The step's program, which donates nothing and gives only the arrays that change."""
         traced, treedef, changing, types = (
             compiled.traced,
             compiled.treedef,
@@ -150,7 +150,7 @@ def _code(loss: Any) -> Any:
 def _stepper(
     loss: Callable[..., Any], model: Any, opt: OptimiserState, form: Form, arrays: list
 ) -> _Stepper:
-    """A state's steppers go with it only while its own arrays keep their types and places."""
+    """The stepper for this loss and model, from those that the optimiser's state keeps."""
     key = _code(loss), form, programs.kind_of(arrays)
     stepper: _Stepper = opt._loop.steppers.get(key, lambda: _Stepper(loss, model, opt))
     stepper.follow(loss, opt._optimizer)

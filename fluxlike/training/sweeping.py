@@ -113,7 +113,7 @@ def _members(loss: Callable[..., Any], pairs: list, key: list[int], options: dic
 
 
 def _feeds(data: Any, validation: Any, place: Placement, state: FitState) -> list[Feed]:
-    """That of the training data, and that of any validation data."""
+    """The feed of the training data, and that of any validation data."""
     feeds = [Feed(data, place, state.reader)]
     if validation is not None:
         feeds.append(Feed.for_evaluation(validation, place))
@@ -126,7 +126,7 @@ def _feeds(data: Any, validation: Any, place: Placement, state: FitState) -> lis
 
 
 def _first_batch(feed: Feed, key: list[int]) -> tuple:
-    """Stand-ins for it."""
+    """Stand-ins for a feed's first batch."""
     with contextlib.closing(feed.epoch(0, key, limit=1)) as pieces:
         if (piece := next(pieces, None)) is None:
             raise InputError("the data has no batches")
@@ -154,7 +154,7 @@ def _most_at_once(member: Member, feeds: list[Feed]) -> int:
 
 
 def _groups(members: list[Member], data: Any, validation: Any) -> list[list[Member]]:
-    """Those alike go together, in groups of even sizes that fit the device."""
+    """Members that can run as one program, in groups of even sizes that fit the device."""
     kinds: dict[tuple, list[Member]] = {}
     for member in members:
         kinds.setdefault(member.likeness(), []).append(member)
