@@ -14,13 +14,14 @@ import numpy as np
 from fluxlike.core.arrays import committed_devices, is_key, narrow
 from fluxlike.core.errors import InputTypeError
 from fluxlike.core.tree import is_array
-from fluxlike.data.batches import Batch, Resident, Span, arguments, is_arrays
+from fluxlike.data.batches import Batch, DeviceData, Span, arguments, is_arrays
 from fluxlike.data.loader import DataLoader, Epoch, parts_of
 from fluxlike.data.prefetch import prefetched
 from fluxlike.data.reader import Reader
 from fluxlike.device import move
 from fluxlike.distributed.placement import Placement
 from fluxlike.onehot import OneHotArray
+from fluxlike.runtime.backends import free_bytes
 
 _UPLOAD_BYTES = 1 << 30
 _SAMPLE_ROWS, _SUMMED_ROWS = 16, 1 << 20
@@ -51,14 +52,14 @@ def _readable(parts: Iterable[Any]) -> list[Any]:
 
 
 class Joining(NamedTuple):
-    """How many steps go in one dispatch."""
+    """A plan for running several steps in one dispatch."""
 
     most: int
     is_exact: bool  # whether each other number would need a program of its own
 
 
 class Feed:
-    """A series of batches for `fit` or `evaluate`."""
+    """A user's data, as the batches that `fit` or `evaluate` takes on the devices."""
 
     def __init__(
         self, data: Iterable[Any], placement: Placement, reader: Reader | None = None
@@ -69,18 +70,24 @@ class Feed:
                 "DataLoader(data, batchsize=...), or pass [(x, y)] for one full batch"
             )
         self._data, self._placement, self.reader = data, placement, reader
-        self._uploaded: Resident | None = None
+        self._uploaded: DeviceData | None = None
         self.one_shot = isinstance(data, Iterator)
-        self.is_read = reader is not None and not _is_plain_loader(data)
+        self.uses_reader = reader is not None and not _is_plain_loader(data)
         # Whether the user's code runs between batches, and so may change what a loss reads.
-        self.runs_code = self.is_read and not isinstance(data, list | tuple)
+        self.runs_code = self.uses_reader and not isinstance(data, list | tuple)
         self.length: int | None = None
         with contextlib.suppress(TypeError):  # PyTorch's loader over a stream has no length
             self.length = len(data) if isinstance(data, Sized) else None
         # What must stay the same for a place in an epoch to keep its meaning.
         self.signature: list[Any] = [self.length]
+        self.batchsize = data.batchsize if isinstance(data, DataLoader) else 0
         if isinstance(data, DataLoader):
             self.signature += [data._count, data._shuffle, data.batchsize]
+
+    @classmethod
+    def for_evaluation(cls, data: Any, placement: Placement) -> "Feed":
+        """A feed of data that is only measured on, which may also be the arrays of one batch."""
+        return cls([data] if is_arrays(data) else data, placement)
 
     @property
     def items(self) -> int | None:
@@ -106,7 +113,10 @@ class Feed:
         return [data.dataset] if hasattr(data, "dataset") else []
 
     def checksum(self) -> int | None:
-        """A sum over all rows, whatever their order and batches. Data sets have none."""
+        """A sum over all rows, whatever their order and batches, to notice new validation data.
+
+        It is None for a data set, or for very many rows.
+        """
         is_list = isinstance(self._data, list | tuple)
         arrays = _readable(_leaves(self._data) if is_list else self.origins)
         if not arrays or len(arrays[0]) > _SUMMED_ROWS:
@@ -129,7 +139,7 @@ class Feed:
         """Forget a copy of host data, which the user's code may have changed."""
         self._uploaded = None
 
-    def _on_device(self, loader: DataLoader) -> Resident | None:
+    def _on_device(self, loader: DataLoader) -> DeviceData | None:
         """The whole data as a loss's arguments on the device, if it is there or small enough."""
         parts, device = parts_of(loader.data).values(), self._placement.local
         plain = all(
@@ -146,13 +156,10 @@ class Feed:
             return self._uploaded
         leaves = jax.tree.leaves(list(parts))
         away = [x for x in leaves if not isinstance(x, jax.Array) or x.devices() != {device}]
-        stats = device.memory_stats() or {}
-        room = min(
-            _UPLOAD_BYTES, (stats.get("bytes_limit", 0) - stats.get("bytes_in_use", 0)) // 16
-        )
+        room = min(_UPLOAD_BYTES, free_bytes(device) // 16)
         bound = any(isinstance(x, jax.Array) and x.committed for x in away)
         if sum(x.nbytes for x in away) <= room and not bound and loader._device in (None, device):
-            self._uploaded = Resident(arguments(loader.data, copy=False), device)
+            self._uploaded = DeviceData(arguments(loader.data, copy=False), device)
         return self._uploaded
 
     def batch_on_device(self) -> tuple | None:
@@ -222,7 +229,7 @@ class Feed:
 
 
 def _spans(
-    data: Resident,
+    data: DeviceData,
     epoch: Epoch,
     order: jax.Array,
     batches: range,

@@ -126,7 +126,7 @@ class Placement:
         return self._split(0 if divides else None, over)
 
     def inward(self, arrays: Any) -> Any:
-        """Arrays on the user's mesh, as programs take them."""
+        """Arrays from the user's mesh, on the copy of it that our programs use."""
         if self.mesh is None:
             return arrays
         return jax.tree.map(lambda x: self.put(x, self.for_state(x.shape, x)), arrays)
@@ -222,11 +222,9 @@ class Placement:
 
     def anyone(self, flag: bool) -> bool:
         """Wait for all processes, and say whether the flag is true in any."""
-        return (
-            bool(multihost_utils.process_allgather(np.array(flag)).any())
-            if self.spans_processes
-            else flag
-        )
+        if not self.spans_processes:
+            return flag
+        return bool(multihost_utils.process_allgather(np.array(flag)).any())
 
     def lead(self, action: Callable[[], Any]) -> bool:
         """Do something in the first process, while the others wait and share its outcome."""

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlike.compiling import programs
-from fluxlike.compiling.functions import Shapes, for_model
+from fluxlike.compiling.functions import for_model
+from fluxlike.compiling.shape_warning import ShapeCounter
 from fluxlike.compiling.signature import Signature
 from fluxlike.core.arrays import device_clash, is_inexact, is_traced
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, public, warn
@@ -34,7 +35,7 @@ from fluxlike.runtime.seeding import raw_key
 
 @dataclasses.dataclass(frozen=True)
 class _Forward:
-    """A model's output in test mode, and the answers of its checks."""
+    """The function that `predict` compiles: a model's output, and the answers of its checks."""
 
     keywords: Form
     is_built_in: bool  # whether the inputs too hold none of the user's code or objects
@@ -65,10 +66,10 @@ def _predict(
     args = model, key_data, np.int32(index), batch, options
     if under_transform() or scope_of(model):
         output, good, _ = forward(*args)
-        return output if good is None else jax.tree.map(lambda y: _spoilt(y, good), output)
+        return output if good is None else jax.tree.map(lambda y: _poisoned(y, good), output)
     try:
         if (kind := programs.kind_of((batch, options))) not in known:
-            Shapes.of(model).note((batch, options))
+            ShapeCounter.of(model).note((batch, options))
             known[kind] = for_model(forward, *args)
         output, good, warnings = known[kind](*args)
     except ValueError as error:
@@ -79,8 +80,8 @@ def _predict(
     return output
 
 
-def _spoilt(y: jax.Array, good: jax.Array) -> jax.Array:
-    """Under the user's own transform nothing can be raised, so a failed check shows here."""
+def _poisoned(y: jax.Array, good: jax.Array) -> jax.Array:
+    """An output that shows a failed check, for use under a transform, where nothing can raise."""
     if jnp.issubdtype(y.dtype, jnp.signedinteger):
         return jnp.where(good, y, jnp.iinfo(y.dtype).min)
     return value_checks.nan_unless(y, good) if is_inexact(y) else y

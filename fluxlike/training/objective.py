@@ -17,7 +17,7 @@ from fluxlike.core import jaxprs
 from fluxlike.core.arrays import at_least_f32, is_half
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError
 from fluxlike.core.paths import Form, flatten, substitute
-from fluxlike.core.tree import is_layer, is_onehot
+from fluxlike.core.tree import is_layer
 from fluxlike.editing.casts import cast_arrays
 from fluxlike.inputs.value_checks import nan_unless
 from fluxlike.kernels.precision import with_wide_sums
@@ -27,14 +27,8 @@ from fluxlike.metrics.measure import Result, batch_size, data_of, measure
 from fluxlike.metrics.report import Collect, Term, joined_rows, merged, value_of
 from fluxlike.passes.gradient import loss_and_extras
 from fluxlike.runtime.seeding import checked_key
-from fluxlike.training.optimise import View
-
-
-class WiderCarry(Exception):
-    """The loss gives a carry `like` this one, which the types of the run's carry cannot hold."""
-
-    def __init__(self, like: tuple) -> None:
-        self.like = like
+from fluxlike.training.carry import in_types_of
+from fluxlike.training.optimise import ParameterView
 
 
 def _collecting(loss: Callable[..., Any]) -> Callable[..., Any]:
@@ -51,23 +45,19 @@ def _collecting(loss: Callable[..., Any]) -> Callable[..., Any]:
 class Objective:
     """A user's loss in a training pass, as a function of the arrays of a model of one form.
 
-    If it is `verbatim`, what the loss gives is no metrics: it is collected whole, as `"result"`.
+    `trainstep` sets `verbatim`: whatever the loss returns is then not read as metrics, but is
+    handed back whole, as the collected value `"result"`.
     """
 
     loss: Callable[..., Any]
     form: Form
-    view: View
+    view: ParameterView
     compute_dtype: Any
     accumulate: int
     verbatim: bool = False
 
-    @property
-    def buffers(self) -> list[int]:
-        """The indices of the arrays that a pass may change."""
-        return [i for i, use in enumerate(self.form.first_uses) if use.buffer and not use.frozen]
-
     def run(self, arrays: Sequence[Any], carry: tuple, batch: tuple, key: Any) -> Result:
-        kept, used = self.buffers, arrays
+        kept, used = self.form.buffers, arrays
         if self.compute_dtype is not None:
             # Buffers are sums over many steps, which half precision would round away.
             cast = cast_arrays(arrays, self.form, self.compute_dtype)
@@ -79,7 +69,7 @@ class Objective:
             raise InputTypeError("the function must return a loss, or (loss, {name: metric})")
         new = flatten(after)[0]
         buffers = [new[index] for index in kept]
-        return result._replace(buffers=buffers, carry=_like(carry, result.carry))
+        return result._replace(buffers=buffers, carry=in_types_of(carry, result.carry))
 
     def parts(self, carry: tuple, batch: tuple) -> list[tuple[np.ndarray, int]]:
         """How `accumulate` splits a batch, if it does: where the parts of each size start."""
@@ -101,7 +91,7 @@ class Objective:
 
 
 class Inputs(NamedTuple):
-    """All that a traced objective is a function of."""
+    """The arguments of a traced objective."""
 
     constants: list[list]  # for each of its traces
     arrays: list
@@ -115,7 +105,10 @@ _loss = operator.attrgetter("loss")
 
 
 class TracedObjective:
-    """An objective for one kind of batch, which it takes whole or in parts."""
+    """The trace of an objective for one kind of batch. A call gives the gradient too.
+
+    With `accumulate`, it has a trace for each size of part, and runs the parts in a loop.
+    """
 
     def __init__(self, objective: Objective, types: tuple, device: jax.Device) -> None:
         """`types` stand for the arrays, the carry and the batch."""
@@ -130,7 +123,7 @@ class TracedObjective:
             for own in [with_rows(data, self.rows, size) for _, size in self._parts] or [data]
         ]
         self.constants = [loss.trace.constants for loss in self.losses]
-        uses = objective.view.indices, objective.buffers, objective.accumulate, self.rows
+        uses = objective.view.indices, objective.form.buffers, objective.accumulate, self.rows
         traces = Identity.of(*(loss.identity for loss in self.losses))
         # A custom rule that its trace does not show may close over that trace's own values.
         self._reruns = traces.has_rules and not traces.is_whole and not self._parts
@@ -220,7 +213,7 @@ class TracedObjective:
 
     def _in_parts(self, inputs: Inputs, visit: Callable[..., tuple], sums: list) -> tuple:
         """The batch's measurement, and the sums of what else `visit` gives for each part."""
-        kept, stacks = self._objective.buffers, []
+        kept, stacks = self._objective.form.buffers, []
         buffers, key = [inputs.arrays[index] for index in kept], checked_key(inputs.key_data)
 
         def add(number: int, state: tuple, start: jax.Array) -> tuple:
@@ -255,31 +248,6 @@ class TracedObjective:
 def _joined(*stacks: jax.Array) -> jax.Array:
     """An array of the carry, from the parts'. They agree on one that has no rows."""
     return joined_rows(*stacks) if stacks[0].ndim > 1 else stacks[0][0]
-
-
-def is_wider(new: Any, old: Any) -> bool:
-    """Whether a type is of a kind that another cannot hold, as floats are for integers."""
-    kinds = jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating
-    first, second = ([jnp.issubdtype(x, kind) for kind in kinds] for x in (new, old))
-    return any(first) and any(second) and first.index(True) > second.index(True)
-
-
-def shapes_of(carry: tuple) -> Any:
-    return jax.tree.map(np.shape, carry[0], is_leaf=is_onehot) if carry else None
-
-
-def _like(old: tuple, new: tuple) -> tuple:
-    """A new carry in the old one's types."""
-    if (before := shapes_of(old)) != (after := shapes_of(new)):
-        raise ShapeError(
-            f"the carry must keep its shapes, but {before} became {after}. Start it with the "
-            "batch's size, as initialstates(layer, batch) does, and give the loader partial=False"
-        )
-    new = jax.tree.map(jnp.asarray, new)
-    pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
-    if any(is_wider(b.dtype, a.dtype) for a, b in pairs):
-        raise WiderCarry(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), new))
-    return jax.tree.map(lambda a, b: b.astype(a.dtype), old, new)
 
 
 def part_of(batch: tuple, key: jax.Array, start: Any, size: int) -> tuple[tuple, jax.Array]:

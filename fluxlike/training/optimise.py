@@ -8,9 +8,10 @@ import jax
 import optax
 from optax.contrib import HutchinsonState, SAMState
 
+from fluxlike.core.display import header
 from fluxlike.core.errors import InputError, InputTypeError, public, warn
 from fluxlike.core.paths import Form, flatten, matches, matching
-from fluxlike.core.tree import Slot, Tied, statics
+from fluxlike.core.tree import Slot, Tied, is_layer, statics
 from fluxlike.training.optimiser_state import holds
 
 _GAPS = (Tied, optax.MaskedNode)
@@ -32,14 +33,16 @@ def trained(arrays: Sequence[Any], form: Form, only: Sequence[str] | None) -> li
     return indices
 
 
-class View(NamedTuple):
-    """How the optimiser sees a model: as itself, with None at the leaves that are not trained."""
+class ParameterView(NamedTuple):
+    """A model as the optimiser sees it: with None at the leaves that are not trained."""
 
     treedef: Any
     indices: tuple[int, ...]  # of the view's leaves among the model's arrays
 
     @classmethod
-    def of(cls, arrays: Sequence[Any], form: Form, only: Sequence[str] | None = None) -> "View":
+    def of(
+        cls, arrays: Sequence[Any], form: Form, only: Sequence[str] | None = None
+    ) -> "ParameterView":
         for path, value in statics(form.outside.skeleton):
             if isinstance(value, float):
                 warn(f"{path} is a Python number, so it is not trained; an array would be")
@@ -66,9 +69,12 @@ class View(NamedTuple):
 
 def checked_optimizer(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise InputTypeError(
-            f"expected an optax optimiser, such as optax.adam(1e-3); got {optimizer!r:.60}"
-        )
+        found = header(optimizer)
+        if is_layer(optimizer):
+            found = f"the model {found}. Check the order of the arguments"
+        elif inspect.isfunction(optimizer):
+            found = f"the function {found}. Call it to make one"
+        raise InputTypeError(f"expected an optax optimiser, such as optax.adam(1e-3); got {found}")
     parameters = inspect.signature(optimizer.update).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if takes_any:

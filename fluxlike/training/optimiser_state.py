@@ -58,15 +58,20 @@ def holds(state: Any, cls: type) -> bool:
     return any(isinstance(x, cls) for x in jax.tree.leaves(state, lambda x: isinstance(x, cls)))
 
 
-def kind(array: Any) -> str:
+def type_name(array: Any) -> str:
+    """The dtype and shape of an array that may be missing, as text."""
     return "nothing" if array is None else f"{array.dtype} {array.shape}"
+
+
+def same_type(a: Any, b: Any) -> bool:
+    return type_name(a) == type_name(b)
 
 
 def with_values(state: Any, values: Sequence[Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(state), values)
 
 
-def ages(found: list[Leaf]) -> list[int]:
+def moment_counts(found: list[Leaf]) -> list[int]:
     """The positions of the counts that say how old the moments beside them are, as Adam's does."""
     owners = {leaf.parent for leaf in found if leaf.param is not None}
     others = {x.parent for x in found if x.param is None and not x.role.endswith(".count")}
@@ -78,7 +83,10 @@ def ages(found: list[Leaf]) -> list[int]:
 
 
 class Cohort(NamedTuple):
-    """Parameters whose state started later than the others', and the counts at that time."""
+    """A group of parameters that joined the run late, as by thawing, with the counts at that time.
+
+    Adam corrects its moments by their age, so these are updated with counts that start from there.
+    """
 
     paths: tuple[str, ...]
     starts: tuple[tuple[str, int], ...]  # by role
@@ -93,7 +101,9 @@ def with_cohort(
         for c in cohorts
     ]
     counts = (
-        {found[i].role: int(jax.device_get(found[i].value)) for i in ages(found)} if fresh else {}
+        {found[i].role: int(jax.device_get(found[i].value)) for i in moment_counts(found)}
+        if fresh
+        else {}
     )
     new = Cohort(tuple(fresh) if any(counts.values()) else (), tuple(counts.items()))
     return tuple(cohort for cohort in (*kept, new) if cohort.paths)
@@ -112,11 +122,11 @@ def matched(old: list[Leaf], new: list[Leaf]) -> list[Leaf | None]:
     """For each leaf of another optimiser's state, the old leaf that plays the same part."""
     pools = collections.defaultdict(list)
     for leaf in old:
-        pools[leaf.role, leaf.param, kind(leaf.value)].append(leaf)
+        pools[leaf.role, leaf.param, type_name(leaf.value)].append(leaf)
     turns: collections.Counter = collections.Counter()
     found: list[Leaf | None] = []
     for leaf in new:
-        pool = pools[key := (leaf.role, leaf.param, kind(leaf.value))]
+        pool = pools[key := (leaf.role, leaf.param, type_name(leaf.value))]
         turn = min(turns[key], len(pool) - 1) if leaf.role.endswith(".count") else turns[key]
         found.append(pool[turn] if 0 <= turn < len(pool) else None)
         turns[key] += 1
@@ -129,21 +139,21 @@ def sources(old: list[Leaf], new: list[Leaf]) -> list[Leaf | None]:
     return [None if leaf.role.endswith(".hyperparams") else source for leaf, source in pairs]
 
 
-def clocks(found: list[Leaf]) -> list[int]:
+def schedule_counts(found: list[Leaf]) -> list[int]:
     """The positions of the counts that say where a schedule stands."""
     counts = (i for i, x in enumerate(found) if x.role.endswith(".count") and "Schedule" in x.role)
-    return [index for index in counts if index not in ages(found)]
+    return [index for index in counts if index not in moment_counts(found)]
 
 
-def inherited(old: Any, new: Any, treedef: Any, updates: Any, same_rules: bool) -> Any:
+def inherited(old: Any, new: Any, treedef: Any, updates: Any, is_same_rule: bool) -> Any:
     """A new optimiser's state, with the moments and counts of the old one."""
     before, after = leaves(old, treedef), leaves(new, treedef)
-    taken, late = sources(before, after), clocks(after)
+    taken, late = sources(before, after), schedule_counts(after)
     used = {source.path for source in taken if source}
     dropped = {x.role for x in before if x.path not in used and x.param is not None}
     if dropped:
         warn(f"the new optimiser has no place for {', '.join(sorted(dropped))}, which is dropped")
-    elif not same_rules and any(source and source.param is not None for source in taken):
+    elif not is_same_rule and any(source and source.param is not None for source in taken):
         warn(
             "the new optimiser follows another rule, but takes the old one's moments; "
             "reset() clears them, and so does a new setup"
@@ -161,7 +171,7 @@ def inherited(old: Any, new: Any, treedef: Any, updates: Any, same_rules: bool) 
 def rules(optimizer: Any) -> list[str]:
     """The names of optax's update rules in an optimiser, as a label that a saved run keeps.
 
-    Nothing is computed by it. It tells apart rules with one class of state, as Adam and Adamax.
+    It only serves warnings, by telling apart rules with one class of state, as Adam and Adamax.
     """
     names, seen, level = set(), set(), [optimizer.update]
     while level:
@@ -175,3 +185,7 @@ def rules(optimizer: Any) -> list[str]:
             level += item.values() if isinstance(item, dict) else item
     stateless = {"scale_by_learning_rate", "scale_by_schedule", "scale_by_trust_ratio"}
     return sorted(name for name in names - stateless if name.startswith("scale_by_"))
+
+
+def same_rules(optimizer: Any, other: Any) -> bool:
+    return rules(optimizer) == rules(other)

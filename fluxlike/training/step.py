@@ -48,7 +48,7 @@ class Status(NamedTuple):
 
 
 class State(NamedTuple):
-    """Everything that a step changes."""
+    """The arrays that a step changes."""
 
     arrays: list[jax.Array]
     optimizer: Any
@@ -81,7 +81,7 @@ def _as(x: jax.Array, like: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """What a run's steps do."""
+    """The definition of a run's step: its objective, its optimiser and its options."""
 
     objective: Objective
     optimizer: Any
@@ -96,7 +96,7 @@ class Step:
 
     @property
     def paths(self) -> list[str]:
-        """Of the trained arrays."""
+        """The paths of the trained arrays."""
         return self.objective.view.pick(self.objective.form.paths)
 
 
@@ -106,7 +106,8 @@ class TracedStep:
     The loss is NaN exactly when the step failed, or was not taken because an earlier one had.
 
     Args:
-        state: Stand-ins for it, as `batch` is for a batch.
+        state: Stand-ins for the run's state.
+        batch: Stand-ins for the batch.
         shared: The optimiser's trace from another kind of batch, which may serve this one too.
     """
 
@@ -164,7 +165,7 @@ class TracedStep:
         decay = step.ema or 0
         pairs = zip(state.average, params, strict=False)
         average = [decay * old + (1 - decay) * at_least_f32(new) for old, new in pairs]
-        indices = [*view.indices, *step.objective.buffers]
+        indices = [*view.indices, *step.objective.form.buffers]
         new = optimizer, [*params, *found.buffers], average, found.carry
         old = state.optimizer, [state.arrays[i] for i in indices], state.average, state.carry
         optimizer, changed, average, carry = jax.tree.map(
@@ -190,7 +191,7 @@ class TracedStep:
 
     def _is_sound(self, state: State, grads: list, optimizer: Any, params: list) -> jax.Array:
         """Whether the gradient, and the parameters and their state after the update, are finite."""
-        if self.descent.mends and not self._step.scales_loss:
+        if self.descent.zeroes_nans and not self._step.scales_loss:
             grads = [jnp.where(jnp.isnan(g), 0, g) for g in grads]
         goods = [
             lax.bitwise_and(_finite(g), _finite(x)) for g, x in zip(grads, params, strict=True)
