@@ -1,4 +1,5 @@
 import inspect
+import re
 
 import pytest
 
@@ -47,3 +48,18 @@ def test_every_public_name_is_in_the_reference_with_an_example():
         "gpu",
         "onehot",
     }
+
+
+@pytest.mark.parametrize("page", ["README.md", "CONTRIBUTING.md", "CHANGELOG.md"])
+def test_links_from_outside_the_manual_lead_to_files(page):
+    paths = re.findall(r"\]\(([^:#)]+)[#)]", (ROOT / page).read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_the_architecture_names_files_and_classes_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    files = list(ROOT.glob("fluxlike/**/*.py"))
+    source = "".join(file.read_text() for file in files)
+    paths, classes = re.findall(r"`([\w/]+\.py)`", page), re.findall(r"`([A-Z][a-z]\w+)`", page)
+    assert [path for path in paths if not any(file.match(path) for file in files)] == []
+    assert [name for name in classes if not re.search(rf"class {name}\b", source)] == []
