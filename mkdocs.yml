@@ -4,6 +4,11 @@ theme:
   name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.indexes]
+extra_css: [theme/manual.css]
+hooks: [docs/theme/search_names.py]
+exclude_docs: |
+  *.py
+  __pycache__/
 nav:
   - Start: index.md
   - Guide:
@@ -18,34 +23,45 @@ nav:
       - from-pytorch.md
       - from-flux.md
   - Building:
+      - containers.md
+      - sequences.md
+      - masks.md
       - layers.md
       - editing.md
-      - composing.md
-      - masks.md
+      - stacks.md
+      - transforms.md
   - Training:
       - data.md
+      - losses.md
+      - optimisers.md
       - training.md
+      - metrics.md
+      - callbacks.md
+      - resuming.md
       - loops.md
       - sweeps.md
-      - project.md
+  - Running:
       - compiling.md
       - precision.md
-      - devices.md
+      - scaling.md
       - saving.md
-  - In and out:
+      - serving.md
+  - Pretrained models:
       - models.md
       - generating.md
       - fine-tuning.md
       - quantising.md
+  - In and out:
       - importing.md
       - tracing.md
-      - serving.md
+      - flux-files.md
       - exporting.md
   - Examples:
       - examples/index.md
       - examples/pinn.md
       - examples/unet.md
       - examples/graph.md
+      - examples/browser.md
   - Reference:
       - reference/index.md
       - reference/structure.md
@@ -64,26 +80,35 @@ nav:
       - reference/files.md
       - reference/models.md
       - reference/errors.md
-  - Inside:
+      - reference/limits.md
+  - The project:
       - performance.md
+      - stability.md
       - architecture.md
       - file-format.md
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true
   - pymdownx.superfences
+  - toc:
+      permalink: true
 validation:
   anchors: warn
 plugins:
-  - search
+  - search:
+      # A dot does not separate, so `fl.gpu` is one word.
+      separator: '[\s\-,;:=()\[\]"]+'
   - mkdocstrings:
       handlers:
         python:
           options:
+            docstring_section_style: list  # a table of arguments is wider than a phone
             heading_level: 2
             inherited_members: [__init__, __call__, unwrap]
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_full_path: false
             show_root_heading: true
             show_source: false
