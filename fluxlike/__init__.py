@@ -1,6 +1,5 @@
 """Flux.jl's way of writing neural networks, in Python, on JAX."""
 
-import sys as _sys
 import typing as _typing
 
 from fluxlike import models as models
@@ -8,7 +7,7 @@ from fluxlike.checkpoint import load, save
 from fluxlike.compiling.loops import scan
 from fluxlike.core.errors import CheckpointError, DeviceError, ShapeError, TrainingError
 from fluxlike.core.layer import Layer
-from fluxlike.core.other_names import missing_name as _missing_name
+from fluxlike.core.other_names import advice as _advice
 from fluxlike.data.loader import DataLoader
 from fluxlike.data.padding import batchseq
 from fluxlike.data.splits import kfolds, splitobs
@@ -189,7 +188,7 @@ if _typing.TYPE_CHECKING:  # at run time, `onehot` is the module, which can be c
 else:
 
     def __getattr__(name: str) -> _typing.NoReturn:
-        raise _missing_name(name, _sys._getframe(1))
+        raise AttributeError(f"module 'fluxlike' has no attribute {name!r}{_advice(name)}")
 
 
 __version__ = "0.1.0"

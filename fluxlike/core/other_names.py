@@ -1,8 +1,5 @@
 """What to write instead of a name that comes from Flux or from PyTorch."""
 
-import dis
-from types import FrameType
-
 _RENAMED = {
     **{"Linear": "Dense", "Sequential": "Chain", "Module": "Layer", "Parameter": "param"},
     **{"Conv2d": "CrossCor", "BatchNorm2d": "BatchNorm", "MaxPool2d": "MaxPool", "ReLU": "relu"},
@@ -77,19 +74,10 @@ _OTHERS = {
 }
 
 
-def _advice(name: str) -> str:
+def advice(name: str) -> str:
     """The end of the error for a name that the package lacks."""
     if name in _RENAMED:
         return f"; its name for that is {_RENAMED[name]}"
     if name in _OPTIMISERS:
         return f"; optimisers are optax's, so write optax.{_OPTIMISERS[name]}"
     return f"; {_OTHERS[name]}" if name in _OTHERS else ""
-
-
-def missing_name(name: str, caller: FrameType) -> Exception:
-    """The error for a name that the package lacks, which the code in `caller` asked for."""
-    advice = _advice(name)
-    # `from fluxlike import name` would replace an AttributeError by an ImportError of its own.
-    if advice and dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM":
-        return ImportError(f"cannot import name {name!r} from 'fluxlike'{advice}", name="fluxlike")
-    return AttributeError(f"module 'fluxlike' has no attribute {name!r}{advice}")

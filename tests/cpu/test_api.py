@@ -85,9 +85,3 @@ def test_a_name_from_flux_says_what_to_write():
             getattr(fl, name)
     with pytest.raises(AttributeError, match="inside trainstep"):
         _ = fl.trainmode
-
-
-def test_importing_such_a_name_says_so_too():
-    with pytest.raises(ImportError, match=r"write optax\.adam"):
-        from fluxlike import Adam  # noqa: F401
-    assert not hasattr(fl, "Adam")
