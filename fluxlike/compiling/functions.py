@@ -1,6 +1,5 @@
-"""Running any function as the program that it stands for now."""
+"""Running any function as a compiled program that follows changes in its Python."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,20 +9,21 @@ from fluxlike.compiling import programs
 from fluxlike.compiling.recent import Recent
 from fluxlike.compiling.signature import Signature
 from fluxlike.compiling.trace import Trace
-from fluxlike.core.blueprint import flatten_layer
-from fluxlike.core.errors import warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.pass_state import under_transform
 from fluxlike.passes.mode_warning import only_under_gradient
 from fluxlike.runtime import tuning
 
-_NOISY = 4  # the compilation at which shapes are taken to be changing by mistake
 _REPEATING: Recent[bool] = Recent(1024)  # the traces, with no constants, that have repeated
 _BUILT_IN: Recent["Compiled"] = Recent(256)
 
 
 def repeatable(make: Callable[[], Trace]) -> Trace:
-    """A trace of code that gives the same each time. To know that, a new one is made twice."""
+    """The trace that `make` gives, after checking that a second one equals it.
+
+    That refuses code which draws from `np.random`. A trace that has passed before, and has no
+    constants or callbacks, is made only once.
+    """
     trace = make()
     if trace.constants or trace.identity.callbacks or not _REPEATING.find(trace.identity.digest):
         trace.check_repeats(make())
@@ -55,13 +55,13 @@ class Compiled:
 
 
 def placed(constants: list, beside: list) -> list:
-    """A trace's constants, where a program with these arguments runs, to stay from call to call."""
-    place = next(filter(None, map(programs.place_of, beside)), None) if constants else None
+    """A trace's constants, moved once to where the arrays `beside` them are."""
+    place = next(filter(None, map(programs.sharding_of, beside)), None) if constants else None
     if isinstance(place, jax.sharding.NamedSharding):
         place = place.update(spec=jax.P())
 
     def one(x: Any) -> Any:
-        own = programs.place_of(x)
+        own = programs.sharding_of(x)
         is_there = own and (place is None or own.device_set == place.device_set)
         return x if isinstance(x, jax.Ref) or is_there else jax.device_put(x, place)
 
@@ -77,9 +77,10 @@ def run_traced(f: Callable[..., Any], *args: Any, every_float: bool = False, **j
 def for_model(
     f: Callable[..., Any], model: Layer, *args: Any, options: tuning.Compiler | None = None
 ) -> Compiled:
-    """`f(model, *args)` as it is now. `f` is our own, and equal ones do the same.
+    """The program for `f(model, *args)`, with the model's code as it is now.
 
-    A model of built-in parts reads nothing from outside, so it is traced only the first time.
+    `f` must be this package's own, since it is part of the cache's key: equal ones must do the
+    same. A model of built-in parts reads nothing from outside, so it is traced only the first time.
     """
 
     def make() -> Compiled:
@@ -98,34 +99,3 @@ def for_model(
         return make()
     key = f, options, programs.kind_of(args), *signature.numbers, *signature.structure
     return _BUILT_IN.get(key, make)
-
-
-class Shapes:
-    """A count of the kinds of input that something was compiled for, which warns once of many."""
-
-    def __init__(self) -> None:
-        self._seen: dict[tuple, Any] = {}
-
-    @classmethod
-    def of(cls, model: Layer) -> "Shapes":
-        """That of one built model, and of its trained versions."""
-        blueprint = flatten_layer(model)[1]
-        if id(blueprint) not in _SHAPES:
-            _SHAPES[id(blueprint)] = cls()
-            weakref.finalize(blueprint, _SHAPES.pop, id(blueprint), None)
-        return _SHAPES[id(blueprint)]
-
-    def note(self, inputs: Any) -> None:
-        types = tuple(map(jax.typeof, jax.tree.leaves(inputs)))
-        if len(self._seen) == _NOISY or types in self._seen:
-            return
-        self._seen[types] = f"{', '.join(x.str_short() for x in types):.200}"
-        if len(self._seen) == _NOISY:
-            *_, before, now = self._seen.values()
-            warn(
-                f"this is compiled a fourth time, because the input changed from {before} to "
-                f"{now}. Pad to a few shapes, as batchseq(..., lengths=) does"
-            )
-
-
-_SHAPES: dict[int, Shapes] = {}  # by the id of a model's blueprint

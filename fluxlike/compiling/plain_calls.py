@@ -30,7 +30,7 @@ from fluxlike.core.errors import WARNINGS_RAISE, FluxlikeError
 from fluxlike.core.pass_state import Address, Log, Pass, open_passes, under_transform
 from fluxlike.core.tree import fill, is_layer, split
 from fluxlike.inputs import value_checks
-from fluxlike.metrics import probabilities
+from fluxlike.inputs.origins import note_origin, origin_of
 from fluxlike.passes import mode_warning
 from fluxlike.passes.run import run_pass
 from fluxlike.runtime import target, transfer, tuning
@@ -42,12 +42,12 @@ _DECLINED = object()
 
 
 class _Unsuitable(Exception):
-    """A trace did something that a program cannot repeat."""
+    """The signal that a call did something which a program cannot repeat, so it stays Python."""
 
 
 @dataclasses.dataclass(frozen=True)
 class _Effects:
-    """What a call does besides computing, as its trace showed."""
+    """A record, from a call's trace, of how to rebuild its output and replay its effects."""
 
     skeleton: Any  # of the output and the new buffers
     sources: tuple[int, ...]  # for each array there, which of the program's results it is
@@ -64,7 +64,7 @@ def _blueprints(layer: Any) -> list[Blueprint]:
 
 
 class _CompiledCall:
-    """One function, for one signature. It holds no arrays."""
+    """The program of one built-in function for one `Signature`. It holds no arrays."""
 
     def __init__(
         self, f: Callable[..., Any], layer: Any, arguments: tuple, origins: tuple, mode: Any
@@ -103,7 +103,7 @@ class _CompiledCall:
         own, inputs = arrays[: self._treedef.num_leaves], arrays[self._treedef.num_leaves :]
         inputs = [inputs[first] for first in self._firsts]
         for array, origin in zip(inputs, self._origins, strict=True):
-            probabilities.note_origin(origin, array)
+            note_origin(origin, array)
         layer, (args, kwargs) = self._treedef.unflatten(own), fill(self._arguments, iter(inputs))
         in_pass, counter = self._training is not None, itertools.count()
 
@@ -125,7 +125,7 @@ class _CompiledCall:
             raise _Unsuitable
         places = {identity: index for index, identity in enumerate(results)}
         layers = {id(blueprint): index for index, blueprint in enumerate(self._blueprints)}
-        origins = enumerate(map(probabilities.origin_of, results.values()))
+        origins = enumerate(map(origin_of, results.values()))
         self.effects = _Effects(
             skeleton,
             tuple(places[id(part)] for _, part in parts),
@@ -145,17 +145,17 @@ def _of(log: Log, kind: str) -> Log:
 
 @functools.lru_cache(maxsize=_MOST_STRUCTURES)
 def _variants(structure: tuple) -> dict[tuple, _CompiledCall | None]:
-    """The programs that differ only in their numbers. None stands for one that must be Python."""
+    """A structure's programs, by their numeric settings. None is a call that must be Python."""
     return {}
 
 
 def _program(
     f: Callable[..., Any], layer: Any, arguments: tuple, call: Signature, pass_: Pass | None
 ) -> _CompiledCall | None:
-    origins = tuple(map(probabilities.origin_of, call.arrays[len(call.homes) :]))
+    origins = tuple(map(origin_of, call.arrays[len(call.homes) :]))
     mode, key = (pass_.training, pass_.key) if pass_ else (None, None)
     caller = target.platform(), target.is_hurried(), under_transform(), programs.settings()
-    keyed = None if key is None else (key.dtype, programs.place_of(key))
+    keyed = None if key is None else (key.dtype, programs.sharding_of(key))
     variants = _variants((f, mode, keyed, caller, origins, *call.structure))
     has_room = len(variants) < _MOST_VARIANTS or target.platform()
     if (numbers := tuple(call.numbers)) not in variants and has_room:
@@ -169,7 +169,7 @@ def _program(
 
 
 def _addresses(call: Signature, written: tuple[int, ...], pass_: Pass) -> list[Address] | None:
-    """Where the pass keeps the buffers, unless an edit in mid-pass has made that less plain."""
+    """Where the pass keeps the `written` buffers, or None if an edit in mid-pass is in the way."""
     addresses = []
     for index in written:
         (blueprint, path), array = call.homes[index], call.arrays[index]
@@ -185,7 +185,11 @@ def _addresses(call: Signature, written: tuple[int, ...], pass_: Pass) -> list[A
 
 
 def _hand_on(good: jax.Array | None, warnings: dict[str, jax.Array]) -> None:
-    """Tell the outer program what the checks found. It runs as Python to name a bad value."""
+    """Pass an inner program's checks on to the pass of the program around it.
+
+    The message is a stand-in: if a check fails, that program runs again as Python to name the
+    value.
+    """
     if good is not None:
         value_checks.require(lambda x: x, good, lambda *_: "a check on values failed")
     for message, found in warnings.items():
@@ -213,7 +217,7 @@ def _run(program: _CompiledCall, call: Signature, pass_: Pass | None) -> Any:
         _hand_on(*answers)
     output, buffers = fill(effects.skeleton, map(results.__getitem__, effects.sources))
     for index, origin in effects.origins:
-        probabilities.note_origin(origin, results[index])
+        note_origin(origin, results[index])
     if pass_:
         for address, buffer in zip(addresses, buffers, strict=True):
             pass_.cells.write(address, buffer)
@@ -224,6 +228,7 @@ def _run(program: _CompiledCall, call: Signature, pass_: Pass | None) -> Any:
 
 
 def _attempt(f: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    """The output of a call, run as a program, or `_DECLINED` if it must run as Python."""
     if target.platform():
         # Only the outermost call becomes an inner program. That would fix a float that is given.
         has_floats = any(isinstance(x, float | np.floating) for x in (*args, *kwargs.values()))

@@ -53,8 +53,8 @@ class Batch(NamedTuple):
     rows: np.ndarray | None = None  # which items of the data they are
 
 
-class Resident:
-    """All of a loader's data, for one device, where batches are gathered from it.
+class DeviceData:
+    """A copy of all of a loader's data on one device, from which batches are gathered there.
 
     It is sent when it is first needed, by when the programs for it are being compiled.
     """
@@ -92,9 +92,9 @@ class Resident:
 
 
 class Span(NamedTuple):
-    """The batches of one step or of several, still inside data that is on the device."""
+    """A series of `count` batches of `size` rows, as a place in `DeviceData` and its `order`."""
 
-    data: Resident
+    data: DeviceData
     order: jax.Array
     start: int
     count: int  # type: ignore[assignment]
@@ -103,7 +103,7 @@ class Span(NamedTuple):
     is_joined: bool = False  # whether its steps go in one dispatch, as a loop
 
     def where(self) -> tuple:
-        """As the arguments of a program."""
+        """The data, its order and `[start, count]`, as a loop over the span takes them."""
         return self.data.leaves, self.order, np.array([self.start, self.count], np.int32)
 
     def batch(self, index: int) -> Batch:

@@ -18,7 +18,7 @@ from fluxlike.core.arrays import device_clash
 from fluxlike.core.errors import InputError, InputTypeError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import Form, flatten
-from fluxlike.data.batches import Span, is_arrays
+from fluxlike.data.batches import Span
 from fluxlike.data.feed import Feed
 from fluxlike.distributed.placement import Placement, without_mesh
 from fluxlike.inputs import checks
@@ -34,10 +34,10 @@ def batch_key(key_data: Any, index: Any) -> jax.Array:
     return jax.random.fold_in(checked_key(key_data), index)
 
 
-class _Kind:
-    """A function's trace and its program, for one kind of batch and carry.
+class _CompiledBatch:
+    """The trace and the program of an evaluated function, for one kind of batch and carry.
 
-    If they are a `stack`, the arrays and the carry are those of several members.
+    With `stack`, the arrays and the carry are those of several members of a sweep.
     """
 
     def __init__(self, run: Callable[..., Result], arrays: list, data: tuple, stack: bool) -> None:
@@ -74,8 +74,9 @@ class _Kind:
 
 
 class Evaluator:
-    """The mean of a function of a model over batches, as the function was when first needed.
+    """A callable that gives the mean of a function of a model over batches.
 
+    It traces the function once for each kind of batch, so later changes to the code are not seen.
     With a number of `members`, the arrays and the carry are stacks, and each mean is a list.
     """
 
@@ -83,16 +84,16 @@ class Evaluator:
         self, f: Callable[..., Any], form: Form, carry: tuple = (), *, members: int = 0
     ) -> None:
         self._f, self._form, self._carry, self._members = f, form, carry, members
-        self._kinds: dict[tuple, _Kind] = {}
+        self._kinds: dict[tuple, _CompiledBatch] = {}
 
     def _run(self, arrays: list, carry: tuple, batch: tuple, key: Any) -> Result:
         model = self._form.build(arrays)
         return measure(self._f, model, carry, batch, checked_key(key), training=False)[0]
 
-    def _kind(self, arrays: list, data: tuple) -> _Kind:
+    def _kind(self, arrays: list, data: tuple) -> _CompiledBatch:
         if (key := programs.kind_of(data)) not in self._kinds:
             try:
-                self._kinds[key] = _Kind(self._run, arrays, data, bool(self._members))
+                self._kinds[key] = _CompiledBatch(self._run, arrays, data, bool(self._members))
             except ValueError as error:
                 clash = device_clash(error, model=arrays, batch=data[1])
                 raise clash or error from error.__cause__
@@ -136,8 +137,8 @@ class Evaluator:
         return None if kind.loss.trace.shapes.loss is None else metrics.pop("loss"), metrics
 
 
-def carried(state: Any) -> tuple:
-    """The user's `carry=` as the programs take it."""
+def as_carry(state: Any) -> tuple:
+    """The user's `carry=` as programs take it: in a tuple of one item, or of none for None."""
     if state is None:
         return ()
     return (jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), with_data_as_arrays(state)),)
@@ -179,8 +180,8 @@ def evaluate(
     arrays, form = flatten(model)
     placement = Placement.around(arrays)
     with without_mesh():
-        feed = Feed([data] if is_arrays(data) else data, placement)
-        evaluator = Evaluator(checks.function("f", f), form, carried(carry))
+        feed = Feed.for_evaluation(data, placement)
+        evaluator = Evaluator(checks.function("f", f), form, as_carry(carry))
         loss, metrics = evaluator(placement.inward(arrays), feed, placement, raw_key(key))
     if loss is None:
         return metrics

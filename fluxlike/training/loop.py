@@ -26,7 +26,7 @@ _AGREE_STEPS = 16  # how often several processes ask each other whether to stop
 
 
 class Length(NamedTuple):
-    """How long a `fit` is, and how often it makes an entry."""
+    """The length of a `fit`, and the steps between its entries in the history."""
 
     epochs: int | None
     steps: int | None
@@ -41,7 +41,12 @@ class Length(NamedTuple):
 
 
 class Fit:
-    """One call of `Trainer.fit`."""
+    """One call of `Trainer.fit`.
+
+    It trains in *stretches*, each of which ends at the end of an epoch, at a multiple of `every`
+    steps, or at the last step. After a stretch it may make an *entry*: it validates, adds the means
+    to the history, and runs the callbacks.
+    """
 
     def __init__(
         self,
@@ -61,7 +66,7 @@ class Fit:
         self._failed = self._is_prepared = False
 
     def _attach(self) -> None:
-        """Keep the place if it means the same in this data, and start an epoch otherwise."""
+        """Go on at the cursor's place if this is the same data, and start an epoch otherwise."""
         fit_state, feed, cursor = self._fit_state, self._feed, self._fit_state.cursor
         cursor.take_back(fit_state.history)
         cursor.compare_anew(feed, fit_state.history, validation=False)
@@ -78,11 +83,8 @@ class Fit:
                 "another data set of that size. If it holds other data, finish the epoch first"
             )
         if not same:
-            cursor.signature, cursor.position, cursor.tally = (
-                feed.signature,
-                0,
-                self._run.new_tally(),
-            )
+            cursor.signature, cursor.position = feed.signature, 0
+            cursor.tally = self._run.new_tally()
 
     def __call__(self, bar: Progress) -> History:
         fit_state, run, feed = self._fit_state, self._run, self._feed
@@ -90,12 +92,9 @@ class Fit:
         self._attach()
         if self._had_stopped():
             return self._history
-        run.engine.kinds.renew()
-        skipped = (
-            run.engine.status().skipped
-            if run.settings.skip or run.engine.step.scales_loss
-            else None
-        )
+        run.engine.step_cache.invalidate()
+        may_skip = run.settings.skip or run.engine.step.scales_loss
+        skipped = run.engine.status().skipped if may_skip else None
         ahead = epochs * feed.length - fit_state.cursor.position if epochs and feed.length else None
         self._total = min((n for n in (steps, ahead) if n is not None), default=None)
         left = (feed.length or 0) - fit_state.cursor.position
@@ -112,7 +111,7 @@ class Fit:
             while self._epochs != epochs and self._done != steps and not self._must_stop():
                 if self._stretch(epochs, steps):
                     break
-        run.engine.kinds.settle()
+        run.engine.step_cache.check_current()
         if skipped is not None and 0 < self._done == run.engine.status().skipped - skipped:
             warn(f"all {self._done} steps {ALL_SKIPPED}")
         return self._history
@@ -127,6 +126,7 @@ class Fit:
         return any(judge._had_stopped(self._trainer) for judge in judges)
 
     def _detach(self) -> None:
+        """Note which data an unfinished epoch is of, so that the next `fit` can recognise it."""
         fit_state = self._fit_state
         # After a failure the user may mend the data, and it is the same epoch all the same.
         known = fit_state.cursor.position and not self._failed
@@ -142,7 +142,7 @@ class Fit:
         """Train up to the next entry or the end of the epoch, and say whether a callback stops."""
         fit_state, run, feed, every = self._fit_state, self._run, self._feed, self._every
         if self._callbacks and self._done:
-            run.engine.kinds.look(run.engine.steps + 1)
+            run.engine.step_cache.before_step(run.engine.steps + 1)
         before, cursor = run.engine.steps, fit_state.cursor
         limits = [steps and steps - self._done, every and every - before % every]
         limit = min(filter(None, limits), default=None)
@@ -161,6 +161,7 @@ class Fit:
                 if feed.one_shot
                 else "the data has no batches"
             )
+        # The epoch is over if the data ran out. An endless iterator has one epoch for each fit.
         ended = count != limit or cursor.position == feed.length
         ended |= feed.one_shot and self._done == steps and not every
         # An earlier fit took all the steps of this epoch, but could not know that it was over.
@@ -181,7 +182,7 @@ class Fit:
         fit_state.lengths, fit_state.counts_steps = self._history._lengths(), bool(every)
         self._history._record(values)
         self._bar.show(self._epochs + (not ended), self._done, 0, lambda: values)
-        if not (due or every):
+        if not (due or every):  # the steps ran out inside an epoch
             for callback in self._callbacks:
                 if hasattr(callback, "unfinished"):
                     callback.unfinished(self._trainer, self._history)
@@ -224,7 +225,7 @@ class Fit:
         run = self._run
         if self._held_out is None:
             return {}
-        now = run.engine.kinds, run.engine.kinds.generation
+        now = run.engine.step_cache, run.engine.step_cache.generation
         if self._evaluator is None or self._evaluator[0] != now:
             self._evaluator = now, run.evaluator()
         # One fixed key, apart from the steps' own, makes entries comparable.
@@ -241,10 +242,11 @@ class Fit:
         fit_state, engine, cursor = self._fit_state, self._run.engine, self._fit_state.cursor
         before = engine.steps
 
-        first = self._feed.batch_on_device()
-        joining = self._run.fitting_carry(engine.joining, first, self._every) if first else None
+        joining = None
+        if first := self._feed.batch_on_device():
+            joining = self._run.with_widening_carry(engine.joining, first, self._every)
         pieces = self._feed.epoch(cursor.epoch, self._run.key, cursor.position, limit, joining)
-        fit_state.zero = before - cursor.position
+        fit_state.epoch_start = before - cursor.position
         try:
             try:
                 with contextlib.closing(pieces), gate() as shut:
@@ -265,14 +267,14 @@ class Fit:
             raise
         finally:
             with uninterrupted():
-                cursor.position, fit_state.zero = engine.steps - fit_state.zero, None
-                if self._feed.is_read:
+                cursor.position, fit_state.epoch_start = engine.steps - fit_state.epoch_start, None
+                if self._feed.uses_reader:
                     fit_state.reader.give_back(cursor.position, failed=self._failed)
 
     def _stops_after(self, taken: int, limit: int | None) -> bool:
-        """A stop waits for the entry that is due at this very step."""
-        steps, zero = self._run.engine.steps, self._fit_state.zero or 0
-        if taken == limit or steps - zero == self._feed.length:
+        """Whether to obey `stop` now. If the stretch ends here anyway, its entry comes first."""
+        steps, epoch_start = self._run.engine.steps, self._fit_state.epoch_start or 0
+        if taken == limit or steps - epoch_start == self._feed.length:
             return False
         if self._run.placement.spans_processes:
             return steps % _AGREE_STEPS == 0 and self._must_stop()
@@ -281,17 +283,17 @@ class Fit:
     def _prepare(self, piece: Batch | Span) -> None:
         run, feed = self._run, self._feed
         if feed.runs_code:
-            run.engine.kinds.look(run.engine.steps + 1)
-        is_full = piece.rows is not None and len(piece.rows) >= feed.signature[-1]
+            run.engine.step_cache.before_step(run.engine.steps + 1)
+        is_full = piece.rows is not None and len(piece.rows) >= feed.batchsize
         if is_full and not self._is_prepared:
             self._is_prepared = True
-            run.fitting_carry(run.engine.prepare, piece, self._short)
+            run.with_widening_carry(run.engine.prepare, piece, self._short)
 
     def _dispatch(self, piece: Batch | Span, tally: Tally) -> None:
         try:
-            self._run.fitting_carry(self._run.engine.run, piece, tally)
+            self._run.with_widening_carry(self._run.engine.run, piece, tally)
         except TooFewValues as error:
-            if piece.rows is not None and len(piece.rows) < self._feed.signature[-1]:
+            if piece.rows is not None and len(piece.rows) < self._feed.batchsize:
                 error.args = (
                     f"{error}. This is the loader's short last batch: "
                     "pass partial=False to drop it",

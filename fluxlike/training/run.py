@@ -12,16 +12,18 @@ from fluxlike.core.arrays import at_least_f32, is_half, narrow
 from fluxlike.core.errors import InputError, InputTypeError, warn
 from fluxlike.core.paths import Form, flatten, substitute
 from fluxlike.distributed.placement import Placement
-from fluxlike.inference.evaluate import Evaluator, carried
+from fluxlike.inference.evaluate import Evaluator, as_carry
 from fluxlike.inputs import checks
 from fluxlike.metrics.tally import Tally
 from fluxlike.runtime.transfer import concrete
 from fluxlike.training import optimiser_state
+from fluxlike.training.carry import WiderCarry, widened
 from fluxlike.training.engine import Engine
-from fluxlike.training.objective import Objective, WiderCarry, is_wider
-from fluxlike.training.optimise import View, checked_optimizer
+from fluxlike.training.objective import Objective
+from fluxlike.training.optimise import ParameterView, checked_optimizer
+from fluxlike.training.optimiser_init import OptimiserInit
+from fluxlike.training.optimiser_state import same_type
 from fluxlike.training.setting_up import OptimiserState
-from fluxlike.training.start import Start
 from fluxlike.training.step import State, Status, Step
 
 T = TypeVar("T")
@@ -71,20 +73,22 @@ class Settings:
             on_nonfinite == "skip",
             ema and float(ema),
             checks.flag("grad_norm", grad_norm),
-            jax.device_get(carried(carry)),
+            jax.device_get(as_carry(carry)),
             optimizer._only if is_set_up else None,
         )
 
 
 class Run:
-    """A run's step and state, which follow each change of its model, loss or optimiser."""
+    """A training run: its engine, and the changes of model, loss or optimiser between its steps."""
 
     engine: Engine  # from `start` on
 
     def __init__(self, settings: Settings, placement: Placement, key: list[int]) -> None:
         self.settings, self.placement, self.key = settings, placement, key
-        self._starts: dict[tuple, Start] = {}
-        self.resting: dict[str, jax.Array] = {}  # the averages of arrays that are no longer trained
+        self._inits: dict[tuple, OptimiserInit] = {}
+        self.idle_averages: dict[
+            str, jax.Array
+        ] = {}  # the averages of arrays that are no longer trained
 
     def start(self, model: Any, opt: OptimiserState | None) -> None:
         self.engine = Engine(*self.first_state(model, opt), self.placement)
@@ -122,7 +126,7 @@ class Run:
             array = place.put(array, place.for_state(array.shape, self._layout_of(use.path, array)))
             widened = settings.compute_dtype is not None and is_half(array) and not use.frozen
             arrays[index] = array.astype(jnp.float32) if widened else array
-        view = View.of(arrays, form, settings.only)
+        view = ParameterView.of(arrays, form, settings.only)
         params = view.pick(arrays)
         if any(map(is_half, params)):
             warn(
@@ -133,7 +137,7 @@ class Run:
             settings.loss, form, view, settings.compute_dtype, settings.accumulate
         )
         step = Step(objective, settings.optimizer, settings.skip, settings.ema, settings.grad_norm)
-        optimizer, optimizer_layout = self._start(view, params)
+        optimizer, optimizer_layout = self._new_optimizer_state(view, params)
         average = [] if settings.ema is None else [at_least_f32(x) for x in params]
         state = State(arrays, optimizer, status.vector(), average, settings.carry)
         own: list[Any] = [place.for_state(x.shape, x) for x in arrays]
@@ -149,13 +153,13 @@ class Run:
             return array
         return dict(zip(self.form.paths, self.engine.types.arrays, strict=True)).get(path)
 
-    def _start(self, view: View, params: list) -> tuple[Any, Any]:
+    def _new_optimizer_state(self, view: ParameterView, params: list) -> tuple[Any, Any]:
         """A new state of the optimiser, and its layout."""
         optimizer = self.settings.optimizer
         kind = optimizer, view.treedef, *((x.shape, x.dtype, x.sharding) for x in params)
-        if kind not in self._starts:
-            self._starts = {kind: Start(optimizer, view.treedef, params, self.placement)}
-        return self._starts[kind](params), self._starts[kind].layout
+        if kind not in self._inits:
+            self._inits = {kind: OptimiserInit(optimizer, view.treedef, params, self.placement)}
+        return self._inits[kind](params), self._inits[kind].layout
 
     def snapshot(self, *, averaged: bool = False) -> list[jax.Array]:
         """The model's arrays, or with `averaged` the average in place of the trained ones."""
@@ -163,15 +167,15 @@ class Run:
         if not averaged:
             return arrays
         arrays = [
-            self.resting.get(path, x) for path, x in zip(self.form.paths, arrays, strict=True)
+            self.idle_averages.get(path, x) for path, x in zip(self.form.paths, arrays, strict=True)
         ]
         return substitute(arrays, view.indices, self.engine.copy("average"))
 
-    def rest(self, averages: Mapping[str, Any]) -> None:
+    def keep_idle_averages(self, averages: Mapping[str, Any]) -> None:
         """Keep those of these averages whose arrays are in the model, but are not trained."""
         idle = set(self.form.paths) - set(self.engine.step.paths) if self.settings.ema else ()
         types = dict(zip(self.form.paths, self.engine.types.arrays, strict=True))
-        self.resting = {
+        self.idle_averages = {
             path: self.placement.put(x, types[path].sharding)
             for path, x in averages.items()
             if path in idle and x.shape == types[path].shape
@@ -184,56 +188,60 @@ class Run:
         return form.build(place.outward(arrays) if split else place.gather(arrays))
 
     def set_model(self, model: Any, reset: Collection[str] = (), *, same_run: bool = True) -> None:
-        """Keep the state of the paths that remain, except those to `reset`.
+        """Go on with another model. The paths that remain keep their state, but for `reset`.
 
         Unless it is the `same_run`, an array that has changed starts its average again.
         """
         old_step, old = self.engine.step, self.engine.state()
         step, state, layout = self.prepare(model, self.engine.status())
-        old_view, paths = old_step.objective.view, step.paths
-        before = dict(zip(old_step.paths, old_view.pick(old.arrays), strict=True))
-        params = step.objective.view.pick(state.arrays)
-        fresh = [
-            path
-            for path, x in zip(paths, params, strict=True)
-            if path in reset or optimiser_state.kind(before.get(path)) != optimiser_state.kind(x)
-        ]
-        kept = optimiser_state.leaves_by_path(old.optimizer)
-        new = optimiser_state.leaves(state.optimizer, step.objective.view.treedef)
-        stays = [
-            optimiser_state.kind(kept.get(x.path)) == optimiser_state.kind(x.value)
-            and (x.param is None or paths[x.param] not in fresh)
-            for x in new
-        ]
-        values = [kept[x.path] if stay else x.value for x, stay in zip(new, stays, strict=True)]
-        # Some optimisers start from a copy of the weights, and would pull new weights back to it.
-        earlier = [
-            x if path in fresh else before[path] for path, x in zip(paths, params, strict=True)
-        ]
-        old_start = jax.tree.leaves(self._start(step.objective.view, earlier)[0])
-        values = optimiser_state.shifted(values, old_start, [x.value for x in new])
-        optimizer = optimiser_state.with_values(state.optimizer, values)
-        counted = optimiser_state.leaves(optimizer, step.objective.view.treedef)
-        step = dataclasses.replace(
-            step, cohorts=optimiser_state.with_cohort(old_step.cohorts, fresh, paths, counted)
-        )
-        was = dict(zip(old_step.objective.form.paths, old.arrays, strict=True))
+        was = dict(zip(self.form.paths, old.arrays, strict=True))
         now = dict(zip(step.objective.form.paths, state.arrays, strict=True))
-        averages = {
-            path: average
-            for path, average in [
-                *self.resting.items(),
-                *zip(old_step.paths, old.average, strict=False),
-            ]
-            if path not in reset
-            and optimiser_state.kind(now.get(path)) == optimiser_state.kind(was[path])
-            and ((same_run and path in paths) or jax.device_get((now[path] == was[path]).all()))
+        trained_before, paths = set(old_step.paths), step.paths
+        remaining = {
+            path: was[path]
+            for path in paths
+            if path in trained_before and path not in reset and same_type(was[path], now[path])
         }
-        state = state._replace(
-            optimizer=optimizer, average=carry_over(averages, paths, state.average), carry=old.carry
-        )
-        self.engine.load(step, state, layout)
-        self.rest(averages)
+
+        optimizer = self._moved_optimizer_state(old.optimizer, remaining, step, state)
+        fresh = [path for path in paths if path not in remaining]
+        leaves = optimiser_state.leaves(optimizer, step.objective.view.treedef)
+        cohorts = optimiser_state.with_cohort(old_step.cohorts, fresh, paths, leaves)
+
+        def keeps_average(path: str) -> bool:
+            if path in reset or not same_type(now.get(path), was[path]):
+                return False
+            return (same_run and path in paths) or jax.device_get((now[path] == was[path]).all())
+
+        averages = self.idle_averages | dict(zip(old_step.paths, old.average, strict=False))
+        averages = {path: x for path, x in averages.items() if keeps_average(path)}
+        average = kept_or_fresh(averages, paths, state.average)
+
+        state = state._replace(optimizer=optimizer, average=average, carry=old.carry)
+        self.engine.load(dataclasses.replace(step, cohorts=cohorts), state, layout)
+        self.keep_idle_averages(averages)
+
+    def _moved_optimizer_state(
+        self, old: Any, remaining: Mapping[str, Any], step: Step, state: State
+    ) -> Any:
+        """The optimiser's part of a new `state`, with the leaves of the `old` one that still apply.
+
+        `remaining` has, by path, the old values of the parameters that keep their state.
+        """
+        view, paths = step.objective.view, step.paths
+        kept = optimiser_state.leaves_by_path(old)
+        new = optimiser_state.leaves(state.optimizer, view.treedef)
+
+        def stays(leaf: optimiser_state.Leaf) -> bool:
+            is_wanted = leaf.param is None or paths[leaf.param] in remaining
+            return is_wanted and same_type(kept.get(leaf.path), leaf.value)
+
+        values = [kept[leaf.path] if stays(leaf) else leaf.value for leaf in new]
+        # Some optimisers start from a copy of the weights, and would pull new weights back to it.
+        earlier = [*map(remaining.get, paths, view.pick(state.arrays))]
+        old_start = jax.tree.leaves(self._new_optimizer_state(view, earlier)[0])
+        values = optimiser_state.shifted(values, old_start, [leaf.value for leaf in new])
+        return optimiser_state.with_values(state.optimizer, values)
 
     def change(self, **changes: Any) -> None:
         """Go on with another loss or optimiser, and with the state that the new one can use."""
@@ -244,9 +252,7 @@ class Run:
             step, state, layout = self.prepare(old_step.objective.form.build(old.arrays), status)
             optimizer = old.optimizer
             if "optimizer" in changes:
-                same = optimiser_state.rules(settings.optimizer) == optimiser_state.rules(
-                    step.optimizer
-                )
+                same = optimiser_state.same_rules(settings.optimizer, step.optimizer)
                 updates = self._earlier_updates + status.steps - status.skipped
                 optimizer = optimiser_state.inherited(
                     old.optimizer, state.optimizer, treedef, updates, same
@@ -256,20 +262,20 @@ class Run:
             raise
         step = dataclasses.replace(step, cohorts=old_step.cohorts)
         self.engine.load(step, old._replace(optimizer=optimizer), layout)
-        self.engine.kinds.renew()
+        self.engine.step_cache.invalidate()
 
     def widen_carry(self, like: tuple) -> None:
         """Give the carry those types that its own cannot hold, as a start of 0 cannot hold 0.5."""
         engine, first = self.engine, widened(self.settings.carry, like)
-        if jax.tree.leaves(first) and kinds_of(first) != kinds_of(engine.types.carry):
+        if jax.tree.leaves(first) and _type_names(first) != _type_names(engine.types.carry):
             engine.sync()
             state, self.settings = engine.state(), dataclasses.replace(self.settings, carry=first)
             engine.load(
                 engine.step, state._replace(carry=widened(state.carry, like)), engine.layout
             )
 
-    def fitting_carry(self, action: Callable[..., T], *args: Any) -> T:
-        """`action(*args)`, which may trace the loss, with a carry that holds what that gives."""
+    def with_widening_carry(self, action: Callable[..., T], *args: Any) -> T:
+        """`action(*args)`, tried again with wider types if the carry turns out to need them."""
         while True:
             try:
                 return action(*args)
@@ -277,20 +283,11 @@ class Run:
                 self.widen_carry(found.like)
 
 
-def kinds_of(tree: Any) -> list[str]:
-    return [*map(optimiser_state.kind, jax.tree.leaves(tree))]
+def _type_names(tree: Any) -> list[str]:
+    return [*map(optimiser_state.type_name, jax.tree.leaves(tree))]
 
 
-def widened(carry: tuple, like: tuple) -> tuple:
-    return jax.tree.map(
-        lambda x, y: x.astype(y.dtype) if is_wider(y.dtype, x.dtype) else x, carry, like
-    )
-
-
-def carry_over(kept: Mapping[str, Any], paths: Collection[str], fresh: list) -> list:
+def kept_or_fresh(kept: Mapping[str, Any], paths: Collection[str], fresh: list) -> list:
     """For each path, the array that was kept if it fits, and otherwise the fresh one."""
     pairs = zip(paths, fresh, strict=False)
-    return [
-        kept[p] if optimiser_state.kind(kept.get(p)) == optimiser_state.kind(x) else x
-        for p, x in pairs
-    ]
+    return [kept[p] if same_type(kept.get(p), x) else x for p, x in pairs]

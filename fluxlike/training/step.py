@@ -1,6 +1,7 @@
 """One training step as a pure function, with its guard against values that are not finite."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from fluxlike.training.objective import Inputs, Objective, TracedObjective
 
 _FIRST_SCALE, _LARGEST_SCALE = 15, 24  # powers of two
 _STEPS_BEFORE_GROWTH = 1000
+_LARGE = 1 << 16  # values in an array
 
 
 class Status(NamedTuple):
@@ -46,7 +48,7 @@ class Status(NamedTuple):
 
 
 class State(NamedTuple):
-    """Everything that a step changes."""
+    """The arrays that a step changes."""
 
     arrays: list[jax.Array]
     optimizer: Any
@@ -67,13 +69,19 @@ def _all(answers: Sequence[jax.Array]) -> jax.Array:
     return lax.reduce_sum(lax.concatenate(counts, 0), [0]) == 0
 
 
+def _together(answers: Sequence[jax.Array]) -> jax.Array:
+    """Answers of one shape, in one pass. XLA is slow at a reduction over many large arrays."""
+    both = functools.reduce(lax.bitwise_and, answers)
+    return lax.optimization_barrier(both) if len(answers) > 1 and both.size >= _LARGE else both
+
+
 def _as(x: jax.Array, like: jax.Array) -> jax.Array:
     return x if x.dtype == like.dtype else x.astype(like.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """What a run's steps do."""
+    """The definition of a run's step: its objective, its optimiser and its options."""
 
     objective: Objective
     optimizer: Any
@@ -88,7 +96,7 @@ class Step:
 
     @property
     def paths(self) -> list[str]:
-        """Of the trained arrays."""
+        """The paths of the trained arrays."""
         return self.objective.view.pick(self.objective.form.paths)
 
 
@@ -98,7 +106,8 @@ class TracedStep:
     The loss is NaN exactly when the step failed, or was not taken because an earlier one had.
 
     Args:
-        state: Stand-ins for it, as `batch` is for a batch.
+        state: Stand-ins for the run's state.
+        batch: Stand-ins for the batch.
         shared: The optimiser's trace from another kind of batch, which may serve this one too.
     """
 
@@ -118,6 +127,9 @@ class TracedStep:
         descent = Descent(step.objective, step.optimizer, step.cohorts)
         loss = jax.ShapeDtypeStruct((), result.loss.dtype)
         types = state.optimizer, step.objective.view.pick(state.arrays), loss
+        self._alike: dict[Any, list[int]] = {}  # the parameters of each shape and layout
+        for index, param in enumerate(types[1]):
+            self._alike.setdefault((param.shape, param.sharding), []).append(index)
         try:
             self.descent = self.shared = shared or TracedDescent(descent, types, device)
         except NeedsLoss:
@@ -153,7 +165,7 @@ class TracedStep:
         decay = step.ema or 0
         pairs = zip(state.average, params, strict=False)
         average = [decay * old + (1 - decay) * at_least_f32(new) for old, new in pairs]
-        indices = [*view.indices, *step.objective.buffers]
+        indices = [*view.indices, *step.objective.form.buffers]
         new = optimizer, [*params, *found.buffers], average, found.carry
         old = state.optimizer, [state.arrays[i] for i in indices], state.average, state.carry
         optimizer, changed, average, carry = jax.tree.map(
@@ -179,9 +191,8 @@ class TracedStep:
 
     def _is_sound(self, state: State, grads: list, optimizer: Any, params: list) -> jax.Array:
         """Whether the gradient, and the parameters and their state after the update, are finite."""
-        if self.descent.mends and not self._step.scales_loss:
+        if self.descent.zeroes_nans and not self._step.scales_loss:
             grads = [jnp.where(jnp.isnan(g), 0, g) for g in grads]
-        # One reduction for each array, since on a GPU each is a kernel to launch.
         goods = [
             lax.bitwise_and(_finite(g), _finite(x)) for g, x in zip(grads, params, strict=True)
         ]
@@ -194,7 +205,9 @@ class TracedStep:
                 goods[owner] = lax.bitwise_and(goods[owner], good)
             else:
                 goods.append(good)
-        return _all(goods)
+        # Few reductions, since on a GPU each is a kernel to launch.
+        alike = [_together([goods[index] for index in group]) for group in self._alike.values()]
+        return _all([*alike, *goods[len(params) :]])
 
     def _count(self, status: Status, running: Any, failed: Any, overflow: Any) -> Status:
         if self._step.skip:

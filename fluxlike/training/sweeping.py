@@ -12,22 +12,24 @@ import optax
 
 from fluxlike.compiling import programs
 from fluxlike.compiling.traced_loss import TracedLoss
+from fluxlike.core.arrays import total_bytes
 from fluxlike.core.errors import InputError, InputTypeError, public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.tree import split
-from fluxlike.core.walk import warn_of_twins
-from fluxlike.data.batches import Span, is_arrays
+from fluxlike.core.twins import warn_of_twins
+from fluxlike.data.batches import Span
 from fluxlike.data.feed import Feed
 from fluxlike.distributed.placement import Placement, without_mesh
 from fluxlike.runtime import tuning
 from fluxlike.runtime.progress import Progress
 from fluxlike.runtime.seeding import raw_key
 from fluxlike.runtime.transfer import concrete
+from fluxlike.training.carry import WiderCarry
 from fluxlike.training.cursor import FitState
 from fluxlike.training.group import Group, Member
-from fluxlike.training.history import History, plot_together
+from fluxlike.training.history import History
 from fluxlike.training.loop import ALL_SKIPPED, Fit, Length
-from fluxlike.training.objective import WiderCarry
+from fluxlike.training.plots import plot_together
 from fluxlike.training.run import Run, Settings
 from fluxlike.training.setting_up import OptimiserState
 
@@ -111,10 +113,10 @@ def _members(loss: Callable[..., Any], pairs: list, key: list[int], options: dic
 
 
 def _feeds(data: Any, validation: Any, place: Placement, state: FitState) -> list[Feed]:
-    """That of the training data, and that of any validation data."""
+    """The feed of the training data, and that of any validation data."""
     feeds = [Feed(data, place, state.reader)]
     if validation is not None:
-        feeds.append(Feed([validation] if is_arrays(validation) else validation, place))
+        feeds.append(Feed.for_evaluation(validation, place))
     if any(feed.one_shot for feed in feeds):
         raise InputTypeError(
             "a sweep may read its data once for each group of members, and an iterator or "
@@ -124,7 +126,7 @@ def _feeds(data: Any, validation: Any, place: Placement, state: FitState) -> lis
 
 
 def _first_batch(feed: Feed, key: list[int]) -> tuple:
-    """Stand-ins for it."""
+    """Stand-ins for a feed's first batch."""
     with contextlib.closing(feed.epoch(0, key, limit=1)) as pieces:
         if (piece := next(pieces, None)) is None:
             raise InputError("the data has no batches")
@@ -147,16 +149,12 @@ def _most_at_once(member: Member, feeds: list[Feed]) -> int:
     has_effects = bool(trace.identity.callbacks or trace.jaxpr.effects)
     if has_effects or (member.has_code and feeds[0].runs_code):
         return 1
-    growth = max(_bytes(x) / max(_bytes(batch), 1) for x in (batch, *others))
-    return tuning.members_at_once(device, trace.jaxpr, _bytes(types), max(growth, 1))
-
-
-def _bytes(types: Any) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(types))
+    growth = max(total_bytes(x) / max(total_bytes(batch), 1) for x in (batch, *others))
+    return tuning.members_at_once(device, trace.jaxpr, total_bytes(types), max(growth, 1))
 
 
 def _groups(members: list[Member], data: Any, validation: Any) -> list[list[Member]]:
-    """Those alike go together, in groups of even sizes that fit the device."""
+    """Members that can run as one program, in groups of even sizes that fit the device."""
     kinds: dict[tuple, list[Member]] = {}
     for member in members:
         kinds.setdefault(member.likeness(), []).append(member)

@@ -12,23 +12,22 @@ from fluxlike import checkpoint
 from fluxlike.core.errors import InputError, InputTypeError, ShapeError, TrainingError, public
 from fluxlike.core.layer import Layer
 from fluxlike.core.names import code
-from fluxlike.core.paths import matching
 from fluxlike.core.tree import split
-from fluxlike.core.walk import warn_of_twins
-from fluxlike.data.batches import Batch, arguments, is_arrays
+from fluxlike.core.twins import warn_of_twins
+from fluxlike.data.batches import Batch, arguments
 from fluxlike.data.feed import Feed
 from fluxlike.distributed.placement import Placement, without_mesh
-from fluxlike.inference.evaluate import carried
+from fluxlike.inference.evaluate import as_carry
 from fluxlike.inputs import checks
 from fluxlike.runtime.progress import Progress
 from fluxlike.runtime.seeding import raw_key
 from fluxlike.runtime.transfer import concrete
 from fluxlike.training import resume
+from fluxlike.training.carry import shapes_of
 from fluxlike.training.cursor import FitState
 from fluxlike.training.engine import Engine
 from fluxlike.training.history import History
 from fluxlike.training.loop import Fit, Length
-from fluxlike.training.objective import shapes_of
 from fluxlike.training.optimise import checked_optimizer
 from fluxlike.training.run import Run, Settings
 from fluxlike.training.setting_up import OptimiserState
@@ -207,7 +206,7 @@ class Trainer:
     @public
     @without_mesh()
     def carry(self, state: Any) -> None:
-        old, new = self._engine.types.carry, carried(state)
+        old, new = self._engine.types.carry, as_carry(state)
         if (wanted := shapes_of(old)) != (given := shapes_of(new)):
             raise ShapeError(f"expected a carry like Trainer(carry=)'s, {wanted}; got {given}")
         self.sync()
@@ -298,8 +297,7 @@ class Trainer:
         """
         self.sync()
         form = self._run.form
-        hit = set(matching(form.counted(globs) or ["**"], [use.path for use in form.uses]))
-        paths = {form.paths[use.value.index] for use in form.uses if use.path in hit}
+        paths = {form.paths[index] for index in form.covered(globs or ["**"])}
         self._run.set_model(form.build(self._run.snapshot()), paths)
 
     @public
@@ -321,15 +319,16 @@ class Trainer:
     def _step(self, batch: tuple) -> jax.Array:
         run, engine = self._run, self._run.engine
         engine.poll()
-        engine.kinds.look(engine.steps + 1)
-        return run.fitting_carry(engine.run, Batch(arguments(batch)))
+        engine.step_cache.before_step(engine.steps + 1)
+        return run.with_widening_carry(engine.run, Batch(arguments(batch)))
 
     @public
     @without_mesh()
     def sync(self) -> None:
         """Wait for the steps so far, and raise if one failed, or ran on code that had changed."""
         try:
-            self._engine.kinds.settle_if_affordable()  # while the device is still at work
+            # This traces while the device is still at work.
+            self._engine.step_cache.check_current_if_affordable()
         finally:
             self._engine.sync()
         self._engine.steps = self.steps  # Ctrl-C in `step` can leave the host's count one behind
@@ -375,8 +374,8 @@ class Trainer:
         place, held_out = self._run.placement, None
         feed = Feed(data, place, self._fit_state.reader)
         if validation is not None:
-            held_out = Feed([validation] if is_arrays(validation) else validation, place)
-        self._engine.kinds.settle()
+            held_out = Feed.for_evaluation(validation, place)
+        self._engine.step_cache.check_current()
         self.sync()
         fit = Fit(self, self._run, self._fit_state, feed, held_out, callbacks, length)
         with contextlib.closing(Progress(progress and place.leads)) as bar:

@@ -8,16 +8,15 @@ from typing import Any, TypeVar
 import jax
 
 from fluxlike.compiling import programs
+from fluxlike.compiling.budget import TraceBudget
 from fluxlike.compiling.functions import Compiled, run_traced
 from fluxlike.compiling.loops import is_compiling
 from fluxlike.compiling.outside import OutsideValues
 from fluxlike.compiling.trace import Trace
-from fluxlike.compiling.watch import Watch
-from fluxlike.core import paths as core_paths
 from fluxlike.core.arrays import device_clash
 from fluxlike.core.errors import ShapeError, TrainingError, public
 from fluxlike.core.pass_state import under_transform
-from fluxlike.core.paths import flatten, substitute
+from fluxlike.core.paths import arrays_by_path, flatten, substitute
 from fluxlike.inputs.convert import as_array
 from fluxlike.training.optimise import descend
 from fluxlike.training.setting_up import OptimiserState, checked_state
@@ -29,7 +28,7 @@ class _Programs:
     """An optimiser's programs for `update`. Only the user's own code in it can change."""
 
     def __init__(self, optimizer: Any) -> None:
-        self._outside, self._watch = OutsideValues(optimizer), Watch(share=0.1)
+        self._outside, self._budget = OutsideValues(optimizer), TraceBudget(share=0.1)
         self._known: dict[tuple, tuple[Trace | None, Compiled]] = {}
         self._unchecked = 0  # updates since the last trace
 
@@ -37,10 +36,10 @@ class _Programs:
         if self._outside.changed():
             self._known = {}
         has_code, kind = self._outside.has_code, (opt._treedef, programs.kind_of(args))
-        is_due = has_code and (self._watch.has_paused() or self._watch.can_afford())
+        is_due = has_code and (self._budget.has_paused() or self._budget.can_afford())
         if is_due or kind not in self._known:
             old, unchecked = self._known.get(kind, (None,))[0], self._unchecked
-            with self._watch.tracing():
+            with self._budget.tracing():
                 trace = Trace(step, *args, device=None, every_float=True)
                 self._known[kind] = trace if has_code else None, Compiled(trace, *args)
                 self._outside, self._unchecked = OutsideValues(opt._optimizer), 0
@@ -53,7 +52,7 @@ class _Programs:
         else:
             self._unchecked += 1
         results = self._known[kind][1](*args)
-        self._watch.turned()
+        self._budget.note_turn()
         return results
 
 
@@ -96,7 +95,7 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
     opt = checked_state("update", opt)
     arrays, form = flatten(model, tie=False)
     indices = opt._indices(arrays, form)
-    found = core_paths.arrays_by_path(grads)
+    found = arrays_by_path(grads)
     params = [as_array(arrays[own[0]]) for own in indices]
     sums = [
         functools.reduce(jax.numpy.add, [_gradient(found, path, param) for path in uses])

@@ -10,6 +10,7 @@ from jax.extend.core import JaxprEqn, Literal
 from fluxlike.compiling.functions import Compiled
 from fluxlike.compiling.trace import Trace
 from fluxlike.core import jaxprs
+from fluxlike.core.arrays import total_bytes
 from fluxlike.distributed.placement import Placement
 from fluxlike.runtime import tuning
 from fluxlike.training import optimiser_state
@@ -29,8 +30,12 @@ def _fill(equation: JaxprEqn, operands: list) -> list:
     return [np.full(result.shape, operands[0], result.dtype)]
 
 
-class Start:
-    """`optimizer.init` for parameters like these. Left to itself it would use one device."""
+class OptimiserInit:
+    """A function that makes an optimiser's first state, laid out as the parameters are.
+
+    `optimizer.init` alone would put it on one device. A small state of constants, as Adam's zeros
+    are, is made on the host, which saves a compilation.
+    """
 
     def __init__(self, optimizer: Any, treedef: Any, params: list, place: Placement) -> None:
         init = functools.partial(checked_start, optimizer)
@@ -43,7 +48,7 @@ class Start:
             for x in leaves
         ]
         self.layout = optimiser_state.with_values(trace.shapes, shardings)
-        is_small = sum(x.value.size * x.value.dtype.itemsize for x in leaves) <= _HOST_BYTES
+        is_small = total_bytes(trace.shapes) <= _HOST_BYTES
         self._compiled = None
         if not (is_small and not trace.constants and all(map(_is_fill, trace.jaxpr.eqns))):
             options = tuning.quick(place.local)
