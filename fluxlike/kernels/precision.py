@@ -22,7 +22,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 
 from fluxlike.core import jaxprs
-from fluxlike.core.arrays import at_least_f32, is_half, is_inexact
+from fluxlike.core.arrays import at_least_f32, is_fixed, is_half, is_inexact
 from fluxlike.kernels.meshes import on_any_mesh, whole
 from fluxlike.runtime import target
 
@@ -99,10 +99,11 @@ def _chosen_precision() -> str | None:
 def full_precision(*factors: Any) -> contextlib.AbstractContextManager:
     """A context in which products of these factors keep all of float32, in their gradients too.
 
-    It changes nothing for 16-bit factors, or if the user has chosen a precision.
+    It changes nothing for 16-bit factors, or if the user has chosen a precision. Nor does it on a
+    CPU, which keeps them unasked. Asked, JAX 0.12 takes several times as long over a single row.
     """
-    is_chosen = _chosen_precision() is not None
-    if is_chosen or not any(is_inexact(x) and not is_half(x) for x in factors):
+    is_settled = _chosen_precision() is not None or target.platform() == "cpu"
+    if is_settled or not any(is_inexact(x) and not is_half(x) for x in factors):
         return contextlib.nullcontext()
     return jax.default_matmul_precision("highest")
 
@@ -115,7 +116,17 @@ def product(f: Callable[..., jax.Array], *factors: Any) -> jax.Array:
         return _summed_widely(f, *factors)
 
 
+@jax.jit  # or an eager call would ask the default device
+def _row_times(row: Any, b: Any) -> jax.Array:
+    """Unasked on the CPU, where the platform is not yet known; see `full_precision`."""
+    asked = functools.partial(product, operator.matmul)
+    return jax.lax.platform_dependent(row, b, cpu=fast_matmul, default=asked)
+
+
 def matmul(a: Any, b: Any) -> jax.Array:
+    is_one_row = is_fixed(*a.shape) and a.size == a.shape[-1]
+    if is_one_row and a.dtype == jnp.float32 and target.platform() is None:
+        return _row_times(a, b)
     return product(operator.matmul, a, b)
 
 

@@ -1,6 +1,5 @@
 """The programs that generate tokens: all of them in one loop, or a few at each call."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from fluxlike.core.paths import flatten, substitute
 from fluxlike.kernels.largest import top_k
 from fluxlike.layers import Dense
 from fluxlike.models.quantized import QuantizedDense
-from fluxlike.runtime import target, tuning
+from fluxlike.runtime import tuning
 from fluxlike.runtime.seeding import checked_key
 
 _ROUNDING = 1e-6  # of a float32 sum of probabilities, which may fall just short of `top_p`
@@ -70,17 +69,6 @@ class Progress(NamedTuple):
         new = slice(end, end + made)
         scores = rest[room:][new].copy().view(np.float32)
         return cls(rest[new].tolist(), scores.tolist(), bool(done), fault)
-
-
-def _plain_products() -> contextlib.AbstractContextManager:
-    """A context in which a CPU's matrix products ask for no precision, unless the user has.
-
-    A CPU keeps all of float32 without being asked. Asked, JAX 0.12 takes ten times as long to
-    multiply a single row.
-    """
-    if target.platform() != "cpu" or jax.config.values["jax_default_matmul_precision"]:
-        return contextlib.nullcontext()
-    return jax.default_matmul_precision("default")
 
 
 def _penalised(logits: jax.Array, tokens: jax.Array, mask: jax.Array, penalty: Any) -> jax.Array:
@@ -151,8 +139,7 @@ class Decoder:
         """Read the `length` slots before `state.at`, and choose the token for that slot."""
         fed = jax.lax.dynamic_slice_in_dim(state.tokens, state.at - length, length, 1)
         options = {} if job.mask is None else {"mask": job.mask, "last": True}
-        with _plain_products():
-            logits, caches = model.decode(fed, state.caches, **options)
+        logits, caches = model.decode(fed, state.caches, **options)
         if jnp.ndim(logits) != 3:
             raise ShapeError(f"decode must give (N, T, vocab) logits, got {jnp.shape(logits)}")
         logits = logits[:, -1].astype(jnp.promote_types(logits.dtype, jnp.float32))
