@@ -42,7 +42,9 @@ def ours(twins, on_gpu):
 
     dy = forward(layer, x, key)
     both(layer, x, key, dy)
-    calls = (lambda: forward(layer, x, key)), (lambda: both(layer, x, key, dy))
+    # PyTorch's CPU calls wait. Ours would queue up, each with memory of its own to map.
+    done = (lambda result: result) if on_gpu else jax.block_until_ready
+    calls = (lambda: done(forward(layer, x, key))), (lambda: done(both(layer, x, key, dy)))
     return calls, jax.block_until_ready, dy.size
 
 

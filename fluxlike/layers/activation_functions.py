@@ -193,8 +193,14 @@ def selu(x: jax.Array) -> jax.Array:
 _half_gelu = recomputing(
     lambda x: x * jax.lax.logistic(x * (1 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
 )
-# `jax.nn.gelu` uses erfc, which is slower, for digits that half precision does not have.
-_half_gelu_erf = recomputing(lambda x: x / 2 * (1 + jax.lax.erf(x * math.sqrt(0.5))))
+
+
+def _gelu_erf(x: jax.Array) -> jax.Array:
+    """As PyTorch has it. `jax.nn.gelu` uses erfc, which a CPU takes several times as long for."""
+    return x / 2 * (1 + jax.lax.erf(x * math.sqrt(0.5)))
+
+
+_half_gelu_erf = recomputing(_gelu_erf)
 
 
 @_activation
@@ -228,7 +234,7 @@ def gelu_erf(x: jax.Array) -> jax.Array:
         >>> round(float(fl.gelu_erf(-1.0)), 3)
         -0.159
     """
-    return _half_gelu_erf(x) if is_half(x) else jax.nn.gelu(x, approximate=False)
+    return _half_gelu_erf(x) if is_half(x) else _gelu_erf(x)
 
 
 @_activation

@@ -28,9 +28,14 @@ from fluxlike.kernels.reverse_only import with_all_derivatives
 
 _WIDE = 32  # channels. XLA's convolution of fewer than half as many wastes most of its time
 _CACHED_VALUES = 1 << 19
+_TINY = 8  # positions along an axis, each of which is compiled
 
 
 def correlate(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    is_dense = geometry.groups == 1 == max(geometry.dilation + geometry.stride)
+    is_tiny = all(n < min(k, _TINY) for n, k in zip(x.shape[1:-1], weight.shape, strict=False))
+    if geometry.spread and is_dense and is_tiny:
+        return _by_positions(x, weight, geometry)
     if max(geometry.spread or [1]) > 1:
         return _checked(_transposed, geometry)([x, weight], [])
     weight, geometry = _without_idle_taps(x, weight, geometry._replace(spread=None))
@@ -137,6 +142,24 @@ def _checked(form: Callable, geometry: Geometry) -> Callable:
     kernel = jax.custom_vjp(forward)
     kernel.defvjp(with_pullback, backward)
     return with_all_derivatives(kernel, lambda inputs, _: exact(*inputs))
+
+
+def _by_positions(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:
+    """A transposed convolution of a tiny input: each position adds a whole kernel to the output."""
+    rank, kernel = x.ndim - 2, weight.shape[:-2]
+    matrix = jnp.moveaxis(weight, -2, 0).reshape(x.shape[-1], -1)
+    rows = at_least_f32(x) @ at_least_f32(matrix)
+    y = jnp.flip(rows.reshape(*x.shape[:-1], *kernel, -1), range(-1 - rank, -1))
+    axes = zip(x.shape[1:-1], kernel, geometry.spread or (), geometry.pad, strict=True)
+    for n, k, step, (low, high) in axes:
+        # The input's first axis goes, and the kernel's becomes the output's.
+        parts = []
+        for i in range(n):
+            edge = i * step + low - k + 1, (n - 1 - i) * step + high - k + 1, 0
+            edges = [edge if axis == rank else (0, 0, 0) for axis in range(y.ndim - 1)]
+            parts.append(lax.pad(y[:, i], jnp.zeros((), y.dtype), edges))
+        y = functools.reduce(operator.add, parts)
+    return y.astype(x.dtype)
 
 
 def _by_phases(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array:

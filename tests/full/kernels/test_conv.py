@@ -87,6 +87,27 @@ def test_inputs_smaller_than_their_kernel(seed):
     assert_agree(functools.partial(conv.cpu.correlate, geometry=geometry), formula, (x, weight))
 
 
+@pytest.mark.parametrize("seed", range(9))
+def test_a_transposed_convolution_of_a_tiny_input(seed):
+    rng, rank = np.random.default_rng(seed), 1 + seed % 3
+    sizes, spread = rng.integers(1, 4, (2, rank))
+    kernel = sizes + rng.integers(1, 3, rank)
+    spare = np.maximum(kernel - (sizes - 1) * spread - 1, 0) + rng.integers(0, 7, rank)
+    lows = rng.integers(-1, spare + 2)
+    pad, ones = tuple(zip(lows.tolist(), (spare - lows).tolist(), strict=True)), (1,) * rank
+    geometry = conv.Geometry(ones, pad, ones, 1, tuple(spread.tolist()))
+
+    def formula(x, weight):
+        whole = conv.forms.padded(conv.forms.spread_out(x, geometry)[0], pad)
+        return conv.plain(whole, weight, conv.Geometry(ones, ((0, 0),) * rank, ones))
+
+    x, weight = randn(2, *sizes, 3), randn(*kernel, 3, 2) / 4
+    tuned = functools.partial(conv.cpu.correlate, geometry=geometry)
+    assert_agree(tuned, formula, (x, weight))
+    x[0, *(sizes // 2), 1] = np.inf
+    assert (np.isfinite(tuned(x, weight)) == np.isfinite(formula(x, weight))).all()
+
+
 @pytest.mark.parametrize("rows", [74, 73])
 def test_a_large_images_gradient_goes_in_bands_also_for_a_prime_number_of_rows(rows, monkeypatch):
     monkeypatch.setattr(conv.cpu, "_CACHED_VALUES", 2000)
