@@ -15,9 +15,11 @@ MASK = np.array([[1, 1, 1, 0, 0], [0, 1, 0, 1, 1], [1, 1, 1, 1, 1]], bool)
 
 
 def run(path, *inputs):
+    """The outputs for any structures of arrays. A file takes a one-hot array as its indices."""
     session = onnxruntime.InferenceSession(path)
     names = [value.name for value in session.get_inputs()]
-    inputs = [x for x in inputs if np.shape(x)[-4:] != (0, 0, 0, 0)]  # a one-hot array's witness
+    leaves = jax.tree.leaves(inputs, is_leaf=lambda x: isinstance(x, fl.OneHotArray))
+    inputs = [x.indices if isinstance(x, fl.OneHotArray) else x for x in leaves]
     return session.run(None, dict(zip(names, map(np.asarray, inputs), strict=True)))
 
 

@@ -45,7 +45,7 @@ def round_trip(path, model, *inputs, tol=1e-4, **keywords):
     export_onnx(path, model, first, **first_keywords)
     onnx.checker.check_model(path, full_check=True)
     expected = jax.jit(lambda inputs, keywords: model(*inputs, **keywords))(inputs, keywords)
-    actual = run(path, *jax.tree.leaves((inputs, keywords)))
+    actual = run(path, inputs, keywords)
     assert [y.dtype for y in actual] == [y.dtype for y in jax.tree.leaves(expected)]
     assert_close(actual, expected, tol)
 

@@ -44,7 +44,7 @@ def like(x, *sizes):
 def agree(path, model, *inputs, tol=1e-4, **keywords):
     with warnings.catch_warnings(action="ignore"):  # norms warn of a single position
         expected = jax.jit(lambda xs, keywords: model(*xs, **keywords))(inputs, keywords)
-    assert_close(run(path, *jax.tree.leaves((inputs, keywords))), expected, tol)
+    assert_close(run(path, inputs, keywords), expected, tol)
 
 
 def refuses(path, words, *inputs):
