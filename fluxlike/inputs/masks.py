@@ -17,13 +17,13 @@ _HUGE = 2.0**32  # products of a few numbers below this are still finite in floa
 _FOR_LENGTHS = "For lengths, pass np.arange(T) < lengths[:, None]"
 
 
-def boolean(mask: Any) -> Any:
+def boolean(mask: Any, name: str = "mask") -> Any:
     """A mask as booleans. Floats are refused: an additive mask means the opposite."""
-    mask = host_or_jax(mask, "mask")
+    mask = host_or_jax(mask, name)
     if mask.dtype == bool:
         return mask
     if is_inexact(mask):
-        raise InputTypeError(f"mask must be boolean, True where an item counts; got {mask.dtype}")
+        raise InputTypeError(f"{name} must be boolean, True where an item counts; got {mask.dtype}")
     if is_traced(mask) and mask.ndim == 1 and not open_passes():
         raise InputTypeError(
             "the mask is a vector of integers, which under a JAX transform cannot be told from "
@@ -33,7 +33,7 @@ def boolean(mask: Any) -> Any:
         lambda x: value_checks.within(x, 2),
         mask,
         lambda value, at: (
-            f"mask must be boolean, True where an item counts; got {value} at position {at}. "
+            f"{name} must be boolean, True where an item counts; got {value} at position {at}. "
             f"{_FOR_LENGTHS}; for tokens, tokens != 0"
         ),
     )

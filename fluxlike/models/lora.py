@@ -12,7 +12,7 @@ from fluxlike.core.errors import InputError, public, warn
 from fluxlike.core.layer import Layer
 from fluxlike.core.paths import flatten, matching
 from fluxlike.core.tree import join
-from fluxlike.core.walk import layers_in
+from fluxlike.core.walk import layers_in, walk
 from fluxlike.editing.freeze import freeze, thaw
 from fluxlike.editing.replace import map_layers
 from fluxlike.editing.rewrite import uses_of_parts, with_marks
@@ -29,6 +29,7 @@ T = TypeVar("T")
 # names, which follow it through any edit: {"bias"} gains "before lora:" and "before lora: bias".
 # No array has such a name, so the record freezes nothing.
 _BEFORE = "before lora:"
+_TRAINED = "trained with lora: "  # likewise, for `save_adapter` after a later `freeze`
 _TRACED = {flag: functools.partial(TorchLoRA, transposed=flag) for flag in (False, True)}
 
 
@@ -86,7 +87,23 @@ def frozen_but(model: T, trained: Sequence[str]) -> T:
             "quantize globs that leave it out"
         )
     model = freeze(with_marks(*flatten(model), _record_frozen))
-    return thaw(model, *trained) if trained else model
+    return with_marks(*flatten(thaw(model, *trained)), _record_trained) if trained else model
+
+
+def _record_trained(_: str, layer: Layer) -> dict[str, Any]:
+    frozen = layer._blueprint.frozen
+    names = [use.path for use in walk(layer) if use.owner is layer and not use.frozen]
+    return {"frozen": frozen | {_TRAINED + name for name in names}}
+
+
+def as_trained(model: T) -> T:
+    """The model, in which all that `lora` left trainable is trainable again."""
+
+    def marks(_: str, layer: Layer) -> dict[str, Any]:
+        frozen = layer._blueprint.frozen
+        return {"frozen": frozenset(name for name in frozen if _TRAINED + name not in frozen)}
+
+    return with_marks(*flatten(model), marks)
 
 
 @public

@@ -13,7 +13,7 @@ def kept_tokens(mask: Any, shape: tuple[int, ...], name: str = "mask") -> jax.Ar
     """A mask as booleans. None keeps every token."""
     if mask is None:
         return jnp.ones(shape, bool)
-    if (mask := masks.boolean(mask)).shape != shape:
+    if (mask := masks.boolean(mask, name)).shape != shape:
         raise ShapeError(f"{name} must have the tokens' shape, {shape}; got {mask.shape}")
     return jnp.asarray(mask)
 

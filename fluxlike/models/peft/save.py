@@ -17,6 +17,7 @@ from fluxlike.models.adapters import Adapter, adapters_in
 from fluxlike.models.configured import Configured, config_of
 from fluxlike.models.hub import ADAPTER_WEIGHTS, Source
 from fluxlike.models.language_model import LanguageModel
+from fluxlike.models.lora import as_trained
 from fluxlike.models.peft.config import ends_with
 from fluxlike.models.peft.names import PREFIX, Names, names_of, tables_of
 from fluxlike.models.saving import write_folder
@@ -133,8 +134,8 @@ def save_adapter(folder: Source, model: Any) -> None:
     """Write what `lora` has learned as `adapter_config.json` and `adapter_model.safetensors`.
 
     peft, Transformers, `load_adapter` and `from_pretrained` open the folder. It holds each
-    adapter with its rank and alpha, whatever else is trainable, the `head` of a `bert` or a `vit`,
-    and the name that the model was loaded by.
+    adapter with its rank and alpha, whatever else is trainable or was named in `train=`, the `head`
+    of a `bert` or a `vit`, and the name that the model was loaded by.
 
     Args:
         folder: Where to write the files. It is made if need be, and its other files stay.
@@ -148,7 +149,7 @@ def save_adapter(folder: Source, model: Any) -> None:
     if not isinstance(folder, str | os.PathLike):
         raise InputTypeError("the folder comes first: save_adapter(folder, model)")
     transfer.concrete(model, "save", error=CheckpointError)
-    base, adapters = _split(unwrapped(model))
+    base, adapters = _split(as_trained(unwrapped(model)))
     names = names_of(base, table := tables_of(base)[0])
     trained = _trained(base, names)
     factors = {

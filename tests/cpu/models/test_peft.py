@@ -37,6 +37,12 @@ def test_an_adapter_comes_back_with_its_alpha_its_base_and_what_was_trained(save
     assert_equal(from_pretrained(tmp_path / "base"), model)
 
 
+def test_what_was_trained_is_saved_even_if_it_is_frozen_by_then(saved, tmp_path):
+    base, model = saved
+    save_adapter(tmp_path / "frozen", fl.freeze(model))
+    assert_equal(load_adapter(base, tmp_path / "frozen"), model)
+
+
 def test_an_adapters_dropout_acts_in_training_and_on_the_change_alone(saved, tmp_path):
     edit(tmp_path, lora_dropout=1.0)
     layer, x = load_adapter(saved[0], tmp_path).blocks[0].attention.q_proj, randn(2, 16)
