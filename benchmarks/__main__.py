@@ -65,27 +65,33 @@ GROUPS = {
         {"mobilenet": STEP | EAGER, "mobilenet_predict": PREDICT},
     ],
     "gpu": [
+        {"resnet": STEP | COMPILED | EAGER},
         {"mlp": SMALL | GRAPH | FULL_FIT},
         {"cnn": SMALL | GRAPH | FULL_FIT},
-        {"loop": LOOP, "sweep": SWEEP, "lstm": STEP | EAGER | GRAPH | FULL_STEP},
         {
-            "resnet": STEP
-            | {"fluxlike fit, data on the host": OURS + "fit_from_the_host"}
-            | COMPILED
-            | EAGER
+            "resnet": {
+                "fluxlike fit, data on the host": OURS + "fit_from_the_host",
+                "fluxlike step, trace_torch": OURS + "traced_step",
+            }
         },
-        {"lstm16": STEP | IN_16_BITS, "gru16": STEP | IN_16_BITS},
         {
-            "resnet_call": CALL,
+            "lstm16": STEP | IN_16_BITS,
+            "gru16": STEP | IN_16_BITS,
+            "lstm": STEP | EAGER | GRAPH | FULL_STEP,
+        },
+        {
             "resnet_predict": PREDICT
             | {"PyTorch compiled, CUDA graphs": TORCH + "predict_compiled"},
-            "call": CALL | FULL_CALL,
+            "resnet_call": CALL,
             "predict": PREDICT | {"PyTorch CUDA graph": TORCH + "predict_graph"} | FULL_PREDICTOR,
+            "call": CALL | FULL_CALL,
         },
         {"vit": STEP | CUDNN | COMPILED},
         {"gpt2": STEP | CUDNN | EAGER, "attention": STEP | EAGER | FULL_STEP},
         {
             "gpt2_token": GENERATE | STREAM,
+            "loop": LOOP,
+            "sweep": SWEEP,
             "upload": {"fluxlike": OURS + "upload", "PyTorch": TORCH + "upload"},
             "read": {
                 "fluxlike": OURS + "read",
@@ -93,10 +99,7 @@ GROUPS = {
                 "jax.device_get": OURS + "device_get",
             },
         },
-        {
-            "bert": STEP | CUDNN | COMPILED | EAGER,
-            "resnet": {"fluxlike step, trace_torch": OURS + "traced_step"},
-        },
+        {"bert": STEP | CUDNN | COMPILED | EAGER},
         {
             "llama_lora": {
                 "fluxlike step": LANGUAGE + "lora",
