@@ -21,7 +21,7 @@ class Own(nn.Module):
         self.formula, self.arrays = formula, nn.ParameterList(map(torch.ones, shapes))
 
     def forward(self, x):
-        return self.formula(x, *self.arrays)
+        return self.formula(x, *self.arrays.parameters())  # torch.compile cannot unpack the list
 
 
 class Call(nn.Module):
