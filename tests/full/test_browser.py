@@ -5,7 +5,6 @@ import io
 import os
 import runpy
 import shutil
-import threading
 import time
 import warnings
 
@@ -13,15 +12,15 @@ import jax
 import numpy as np
 import pytest
 from matplotlib.image import imread
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import fluxlike as fl
 from fluxlike.interop.onnx import export_onnx
 from fluxlike.models import gpt2
+from tests.full.chromium import PHONE, launched, serving
 from tests.helpers import ROOT, assert_close, randn
 
 EXAMPLE = ROOT / "examples" / "browser"
-QUIET = "--disable-quic --disable-background-networking --disable-component-update".split()
 SOFTWARE_GPU = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"]
 NO_WEBGPU = "delete Navigator.prototype.gpu"
 COUNT_GPU_WORK = """window.dispatches = 0;
@@ -60,7 +59,6 @@ TRICKLE_MODEL = """{
         }}));
     };
 }"""
-PHONE = {"viewport": {"width": 320, "height": 568}, "is_mobile": True, "has_touch": True}
 WASM = "onnxruntime/ort-wasm-simd-threaded.asyncify.wasm"
 RUNTIME = ["onnxruntime/ort.webgpu.min.mjs", WASM.removesuffix("wasm") + "mjs", WASM]
 FILES = ["app.js", "classifier.js", "pixels.js", "digits.onnx", *RUNTIME]
@@ -110,20 +108,14 @@ def model(example, folder):
 
 @pytest.fixture(scope="module")
 def address(example, folder, model):
-    with example["server"](folder, 0) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
+    with serving(example["server"](folder, 0)) as address:
+        yield address
 
 
 @pytest.fixture(scope="module")
 def browser():
-    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
-    program = next(filter(None, map(shutil.which, names)), None)
-    if program is None:
-        pytest.fail("install Chromium, or set CHROMIUM to the path of its program")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET + SOFTWARE_GPU)
+    with launched(*SOFTWARE_GPU) as browser:
+        yield browser
 
 
 @contextlib.contextmanager

@@ -2,20 +2,16 @@
 
 import functools
 import http.server
-import os
-import shutil
 import subprocess
 import sys
-import threading
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import fluxlike as fl
+from tests.full.chromium import PHONE, launched, serving
 from tests.helpers import ROOT
 
-QUIET = "--disable-quic --disable-background-networking --disable-component-update".split()
-PHONE = {"viewport": {"width": 320, "height": 568}, "is_mobile": True, "has_touch": True}
 # Puts queries to the theme's own worker, as its search box does. Each gives its best location.
 BEST_OF_EACH = """async queries => {
     const worker = new Worker(JSON.parse(__config.textContent).search);
@@ -53,20 +49,14 @@ def site(tmp_path_factory):
 @pytest.fixture(scope="module")
 def address(site):
     handler = functools.partial(Handler, directory=site)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}/"
-        server.shutdown()
+    with serving(http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)) as address:
+        yield address
 
 
 @pytest.fixture(scope="module")
 def browser():
-    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
-    program = next(filter(None, map(shutil.which, names)), None)
-    if program is None:
-        pytest.fail("install Chromium, or set CHROMIUM to the path of its program")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+    with launched() as browser:
+        yield browser
 
 
 @pytest.fixture
