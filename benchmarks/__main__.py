@@ -49,13 +49,11 @@ GENERATE = {
 }
 STREAM = {"fluxlike stream": LANGUAGE + "stream"}
 IN_8_BITS = {"fluxlike generate, 8 bits": LANGUAGE + "generate_in_8_bits"}
-FULL_FIT, FULL_STEP, FULL_CALL, FULL_PREDICTOR = (
-    {f"fluxlike {name}, no TF32": f"{OURS}full_{entry}"}
-    for name, entry in zip(
-        ("fit", "step", "model(x)", "Predictor"), ("fit", "step", "call", "predictor"), strict=True
-    )
-)
-# The rows of one group are in memory at the same time. An H200 holds them in threes.
+FULL_FIT = {"fluxlike fit, no TF32": OURS + "full_fit"}
+FULL_STEP = {"fluxlike step, no TF32": OURS + "full_step"}
+FULL_CALL = {"fluxlike model(x), no TF32": OURS + "full_call"}
+FULL_PREDICTOR = {"fluxlike Predictor, no TF32": OURS + "full_predictor"}
+# The rows of one group are in memory at the same time. The large ones are spread for `--together`.
 GROUPS = {
     "cpu": [
         {"mlp": SMALL},

@@ -1,6 +1,6 @@
 """Products with a weight that is `integers * scale`, which is wide only while it is used.
 
-Both have a row for each output, since a GPU sums along rows three times as fast as down columns.
+Both have a row for each output, since a GPU sums along rows over twice as fast as down columns.
 int8 integers are `(outputs, inputs)`, with an `(outputs, 1)` scale. uint8 ones hold in each byte
 the levels of two neighbouring inputs, plus 8, and their scale has a column for each group of those.
 """

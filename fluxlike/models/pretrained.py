@@ -8,9 +8,7 @@ import numpy as np
 
 from fluxlike.core.errors import CheckpointError, InputError, InputTypeError, public
 from fluxlike.models.config import Config
-from fluxlike.models.families import (
-    FAMILIES,
-)
+from fluxlike.models.families import FAMILIES
 from fluxlike.models.hub import Repository, Source
 from fluxlike.models.peft.config import base_of, checked_config, head_of
 from fluxlike.models.peft.load import with_adapter

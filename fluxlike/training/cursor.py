@@ -58,9 +58,8 @@ class FitState:
     notes: dict[str, Any] = dataclasses.field(default_factory=dict)
     reader: Reader = dataclasses.field(default_factory=Reader)
     origins: list[Any] = dataclasses.field(default_factory=list)  # of the epoch that is under way
-    epoch_start: int | None = (
-        None  # while steps are dispatched: the step count at the epoch's start
-    )
+    # While steps are dispatched: the step count at the epoch's start.
+    epoch_start: int | None = None
     fitting: bool = False
     stop_asked: bool = False
     stopped: bool = False

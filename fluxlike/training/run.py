@@ -86,9 +86,8 @@ class Run:
     def __init__(self, settings: Settings, placement: Placement, key: list[int]) -> None:
         self.settings, self.placement, self.key = settings, placement, key
         self._inits: dict[tuple, OptimiserInit] = {}
-        self.idle_averages: dict[
-            str, jax.Array
-        ] = {}  # the averages of arrays that are no longer trained
+        # The averages of arrays that are no longer trained.
+        self.idle_averages: dict[str, jax.Array] = {}
 
     def start(self, model: Any, opt: OptimiserState | None) -> None:
         self.engine = Engine(*self.first_state(model, opt), self.placement)

@@ -139,9 +139,8 @@ class StepCache:
                 return False
             if not all(loss.is_current() for loss in traced.objective.losses):
                 return False
-        if (
-            self._loss_reads.changed() or self._optimizer_reads.changed()
-        ):  # as by a counter in the loss
+        # Tracing may itself have changed one, as it does a counter in the loss.
+        if self._loss_reads.changed() or self._optimizer_reads.changed():
             self._note_outside_values()
         compiled.generation = self.generation
         return True
