@@ -1,15 +1,18 @@
 """Making a kernel that has only a first reverse derivative work under every transform.
 
 `jax.jvp` and second derivatives fail on a `custom_vjp`, such as cuDNN's attention. Here it gives
-values and ordinary gradients, and its plain form gives everything else. The link is a primitive
-for the tangent, which evaluates as the plain form's and transposes to the kernel's gradient.
+values and ordinary gradients, and its plain form gives everything else. Two primitives link them.
+One is the tangent, which evaluates as the plain form's and transposes to the kernel's gradient.
+The other gives a kernel's result the plain form's derivative. A `custom_jvp` cannot do that, since
+JAX before 0.12 drops the rules inside a loop when it differentiates the loop.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -46,63 +49,75 @@ ad.primitive_transposes[_tangent] = _transpose
 batching.primitive_batchers[_tangent] = _batch
 
 
-def _no_tangent(array: jax.Array) -> Any:
-    inexact = jax.numpy.issubdtype(array.dtype, np.inexact)
-    return jax.numpy.zeros_like(array) if inexact else np.zeros(array.shape, jax.dtypes.float0)
+_result = Primitive("fluxlike_result")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plain:
+    """A result's plain form. It follows from the kernel, so it is no part of a program's text."""
+
+    f: Callable[..., jax.Array] = dataclasses.field(repr=False)
+
+
+def _as_result_of(f: Callable[..., jax.Array], value: jax.Array, *args: Any) -> jax.Array:
+    """`value`, with the derivatives of `f(*args)`."""
+    layout: Any
+    leaves, layout = jax.tree.flatten(args)
+    return _result.bind(value, *leaves, plain=_Plain(lambda *xs: f(*layout.unflatten(xs))))
+
+
+def _differentiate_result(primals: Any, tangents: Any, *, plain: _Plain) -> tuple:
+    _, tangent = _differentiate(primals[1:], tangents[1:], forward=plain.f)
+    return _result.bind(*primals, plain=plain), tangent
+
+
+def _batch_result(operands: Any, axes: Any, *, plain: _Plain) -> tuple:
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    value = jax.vmap(lambda x: x, axes[0], axis_size=size)(operands[0])
+    return _as_result_of(
+        jax.vmap(plain.f, tuple(axes[1:]), axis_size=size), value, *operands[1:]
+    ), 0
+
+
+_result.def_impl(lambda value, *_, plain: value)
+_result.def_abstract_eval(lambda value, *_, plain: value)
+mlir.register_lowering(_result, lambda context, value, *_, plain: [value])
+ad.primitive_jvps[_result] = _differentiate_result
+batching.primitive_batchers[_result] = _batch_result
 
 
 def with_all_derivatives(
     kernel: Callable[..., jax.Array], plain: Callable[..., jax.Array]
 ) -> Callable[..., jax.Array]:
     """`kernel(inputs, constants)`, as differentiable in the list `inputs` as `plain` is."""
-    pullback_structure: list[Any] = []
 
     def plain_jvp(inputs: list, constants: list, tangents: list) -> jax.Array:
         return jax.jvp(lambda xs: plain(xs, constants), (list(inputs),), (list(tangents),))[1]
 
-    @jax.custom_jvp
-    def with_residuals(inputs: list, constants: list) -> tuple:
-        output, pullback = jax.vjp(lambda xs: kernel(xs, constants), inputs)
-        residuals, structure = jax.tree.flatten(pullback)
-        pullback_structure[:] = [structure]
-        return output, residuals
+    def plain_gradient(index: int, inputs: list, constants: list, cotangent: Any) -> jax.Array:
+        return jax.vjp(lambda xs: plain(xs, constants), inputs)[1](cotangent)[0][index]
 
-    @with_residuals.defjvp
-    def _(primals: tuple, tangents: tuple) -> tuple:
-        output, residuals = with_residuals(*primals)
-        # Whatever uses the residuals is differentiated through its inputs instead.
-        return (output, residuals), (
-            plain_jvp(primals[0], primals[1], tangents[0]),
-            [*map(_no_tangent, residuals)],
-        )
-
-    @jax.custom_jvp
-    def gradient(inputs: list, constants: list, residuals: list, cotangent: jax.Array) -> list:
-        return pullback_structure[0].unflatten(residuals)(cotangent)[0]
-
-    @gradient.defjvp
-    def _(primals: tuple, tangents: tuple) -> tuple:
-        inputs, constants, _, cotangent = primals
-
-        def plain_gradient(inputs: list, cotangent: jax.Array) -> list:
-            return jax.vjp(lambda xs: plain(xs, constants), inputs)[1](cotangent)[0]
-
-        return jax.jvp(plain_gradient, (inputs, cotangent), (tangents[0], tangents[3]))
+    def gradients(inputs: list, constants: list, pullback: Any, cotangent: jax.Array) -> list:
+        (found,) = jax.lax.stop_gradient(pullback)(jax.lax.stop_gradient(cotangent))
+        return [
+            _as_result_of(functools.partial(plain_gradient, index), x, inputs, constants, cotangent)
+            for index, x in enumerate(found)
+        ]
 
     function = jax.custom_jvp(kernel)
 
     @function.defjvp
     def _(primals: tuple, tangents: tuple) -> tuple:
-        inputs, constants = primals
-        output, residuals = with_residuals(inputs, constants)
+        inputs, constants = jax.lax.stop_gradient(primals)
+        output, pullback = jax.vjp(lambda xs: kernel(xs, constants), inputs)
         layout: Any
-        known, layout = jax.tree.flatten((inputs, constants, residuals))
+        known, layout = jax.tree.flatten((*primals, pullback))
         size = len(known)
-        return output, _tangent.bind(
+        return _as_result_of(plain, output, *primals), _tangent.bind(
             *known,
             *tangents[0],
             forward=lambda *xs: plain_jvp(*(*layout.unflatten(xs[:size])[:2], xs[size:])),
-            backward=lambda xs, cotangent: gradient(*layout.unflatten(xs), cotangent),
+            backward=lambda xs, cotangent: gradients(*layout.unflatten(xs), cotangent),
             count=len(inputs),
             result=jax.typeof(output),
         )

@@ -91,15 +91,8 @@ def attend_in_bands(
     def form(q: jax.Array, k: jax.Array, v: jax.Array, part: Any, causal: bool, _: float) -> Any:
         return attend(q, k, v, plain.narrowed(part.mask, part.bands), causal, implementation)
 
-    def kernel(qkv: list, extras: plain.Extras) -> jax.Array:
-        most = blocks.MOST_SCORES * q.shape[2]
-        return blocks.attend(qkv[0], qkv[1], qkv[2], extras, causal, most_scores=most, form=form)
-
-    def formula(qkv: list, extras: plain.Extras) -> jax.Array:
-        return blocks.attend(qkv[0], qkv[1], qkv[2], extras, causal)
-
-    # Differentiating a loop loses the rules inside it, so the second derivative needs one here.
-    return with_all_derivatives(kernel, formula)([q, k, v], extras)
+    most = blocks.MOST_SCORES * q.shape[2]
+    return blocks.attend(q, k, v, extras, causal, most_scores=most, form=form)
 
 
 def takes(q: jax.Array, k: jax.Array) -> bool:

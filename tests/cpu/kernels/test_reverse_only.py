@@ -43,3 +43,23 @@ def test_ordinary_gradients_come_from_the_kernel_itself():
         for f in (with_all_derivatives(reverse_only(2.0), formula), formula)
     )
     assert_close(marked, 2 * reference)
+
+
+def test_a_kernel_in_a_loop_keeps_its_second_derivative():
+    """JAX cannot look into a callback, as it cannot into cuDNN."""
+
+    def opaque(f, x):
+        return jax.pure_callback(f, jax.typeof(x), x, vmap_method="broadcast_all")
+
+    sine = jax.custom_vjp(lambda x: opaque(np.sin, x))
+    sine.defvjp(
+        lambda x: (sine(x), opaque(np.cos, x)), lambda slope, dy: (opaque(np.copy, slope * dy),)
+    )
+    forms = (lambda xs, _: sine(xs[0])), (lambda xs, _: jnp.sin(xs[0]))
+
+    def looped(f):
+        return lambda x: jax.lax.scan(lambda x, _: (f([x], []), None), x, length=2)[0].sum()
+
+    tuned, reference = looped(with_all_derivatives(*forms)), looped(forms[1])
+    for transform in (jax.hessian, lambda f: jax.jacrev(jax.grad(f))):
+        assert_close(jax.jit(transform(tuned))(randn(3)), transform(reference)(randn(3)))

@@ -11,6 +11,11 @@ def _unchanged(graph: Graph, step: Step, *xs: Value) -> Sequence[Value]:
     return xs
 
 
+@rule("fluxlike_result")
+def _first(graph: Graph, step: Step, x: Value, *_: Value) -> Value:
+    return x
+
+
 @rule("dim_as_value")
 def _size(graph: Graph, step: Step) -> Value:
     return graph.size(step.params["dim"], step.dtype)
