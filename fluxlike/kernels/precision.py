@@ -62,18 +62,11 @@ def look_up(table: jax.Array, indices: Any) -> jax.Array:
     return copies(lambda table, at: jnp.take(table, at, axis=0, mode="clip"), table, indices)
 
 
-def _platform() -> str | None:
-    """The platform that is being traced for, or None if only lowering will tell."""
-    if known := target.platform():
-        return known
-    if (device := jax.config.values["jax_default_device"]) is not None:
-        return device if isinstance(device, str) else device.platform
-    return "cpu" if jax.default_backend() == "cpu" else None
-
-
 def _may_be_summed_narrowly(x: Any) -> bool:
     """Whether XLA may add up a matrix product of `x`'s type in that type, as some CPU code does."""
-    return _CPU_SUMS_NARROWLY and x.dtype == jnp.bfloat16 and _platform() in ("cpu", None)
+    return (
+        _CPU_SUMS_NARROWLY and x.dtype == jnp.bfloat16 and target.likely_platform() in ("cpu", None)
+    )
 
 
 def _widened(f: Callable[..., jax.Array], *factors: jax.Array) -> jax.Array:
@@ -89,10 +82,14 @@ def _widened_on_the_cpu(f: Callable[..., jax.Array], *factors: jax.Array) -> jax
 def _summed_widely(f: Callable[..., jax.Array], *factors: Any) -> jax.Array:
     if not all(isinstance(x, jax.Array) and _may_be_summed_narrowly(x) for x in factors):
         return f(*factors)
-    return _widened(f, *factors) if _platform() == "cpu" else _widened_on_the_cpu(f, *factors)
+    return (
+        _widened(f, *factors)
+        if target.likely_platform() == "cpu"
+        else _widened_on_the_cpu(f, *factors)
+    )
 
 
-def _chosen_precision() -> str | None:
+def chosen_precision() -> str | None:
     return jax.config.values["jax_default_matmul_precision"]
 
 
@@ -102,7 +99,7 @@ def full_precision(*factors: Any) -> contextlib.AbstractContextManager:
     It changes nothing for 16-bit factors, or if the user has chosen a precision. Nor does it on a
     CPU, which keeps them unasked. Asked, JAX 0.12 takes several times as long over a single row.
     """
-    is_settled = _chosen_precision() is not None or target.platform() == "cpu"
+    is_settled = chosen_precision() is not None or target.platform() == "cpu"
     if is_settled or not any(is_inexact(x) and not is_half(x) for x in factors):
         return contextlib.nullcontext()
     return jax.default_matmul_precision("highest")
@@ -111,7 +108,7 @@ def full_precision(*factors: Any) -> contextlib.AbstractContextManager:
 def product(f: Callable[..., jax.Array], *factors: Any) -> jax.Array:
     """`f(*factors)`, for a matrix product `f`, with it and its gradients added up in float32."""
     # A float32 precision means nothing for 16 bits, yet it would rule out XLA's own matrix kernels.
-    is_moot = all(map(is_half, factors)) and _chosen_precision() in _OF_FLOAT32
+    is_moot = all(map(is_half, factors)) and chosen_precision() in _OF_FLOAT32
     with jax.default_matmul_precision(None) if is_moot else full_precision(*factors):
         return _summed_widely(f, *factors)
 
@@ -123,9 +120,12 @@ def _row_times(row: Any, b: Any) -> jax.Array:
     return jax.lax.platform_dependent(row, b, cpu=fast_matmul, default=asked)
 
 
+def is_one_row(x: Any) -> bool:
+    return is_fixed(*x.shape) and x.size == x.shape[-1]
+
+
 def matmul(a: Any, b: Any) -> jax.Array:
-    is_one_row = is_fixed(*a.shape) and a.size == a.shape[-1]
-    if is_one_row and a.dtype == jnp.float32 and target.platform() is None:
+    if is_one_row(a) and a.dtype == jnp.float32 and target.platform() is None:
         return _row_times(a, b)
     return product(operator.matmul, a, b)
 
@@ -153,7 +153,7 @@ def with_wide_sums(f: Callable[..., Any], *args: Any) -> Any:
 
 def _rewritten(program: Any) -> Any:
     """A program with wide sums. If it has no narrow ones, it is the same object."""
-    rewritten = _REWRITTEN[_platform()]
+    rewritten = _REWRITTEN[target.likely_platform()]
     if program not in rewritten:
         jaxpr = program if isinstance(program, Jaxpr) else program.jaxpr
         equations = [_equation(equation) for equation in jaxpr.eqns]
@@ -208,7 +208,7 @@ def _wide_sum(equation: JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
 
 
 def _wide_product(equation: JaxprEqn, *operands: jax.Array) -> list[jax.Array]:
-    if _platform() == "cpu":
+    if target.likely_platform() == "cpu":
         return _wide_sum(equation, *operands)
     return jax.lax.platform_dependent(
         *operands,

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from fluxlike.core.arrays import at_least_f32, is_fixed
 from fluxlike.kernels.meshes import on_any_mesh
-from fluxlike.kernels.precision import broadcast, einsum
+from fluxlike.kernels.precision import broadcast, einsum, is_one_row
 from fluxlike.runtime import target
 
 _VALUES_A_BLOCK = 1 << 18  # which stay in a core's cache
@@ -49,7 +49,7 @@ def by_sums(x: jax.Array, integers: jax.Array, scale: jax.Array) -> jax.Array:
 
 @jax.checkpoint
 def _on_a_gpu(x: jax.Array, integers: jax.Array, scale: jax.Array) -> jax.Array:
-    if is_fixed(*x.shape) and math.prod(x.shape[:-1]) == 1:
+    if is_one_row(x):
         return by_sums(x, integers, scale)
     # The weight waits for its input, or XLA may widen the whole model before the first product.
     x, integers = jax.lax.optimization_barrier((x, integers))

@@ -16,8 +16,9 @@ from fluxlike.core.names import name_of
 from fluxlike.core.walk import walk
 from fluxlike.inputs import checks, masks
 from fluxlike.inputs.convert import as_array
-from fluxlike.kernels.recurrence import recur
+from fluxlike.kernels.recurrence import recur, stepwise
 from fluxlike.layers.activation_functions import Activation, tanh
+from fluxlike.layers.basic import input_of
 from fluxlike.layers.cells import Cell, GRUCell, GRUv3Cell, LSTMCell, RNNCell
 from fluxlike.layers.containers import Remat
 from fluxlike.layers.initialisers import Init, glorot_uniform
@@ -192,12 +193,14 @@ def _is_built_in(cell: Any) -> bool:
 
 
 def _run_built_in(cell: Cell, x: Any, state: Any, mask: Any) -> tuple[jax.Array, Any]:
-    pre, side = cell._project(x)
-    gates, extra = cell._gates()
-    inputs = (pre, side, None if mask is None else masks.spread(mask, pre.ndim))
-    y, last = recur(
-        gates, cell.weight_hidden, extra, inputs, cell._state_in(state, pre.shape[1:-1])
-    )
+    x, weight, (gates, extra) = input_of(cell.weight_input, x), cell.weight_hidden, cell._gates()
+    mask = None if mask is None else masks.spread(mask, x.ndim)
+    first = cell._state_in(state, x.shape[1:-1])
+    if stepwise.is_quicker(weight, x):
+        project = jax.tree_util.Partial(type(cell)._project, cell)
+        y, last = stepwise.recur(gates, weight, extra, (project, x, mask), first)
+    else:
+        y, last = recur(gates, weight, extra, (*cell._project(x), mask), first)
     return y, cell._state_out(last)
 
 

@@ -23,6 +23,15 @@ def platform() -> str | None:
     return _PLATFORM.value
 
 
+def likely_platform() -> str | None:
+    """The platform that is being traced for, by anyone, or None if only lowering will tell."""
+    if known := platform():
+        return known
+    if (device := jax.config.values["jax_default_device"]) is not None:
+        return device if isinstance(device, str) else device.platform
+    return "cpu" if jax.default_backend() == "cpu" else None
+
+
 def patient(is_patient: bool = True) -> contextlib.AbstractContextManager:
     """Say that what is traced in the block will run so often that it repays a slow compilation."""
     return _PATIENT(is_patient)

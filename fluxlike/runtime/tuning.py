@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import jaxprs_in_params
 
 from fluxlike.core.arrays import is_key
+from fluxlike.runtime.backends import free_bytes
 
 Options = tuple[tuple[str, Any], ...]
 
@@ -96,10 +97,10 @@ def members_at_once(device: jax.Device, loss: Any, state_bytes: int, growth: flo
 
     A large step fills the device alone. The CPU has no quick kernel for a map of convolutions.
     """
-    size, stats = work(loss), device.memory_stats()
+    size = work(loss)
     if size.values > _LIGHT_VALUES or (device.platform == "cpu" and _convolves(loss)):
         return 1
-    room = (stats["bytes_limit"] - stats["bytes_in_use"]) // 2 if stats else _HOST_ROOM
+    room = free_bytes(device) // 2 or _HOST_ROOM
     # The state is there with its gradient and its copies, and each value with its cotangent.
     return max(int(room // (4 * state_bytes + 8 * size.values * growth)), 1)
 

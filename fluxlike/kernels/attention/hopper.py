@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from fluxlike.core.arrays import is_fixed
 from fluxlike.kernels.attention import blocks
 from fluxlike.kernels.attention.plain import Extras
+from fluxlike.kernels.precision import chosen_precision
 from fluxlike.kernels.reverse_only import with_all_derivatives
 from fluxlike.runtime import target
 from fluxlike.runtime.backends import runs_our_kernels
@@ -27,8 +28,7 @@ def _pieces(dtype: Any) -> int | None:
     """How many 16-bit pieces give a type the precision that is asked for, if any do."""
     if dtype in (jnp.float16, jnp.bfloat16):
         return 1
-    precision = jax.config.values["jax_default_matmul_precision"]
-    return _PIECES.get(precision) if dtype == jnp.float32 else None
+    return _PIECES.get(chosen_precision()) if dtype == jnp.float32 else None
 
 
 def takes(q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, rate: float) -> bool:

@@ -11,11 +11,11 @@ from typing import Any
 import jax
 
 from fluxlike.kernels.meshes import on_any_mesh
-from fluxlike.kernels.recurrence import hopper
+from fluxlike.kernels.recurrence import hopper, stepwise
 from fluxlike.kernels.recurrence.loop import Gates, State, advance, plain, tuned
 from fluxlike.runtime import target
 
-__all__ = ["Gates", "State", "advance", "plain", "recur", "tuned"]
+__all__ = ["Gates", "State", "advance", "plain", "recur", "stepwise", "tuned"]
 
 GPU_UNROLL, _HURRIED_UNROLL = 8, 4  # the first is a little faster, and slower to compile
 

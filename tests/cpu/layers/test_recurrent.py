@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import fluxlike as fl
+from fluxlike.kernels.recurrence import stepwise
+from fluxlike.layers import recurrent
+from tests.derivatives import derivatives
 from tests.helpers import KEY, assert_close, assert_equal, randn
 from tests.samples.catalogue import NAMES, DropCell
 
@@ -28,6 +31,19 @@ def test_padding_anywhere_never_changes_a_sequences_answer(code):
         y[mask].reshape(2, 3, -1), jax.jit(lambda m, x: m(x))(layer, x[mask].reshape(2, 3, 3)), 1e-4
     )
     assert not y[~mask].any()
+
+
+@pytest.mark.parametrize("kind", [fl.LSTM, fl.GRUv3])
+def test_multiplying_inputs_inside_the_loop_changes_no_value_or_derivative(kind, monkeypatch):
+    layer, x, mask = kind(3, 2), randn(2, 5, 3), randn(2, 5) > -0.5
+    assert stepwise.is_quicker(layer.cell.weight_hidden, jnp.zeros((5, 2, 3)))
+
+    def run(cell, x):
+        return recurrent._run_built_in(cell, x.swapaxes(0, 1), None, mask.T)
+
+    inside = derivatives(run, layer.cell, x)
+    monkeypatch.setattr(stepwise, "is_quicker", lambda *_: False)
+    assert_close(inside, derivatives(run, layer.cell, x), 1e-4)
 
 
 def test_a_masked_step_carries_the_state():
