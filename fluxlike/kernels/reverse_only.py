@@ -97,7 +97,8 @@ def with_all_derivatives(
     def plain_gradient(index: int, inputs: list, constants: list, cotangent: Any) -> jax.Array:
         return jax.vjp(lambda xs: plain(xs, constants), inputs)[1](cotangent)[0][index]
 
-    def gradients(inputs: list, constants: list, pullback: Any, cotangent: jax.Array) -> list:
+    def gradients(known: tuple, cotangent: jax.Array) -> list:
+        inputs, constants, pullback = known
         (found,) = jax.lax.stop_gradient(pullback)(jax.lax.stop_gradient(cotangent))
         return [
             _as_result_of(functools.partial(plain_gradient, index), x, inputs, constants, cotangent)
@@ -117,7 +118,7 @@ def with_all_derivatives(
             *known,
             *tangents[0],
             forward=lambda *xs: plain_jvp(*(*layout.unflatten(xs[:size])[:2], xs[size:])),
-            backward=lambda xs, cotangent: gradients(*layout.unflatten(xs), cotangent),
+            backward=lambda xs, cotangent: gradients(layout.unflatten(xs), cotangent),
             count=len(inputs),
             result=jax.typeof(output),
         )
