@@ -10,25 +10,29 @@ from fluxlike.core.errors import ShapeError
 
 # The output of an `Ensemble` that got a mask whose second axis is as long as the members'.
 MEMBERS = "members"
-_ARRAYS: dict[str, weakref.WeakValueDictionary[int, Any]] = {
-    name: weakref.WeakValueDictionary() for name in ("softmax", "sigmoid", MEMBERS)
-}
+_NAMES = ("softmax", "sigmoid", MEMBERS)
+_ORIGINS: dict[int, str] = {}  # by the id of an array that is alive
 
 
 def note_origin(origin: str | None, array: Any) -> None:
     """Remember an array under each of the known names in `origin`."""
-    for name in (origin or "").split():
-        if name in _ARRAYS and isinstance(array, jax.Array):
-            _ARRAYS[name][id(array)] = array
+    if not origin:
+        return
+    given = origin.split()
+    names = [name for name in _NAMES if name in given or comes_from(name, array)]
+    if names and isinstance(array, jax.Array):
+        if id(array) not in _ORIGINS:
+            weakref.finalize(array, _ORIGINS.pop, id(array))
+        _ORIGINS[id(array)] = " ".join(names)
 
 
 def comes_from(name: str, array: Any) -> bool:
-    return id(array) in _ARRAYS[name]
+    return name in _ORIGINS.get(id(array), "")
 
 
 def origin_of(array: Any) -> str | None:
     """The names under which an array is remembered, if any."""
-    return " ".join(name for name in _ARRAYS if comes_from(name, array)) or None
+    return _ORIGINS.get(id(array))
 
 
 class Origins:
