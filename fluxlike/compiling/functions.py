@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from fluxlike.compiling import programs
+from fluxlike.compiling import conditions, programs
 from fluxlike.compiling.recent import Recent
 from fluxlike.compiling.signature import Signature
 from fluxlike.compiling.trace import Trace
@@ -56,12 +56,12 @@ class Compiled:
 
 def placed(constants: list, beside: list) -> list:
     """A trace's constants, moved once to where the arrays `beside` them are."""
-    place = next(filter(None, map(programs.sharding_of, beside)), None) if constants else None
+    place = next(filter(None, map(conditions.sharding_of, beside)), None) if constants else None
     if isinstance(place, jax.sharding.NamedSharding):
         place = place.update(spec=jax.P())
 
     def one(x: Any) -> Any:
-        own = programs.sharding_of(x)
+        own = conditions.sharding_of(x)
         is_there = own and (place is None or own.device_set == place.device_set)
         return x if isinstance(x, jax.Ref) or is_there else jax.device_put(x, place)
 
@@ -84,8 +84,8 @@ def for_model(
     """
 
     def make() -> Compiled:
-        device = programs.devices_of(jax.tree.leaves((model, args)))[0]
-        types = jax.tree.map(programs.type_of, args)
+        device = conditions.devices_of(jax.tree.leaves((model, args)))[0]
+        types = jax.tree.map(conditions.type_of, args)
 
         def trace() -> Trace:
             return Trace(f, model, *types, device=device)
@@ -95,7 +95,7 @@ def for_model(
 
     signature = Signature.of_layer(model)
     is_built_in = signature is not None and getattr(f, "is_built_in", True)
-    if signature is None or not is_built_in or programs.is_debugging():
+    if signature is None or not is_built_in or conditions.is_debugging():
         return make()
-    key = f, options, programs.kind_of(args), *signature.numbers, *signature.structure
+    key = f, options, conditions.kind_of(args), *signature.numbers, *signature.structure
     return _BUILT_IN.get(key, make)

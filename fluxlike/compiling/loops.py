@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.compiling import programs
+from fluxlike.compiling import conditions
 from fluxlike.compiling.functions import run_traced
 from fluxlike.core.arrays import is_traced
 from fluxlike.core.errors import InputTypeError, public
@@ -160,6 +160,6 @@ def _scan(f: Step, carry: Any, xs: Any, **options: Any) -> tuple[Any, Any]:
     def loop(carry: Any, xs: Any) -> tuple[Any, Any]:
         return jax.lax.scan(lambda *now: f(*now), carry, xs, **options)
 
-    if is_compiling() or programs.is_debugging():
+    if is_compiling() or conditions.is_debugging():
         return loop(carry, xs)
     return run_traced(loop, carry, xs)

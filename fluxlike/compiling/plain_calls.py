@@ -18,7 +18,7 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from fluxlike.compiling import programs
+from fluxlike.compiling import conditions
 from fluxlike.compiling.functions import Compiled
 from fluxlike.compiling.identity import BUILT_IN
 from fluxlike.compiling.signature import Signature
@@ -92,7 +92,7 @@ class _CompiledCall:
         if under_transform():
             jitted.eval_shape(*args)
             return
-        device = programs.devices_of(jax.tree.leaves(args))[0]
+        device = conditions.devices_of(jax.tree.leaves(args))[0]
         self.run = Compiled(
             Trace(jitted, *args, device=device), *args, options=tuning.quick(device)
         )
@@ -154,8 +154,8 @@ def _program(
 ) -> _CompiledCall | None:
     origins = tuple(map(origin_of, call.arrays[len(call.homes) :]))
     mode, key = (pass_.training, pass_.key) if pass_ else (None, None)
-    caller = target.platform(), target.is_hurried(), under_transform(), programs.settings()
-    keyed = None if key is None else (key.dtype, programs.sharding_of(key))
+    caller = target.platform(), target.is_hurried(), under_transform(), conditions.settings()
+    keyed = None if key is None else (key.dtype, conditions.sharding_of(key))
     variants = _variants((f, mode, keyed, caller, origins, *call.structure))
     has_room = len(variants) < _MOST_VARIANTS or target.platform()
     if (numbers := tuple(call.numbers)) not in variants and has_room:
@@ -235,7 +235,7 @@ def _attempt(f: Callable[..., Any], layer: Any, args: tuple, kwargs: dict[str, A
         is_worth_it = not (WARNINGS_RAISE.get() or has_floats)
     else:
         is_worth_it = not under_transform() or mode_warning.only_under_gradient()
-    if not is_worth_it or programs.is_debugging():
+    if not is_worth_it or conditions.is_debugging():
         return _DECLINED
     call = Signature() if layer is None else Signature.of_layer(layer)
     if call is None or call.long_series:

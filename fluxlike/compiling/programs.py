@@ -4,7 +4,7 @@ import functools
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,9 +12,16 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from fluxlike.compiling import disk
+from fluxlike.compiling.conditions import (
+    devices_of,
+    is_debugging,
+    kind_of,
+    settings,
+    sharding_of,
+    type_of,
+)
 from fluxlike.compiling.identity import Identity
 from fluxlike.compiling.recent import Recent
-from fluxlike.core.arrays import is_traced
 from fluxlike.runtime import target, tuning
 from fluxlike.runtime.progress import wait_for
 
@@ -23,56 +30,6 @@ _HOLDING: Recent[Any] = Recent(8)  # those that keep a user's arrays or callback
 # XLA compiles without Python's lock, so one program is traced while others are compiled.
 _WORKERS = ThreadPoolExecutor(min(os.cpu_count() or 1, 4), "fluxlike-compile")
 _OTHER_LIBRARY = re.compile(r'custom_call @(?!Sharding\b|"?__cudnn)')
-_config: Any = jax.config
-
-
-def settings() -> tuple:
-    """Those of JAX's settings that change what a trace computes, or where."""
-    return (
-        _config.jax_enable_x64,
-        _config.jax_default_matmul_precision,
-        _config.jax_default_device,
-        _config.jax_numpy_dtype_promotion,
-        _config.jax_numpy_rank_promotion,
-        _config.jax_threefry_partitionable,
-        jax.sharding.get_abstract_mesh(),
-    )
-
-
-def is_debugging() -> bool:
-    """Whether the user has asked JAX to run operations one at a time."""
-    return _config.jax_disable_jit or _config.jax_debug_nans or _config.jax_debug_infs
-
-
-def sharding_of(x: Any) -> Any:
-    """The sharding that an array, or a stand-in for one, is bound to, if any."""
-    if isinstance(x, jax.ShapeDtypeStruct):
-        return x.sharding
-    return x.sharding if not is_traced(x) and getattr(x, "committed", False) else None
-
-
-def type_of(x: Any, sharding: Any = None) -> Any:
-    """A stand-in for an array, with all that a program depends on."""
-    if isinstance(x, jax.Ref):
-        return x
-    found = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)
-    place = sharding or sharding_of(x)
-    return jax.ShapeDtypeStruct(found.shape, found.dtype, weak_type=found.weak_type, sharding=place)
-
-
-def kind_of(args: Any) -> tuple:
-    """A quick key for arguments that one trace and one program serve."""
-    leaves, treedef = jax.tree.flatten(args)
-    return treedef, settings(), *map(jax.typeof, leaves), *map(sharding_of, leaves)
-
-
-def devices_of(leaves: Sequence[Any]) -> list[jax.Device]:
-    """Where JAX computes with some arrays."""
-    if (place := next(filter(None, map(sharding_of, leaves)), None)) is not None:
-        return list(place.mesh.devices.flat if hasattr(place, "mesh") else place.device_set)
-    if not jax.sharding.get_abstract_mesh().empty:
-        return list(jax.sharding.get_mesh().devices.flat)
-    return [target.default_device()]
 
 
 class Program:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlike.compiling.programs import sharding_of
+from fluxlike.compiling.conditions import sharding_of
 from fluxlike.compiling.recent import Recent
 from fluxlike.core.arrays import narrow
 from fluxlike.core.blueprint import Blueprint, flatten_layer
@@ -55,6 +55,7 @@ class Signature:
         arrays: In the order of JAX's leaves for a layer, and of `split` for other values.
         matrices: Those of the layers' arrays that have two axes or more.
         layers: Parents first.
+        classes: Those of the layers.
         passes: The open passes that the layers are in, with None for those that are in none.
         homes: For each of the layers' arrays, the blueprint of its owner and its path there.
         given: The ids of the arrays among the arguments.
@@ -67,6 +68,7 @@ class Signature:
         self.arrays: list[Any] = []
         self.matrices: list[Any] = []
         self.layers: list[Any] = []
+        self.classes: set[type] = set()
         self.passes: set[Pass | None] = set()
         self.homes: list[tuple[Blueprint, str]] = []
         self.given: list[int] = []
@@ -86,7 +88,7 @@ class Signature:
             return None
         if layer in _SIGNATURES:
             known = _SIGNATURES[layer]
-            if known is None or not all(map(_is_built_in, {*map(type, known.layers)})):
+            if known is None or not all(map(_is_built_in, known.classes)):
                 return None
             return known._copy([layer, *known.layers])
         found = cls()
@@ -112,6 +114,7 @@ class Signature:
         self.structure += cls, settings[0], blueprint.ties, blueprint.frozen, blueprint.testmode
         self.numbers.append(settings[1])
         self.layers.append(layer)
+        self.classes.add(cls)
         self.passes.add(blueprint.scope.pass_ if blueprint.scope else None)
         for path, child in zip(blueprint.paths, children, strict=True):
             if isinstance(child, jax.Array):

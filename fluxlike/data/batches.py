@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fluxlike.compiling import programs
+from fluxlike.compiling import conditions, programs
 from fluxlike.compiling.identity import Identity
 from fluxlike.core.errors import InputTypeError
 from fluxlike.core.tree import map_items
@@ -65,7 +65,7 @@ class DeviceData:
         self._device, self._pickers = device, dict[int, programs.Program]()
         self._types: dict[int, tuple] = {}
         place = jax.sharding.make_single_device_sharding(device)
-        self.whole = [programs.type_of(x, place) for x in self._arrays]
+        self.whole = [conditions.type_of(x, place) for x in self._arrays]
         self.order = jax.ShapeDtypeStruct(self.whole[0].shape[:1], np.int32, sharding=place)
 
     @functools.cached_property

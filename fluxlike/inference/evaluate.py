@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.compiling import programs
+from fluxlike.compiling import conditions, programs
 from fluxlike.compiling.functions import placed
 from fluxlike.compiling.identity import Identity
 from fluxlike.compiling.members import for_each, member_of, member_types
@@ -43,8 +43,8 @@ class _CompiledBatch:
     def __init__(self, run: Callable[..., Result], arrays: list, data: tuple, stack: bool) -> None:
         treedef: Any
         leaves, treedef = jax.tree.flatten(data)
-        device = programs.devices_of([*arrays, *leaves])[0]
-        *own, batch = jax.tree.map(programs.type_of, (arrays, *data))
+        device = conditions.devices_of([*arrays, *leaves])[0]
+        *own, batch = jax.tree.map(conditions.type_of, (arrays, *data))
         types = *(member_types(own) if stack else own), batch
         self.loss = loss = TracedLoss(run, types, device, training=False)
 
@@ -91,7 +91,7 @@ class Evaluator:
         return measure(self._f, model, carry, batch, checked_key(key), training=False)[0]
 
     def _kind(self, arrays: list, data: tuple) -> _CompiledBatch:
-        if (key := programs.kind_of(data)) not in self._kinds:
+        if (key := conditions.kind_of(data)) not in self._kinds:
             try:
                 self._kinds[key] = _CompiledBatch(self._run, arrays, data, bool(self._members))
             except ValueError as error:

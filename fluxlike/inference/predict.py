@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.compiling import programs
+from fluxlike.compiling import conditions
 from fluxlike.compiling.functions import for_model
 from fluxlike.compiling.shape_warning import ShapeCounter
 from fluxlike.compiling.signature import Signature
@@ -68,7 +68,7 @@ def _predict(
         output, good, _ = forward(*args)
         return output if good is None else jax.tree.map(lambda y: _poisoned(y, good), output)
     try:
-        if (kind := programs.kind_of((batch, options))) not in known:
+        if (kind := conditions.kind_of((batch, options))) not in known:
             ShapeCounter.of(model).note((batch, options))
             known[kind] = for_model(forward, *args)
         output, good, warnings = known[kind](*args)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.compiling import programs
+from fluxlike.compiling import conditions, programs
 from fluxlike.compiling.functions import placed, repeatable
 from fluxlike.compiling.identity import Identity
 from fluxlike.compiling.trace import Trace
@@ -54,7 +54,7 @@ class _CompiledRequest:
         _refuse_changeable(request.build(inputs))
         self._model, self._request, self._device = model, request, device
         place = jax.sharding.make_single_device_sharding(device)
-        self._types = [programs.type_of(x, place) for x in inputs]
+        self._types = [conditions.type_of(x, place) for x in inputs]
         self._trace = trace = repeatable(lambda: self._traced(model))
         arrays = jax.tree.leaves(model)
         is_constant = sum(x.nbytes for x in arrays) <= _CONSTANT_BYTES

@@ -15,8 +15,8 @@ from fluxlike.kernels.conv import Geometry, correlate
 from fluxlike.kernels.meshes import whole
 from fluxlike.layers.activation_functions import Activation, identity
 from fluxlike.layers.basic import activate, new_bias, plus_bias
+from fluxlike.layers.image_checks import Pad, check_fit, check_image, padding
 from fluxlike.layers.initialisers import Init, glorot_uniform, param
-from fluxlike.layers.shapes import Pad, check_fit, check_image, padding
 
 PerAxis = int | Sequence[int]
 

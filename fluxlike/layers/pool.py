@@ -14,7 +14,7 @@ from fluxlike.inputs import checks, masks
 from fluxlike.inputs.convert import as_float
 from fluxlike.kernels.pool import adaptive_pool, kept_max, kept_mean, max_pool, mean_pool
 from fluxlike.kernels.windows import Window
-from fluxlike.layers.shapes import Pad, check_fit, check_image, padding
+from fluxlike.layers.image_checks import Pad, check_fit, check_image, padding
 
 
 class _Pool(Layer):

@@ -18,7 +18,7 @@ from fluxlike.inputs.convert import as_float
 from fluxlike.kernels.interpolation import interpolate
 from fluxlike.kernels.precision import copies
 from fluxlike.kernels.sampling import sample
-from fluxlike.layers.shapes import check_image
+from fluxlike.layers.image_checks import check_image
 
 _PADDINGS = ("zeros", "border")
 _RANKS = {"nearest": None, "linear": 1, "bilinear": 2, "trilinear": 3}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fluxlike.compiling import programs
+from fluxlike.compiling import conditions
 from fluxlike.compiling.functions import Compiled, for_model
 from fluxlike.core.errors import BadValue, InputError, InputTypeError, public
 from fluxlike.core.layer import Layer
@@ -211,7 +211,7 @@ def _runs(request: _Request) -> Iterator[jax.Array]:
     weights = jax.tree.leaves(model)  # a program takes only leaves, so one walk serves all runs
     for _ in range(decoder.start + 1, job.ends[0] + job.count, decoder.decoding.steps_a_run):
         with without_mesh():
-            if (kind := programs.kind_of(state)) not in further:  # a mesh may lay it out anew
+            if (kind := conditions.kind_of(state)) not in further:  # a mesh may lay it out anew
                 further[kind] = request.program(Decoder.further, state, rest)
             packed, state = further[kind](weights, state, rest)
         yield packed

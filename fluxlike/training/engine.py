@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlike.compiling import programs
+from fluxlike.compiling import conditions
 from fluxlike.compiling.traced_loss import with_rows
 from fluxlike.core.arrays import different_devices, is_key
 from fluxlike.data.batches import Batch, Span
@@ -179,7 +179,7 @@ class Engine:
         if len(self.placement.devices) > 1:
             return
         batch = data.data.types(data.size) if isinstance(data, Span) else data.arguments
-        types = jax.tree.map(programs.type_of, batch)
+        types = jax.tree.map(conditions.type_of, batch)
         self._check_device(jax.tree.leaves(batch))
         compiled = self._compiled_for(*jax.tree.flatten(types))
         if _is_joined(data):

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlike.compiling import programs
+from fluxlike.compiling import conditions
 from fluxlike.compiling.budget import TraceBudget
 from fluxlike.compiling.outside import OutsideValues
 from fluxlike.compiling.shape_warning import ShapeCounter
@@ -84,9 +84,9 @@ class StepCache:
 
     def find(self, leaves: list, treedef: Any) -> CompiledStep:
         """The step for a batch, or for stand-ins for one, as the Python is in this generation."""
-        key = treedef, programs.settings(), *map(_brief, leaves)
+        key = treedef, conditions.settings(), *map(_brief, leaves)
         if len(self._placement.devices) > 1:
-            key += tuple(map(programs.sharding_of, leaves))
+            key += tuple(map(conditions.sharding_of, leaves))
         compiled = self._steps.get(key)
         if compiled is None or not self._is_current(compiled):
             compiled = self._steps[key] = self._make(key, leaves, treedef)
@@ -101,7 +101,7 @@ class StepCache:
         place = self._placement
         # Naming the one device makes NumPy and JAX batches share a program.
         sharding = place.replicated if len(place.devices) == 1 else None
-        types = [programs.type_of(x, sharding) for x in leaves]
+        types = [conditions.type_of(x, sharding) for x in leaves]
         args = self._step, self._types, treedef.unflatten(types), place.local, self._descent
         with target.patient(self._pace.is_long):
             traced = self._trace(*args)

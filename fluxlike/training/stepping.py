@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from fluxlike.compiling import programs
+from fluxlike.compiling import conditions, programs
 from fluxlike.compiling.identity import Identity
 from fluxlike.compiling.traced_loss import KEY
 from fluxlike.core.arrays import different_devices
@@ -151,7 +151,7 @@ def _stepper(
     loss: Callable[..., Any], model: Any, opt: OptimiserState, form: Form, arrays: list
 ) -> _Stepper:
     """The stepper for this loss and model, from those that the optimiser's state keeps."""
-    key = _code(loss), form, programs.kind_of(arrays)
+    key = _code(loss), form, conditions.kind_of(arrays)
     stepper: _Stepper = opt._loop.steppers.get(key, lambda: _Stepper(loss, model, opt))
     stepper.follow(loss, opt._optimizer)
     return stepper

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import optax
 
-from fluxlike.compiling import programs
+from fluxlike.compiling import conditions
 from fluxlike.compiling.traced_loss import TracedLoss
 from fluxlike.core.arrays import total_bytes
 from fluxlike.core.errors import InputError, InputTypeError, public, warn
@@ -131,7 +131,7 @@ def _first_batch(feed: Feed, key: list[int]) -> tuple:
         if (piece := next(pieces, None)) is None:
             raise InputError("the data has no batches")
     batch = piece.data.types(piece.size) if isinstance(piece, Span) else piece.arguments
-    return jax.tree.map(programs.type_of, batch)
+    return jax.tree.map(conditions.type_of, batch)
 
 
 def _most_at_once(member: Member, feeds: list[Feed]) -> int:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from fluxlike.compiling import programs
+from fluxlike.compiling import conditions
 from fluxlike.compiling.budget import TraceBudget
 from fluxlike.compiling.functions import Compiled, run_traced
 from fluxlike.compiling.loops import is_compiling
@@ -35,7 +35,7 @@ class _Programs:
     def run(self, opt: OptimiserState, step: Callable[..., tuple], args: tuple) -> tuple:
         if self._outside.changed():
             self._known = {}
-        has_code, kind = self._outside.has_code, (opt._treedef, programs.kind_of(args))
+        has_code, kind = self._outside.has_code, (opt._treedef, conditions.kind_of(args))
         is_due = has_code and (self._budget.has_paused() or self._budget.can_afford())
         if is_due or kind not in self._known:
             old, unchecked = self._known.get(kind, (None,))[0], self._unchecked
@@ -119,7 +119,7 @@ def update(opt: OptimiserState, model: T, grads: Any, **extras: Any) -> tuple[Op
     try:
         if is_compiling():
             state, params = step(*args)
-        elif own or functions or under_transform() or programs.is_debugging():
+        elif own or functions or under_transform() or conditions.is_debugging():
             state, params = run_traced(step, *args, every_float=True)
         else:
             if (key := opt._optimizer.update) not in _PROGRAMS:

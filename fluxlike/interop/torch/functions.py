@@ -17,7 +17,7 @@ from fluxlike.core.names import named
 from fluxlike.inputs.convert import as_array, as_float
 from fluxlike.kernels.precision import matmul
 from fluxlike.layers.basic import input_of, plus_bias
-from fluxlike.layers.shapes import Pairs, check_image
+from fluxlike.layers.image_checks import Pairs, check_image
 
 
 @named
