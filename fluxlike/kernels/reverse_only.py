@@ -56,19 +56,26 @@ _result = Primitive("fluxlike_result")
 class _Plain:
     """A result's plain form. It follows from the kernel, so it is no part of a program's text."""
 
-    f: Callable[..., jax.Array] = dataclasses.field(repr=False)
+    f: Callable[..., Any] = dataclasses.field(repr=False)
 
 
-def _as_result_of(f: Callable[..., jax.Array], value: jax.Array, *args: Any) -> jax.Array:
+def _as_result_of(f: Callable[..., Any], value: jax.Array, *args: Any) -> jax.Array:
     """`value`, with the derivatives of `f(*args)`."""
     layout: Any
     leaves, layout = jax.tree.flatten(args)
     return _result.bind(value, *leaves, plain=_Plain(lambda *xs: f(*layout.unflatten(xs))))
 
 
+def _fixed(value: jax.Array) -> jax.Array:
+    """`stop_gradient`, in a form that `jax.linear_transpose` can pass."""
+    return _as_result_of(lambda: None, value)
+
+
 def _differentiate_result(primals: Any, tangents: Any, *, plain: _Plain) -> tuple:
-    _, tangent = _differentiate(primals[1:], tangents[1:], forward=plain.f)
-    return _result.bind(*primals, plain=plain), tangent
+    value = _result.bind(*primals, plain=plain)
+    if len(primals) == 1:
+        return value, ad.Zero(jax.typeof(value).to_tangent_aval())
+    return value, _differentiate(primals[1:], tangents[1:], forward=plain.f)[1]
 
 
 def _batch_result(operands: Any, axes: Any, *, plain: _Plain) -> tuple:
@@ -83,6 +90,10 @@ _result.def_impl(lambda value, *_, plain: value)
 _result.def_abstract_eval(lambda value, *_, plain: value)
 mlir.register_lowering(_result, lambda context, value, *_, plain: [value])
 ad.primitive_jvps[_result] = _differentiate_result
+ad.primitive_transposes[_result] = lambda cotangent, _, *rest, plain: [
+    cotangent,
+    *[None] * len(rest),
+]
 batching.primitive_batchers[_result] = _batch_result
 
 
@@ -99,13 +110,16 @@ def with_all_derivatives(
 
     def gradients(known: tuple, cotangent: jax.Array) -> list:
         inputs, constants, pullback = known
-        (found,) = jax.lax.stop_gradient(pullback)(jax.lax.stop_gradient(cotangent))
+        (found,) = jax.lax.stop_gradient(pullback)(_fixed(cotangent))
         return [
             _as_result_of(functools.partial(plain_gradient, index), x, inputs, constants, cotangent)
             for index, x in enumerate(found)
         ]
 
-    function = jax.custom_jvp(kernel)
+    @jax.custom_jvp
+    def function(inputs: list, constants: list) -> jax.Array:
+        # Under `vmap`, JAX trusts a function and its rule to put the mapped axis in one place.
+        return _as_result_of(plain, kernel(inputs, constants), inputs, constants)
 
     @function.defjvp
     def _(primals: tuple, tangents: tuple) -> tuple:

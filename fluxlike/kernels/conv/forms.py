@@ -128,9 +128,8 @@ def by_folding(x: jax.Array, weight: jax.Array, geometry: Geometry) -> jax.Array
         width = size - (count - 1) * step
         if width > step:
             uses = np.bincount(np.add.outer(np.arange(count) * step, np.arange(width)).ravel())
-            weight /= uses.reshape([-1 if i == axis else 1 for i in range(weight.ndim)]).astype(
-                weight.dtype
-            )
+            shape = [-1 if i == axis else 1 for i in range(weight.ndim)]
+            weight = weight / uses.reshape(shape).astype(weight.dtype)
         weight = _blocks(weight, axis, count, step, width)
         x = _blocks(x, axis + 1, (x.shape[axis + 1] - size) // step + count, step, width)
 

@@ -63,3 +63,23 @@ def test_a_kernel_in_a_loop_keeps_its_second_derivative():
     tuned, reference = looped(with_all_derivatives(*forms)), looped(forms[1])
     for transform in (jax.hessian, lambda f: jax.jacrev(jax.grad(f))):
         assert_close(jax.jit(transform(tuned))(randn(3)), transform(reference)(randn(3)))
+
+
+def test_a_pullback_can_be_transposed():
+    x, tuned = randn(3), with_all_derivatives(reverse_only(), formula)
+    y, pullback = jax.vjp(lambda a: tuned([a, x], MASK), x)
+    expected = jax.jvp(lambda a: formula([a, x], MASK), (x,), (x,))[1]
+    assert_close(jax.linear_transpose(pullback, y)((x,))[0], expected)
+
+
+def test_a_mapped_kernels_gradient_may_have_its_axes_in_any_order():
+    """A product does not put the mapped axis first. With equal sizes, no shape shows that."""
+
+    def product(inputs, _):
+        return inputs[0] @ inputs[1]
+
+    def gradient(f):
+        mapped = jax.jit(jax.vmap(lambda w: f([randn(3, 3), w], [])))
+        return jax.grad(lambda w: (mapped(w) * randn(3, 3, 3, seed=1)).sum())(randn(3, 3, 3))
+
+    assert_close(gradient(with_all_derivatives(product, product)), gradient(product))
