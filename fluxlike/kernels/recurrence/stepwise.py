@@ -17,7 +17,8 @@ from fluxlike.kernels.precision import fast_matmul
 from fluxlike.kernels.recurrence.loop import Gates, State, advance
 from fluxlike.runtime import target
 
-_MOST_FEATURES_A_ROW = 32  # with fewer rows, adding to the gradients costs more than is saved
+_MOST_FEATURES_A_ROW = 8  # with fewer rows, adding to the gradients costs more than is saved
+_FEWEST_GATES = 1 << 20  # values in a whole sequence. Fewer stay in the cache anyway
 _SUMS = "sums"  # all that the gradient keeps of a step, beside its state
 
 
@@ -30,6 +31,7 @@ def is_quicker(weight: jax.Array, x: Any) -> bool:
         and x.ndim == 3
         and is_fixed(*x.shape)
         and x.shape[2] + len(weight) <= _MOST_FEATURES_A_ROW * x.shape[1]
+        and x.shape[0] * x.shape[1] * weight.shape[1] >= _FEWEST_GATES
     )
 
 

@@ -36,6 +36,7 @@ def test_padding_anywhere_never_changes_a_sequences_answer(code):
 @pytest.mark.parametrize("kind", [fl.LSTM, fl.GRUv3])
 def test_multiplying_inputs_inside_the_loop_changes_no_value_or_derivative(kind, monkeypatch):
     layer, x, mask = kind(3, 2), randn(2, 5, 3), randn(2, 5) > -0.5
+    monkeypatch.setattr(stepwise, "_FEWEST_GATES", 1)
     assert stepwise.is_quicker(layer.cell.weight_hidden, jnp.zeros((5, 2, 3)))
 
     def run(cell, x):
