@@ -1,6 +1,7 @@
 """Remembering what made an array, for as long as it lives, so that its next user can object."""
 
 import weakref
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +12,8 @@ from fluxlike.core.errors import ShapeError
 # The output of an `Ensemble` that got a mask whose second axis is as long as the members'.
 MEMBERS = "members"
 _NAMES = ("softmax", "sigmoid", MEMBERS)
-_ORIGINS: dict[int, str] = {}  # by the id of an array that is alive
+# By an array's id: its names, and a reference that removes the entry when the array is freed.
+_ORIGINS: dict[int, tuple[str, weakref.ref]] = {}
 
 
 def note_origin(origin: str | None, array: Any) -> None:
@@ -21,18 +23,17 @@ def note_origin(origin: str | None, array: Any) -> None:
     given = origin.split()
     names = [name for name in _NAMES if name in given or comes_from(name, array)]
     if names and isinstance(array, jax.Array):
-        if id(array) not in _ORIGINS:
-            weakref.finalize(array, _ORIGINS.pop, id(array))
-        _ORIGINS[id(array)] = " ".join(names)
+        _ORIGINS[id(array)] = " ".join(names), weakref.ref(array, partial(_ORIGINS.pop, id(array)))
 
 
 def comes_from(name: str, array: Any) -> bool:
-    return name in _ORIGINS.get(id(array), "")
+    return name in (origin_of(array) or "")
 
 
 def origin_of(array: Any) -> str | None:
     """The names under which an array is remembered, if any."""
-    return _ORIGINS.get(id(array))
+    entry = _ORIGINS.get(id(array))
+    return entry[0] if entry else None
 
 
 class Origins:
