@@ -38,6 +38,16 @@ def recurrent(form, weight, x, h):
     return form(weight, None, (x, None, randn(3, 2, 1) > -0.5), (h, h))
 
 
+def with_input_weight(in_the_loop, weight, weight_input, x, h):
+    def project(x):
+        return x @ weight_input, None
+
+    mask = randn(3, 2, 1) > -0.5
+    if in_the_loop:
+        return recurrence.stepwise.recur(cells._lstm, weight, None, (project, x, mask), (h, h))
+    return recurrence.plain(cells._lstm, 1, weight, None, (*project(x), mask), (h, h))
+
+
 AT = np.array([0, 0, 0.25, 0.5, 1, 1.75, 3.5, 4])
 PLACES = {"axis": 1, "below": AT.astype(int), "above": np.ceil(AT).astype(int), "share": AT % 1}
 TILED, SLIDING = Window((2,), (2,), ((0, 0),)), Window((3,), (2,), ((1, 1),))
@@ -70,6 +80,11 @@ KERNELS = {
         partial(recurrent, partial(recurrence.recur, cells._lstm)),
         partial(recurrent, partial(recurrence.plain, cells._lstm, 1)),
         [(1, 4), (3, 2, 4), (2, 1)],
+    ),
+    "recurrence, with its inputs multiplied in the loop": (
+        partial(with_input_weight, True),
+        partial(with_input_weight, False),
+        [(1, 4), (2, 4), (3, 2, 2), (2, 1)],
     ),
     "attention in blocks": both(
         partial(blocks.attend, most_scores=1),
